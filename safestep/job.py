@@ -1,0 +1,91 @@
+"""What this process knows about its job: its rank, the run's name, and how far it has come."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+C10D = "torch.distributed.distributed_c10d"
+
+
+@dataclass(slots=True)
+class Progress:
+    """Written by the guard with plain assignments, and read by the watchdog's thread."""
+
+    step: int | None = None
+    phase: str = "setup"
+
+
+progress = Progress()
+
+_run_name: str | None = None
+
+
+def c10d_world() -> Any:
+    """torch's registry of process groups. Never imports torch: ``patch_all()`` may come first."""
+    return getattr(sys.modules.get(C10D), "_world", None)
+
+
+def world_group() -> Any:
+    return getattr(c10d_world(), "default_pg", None)
+
+
+def rank() -> int:
+    world = world_group()
+    return 0 if world is None else world.rank()
+
+
+def world_size() -> int:
+    world = world_group()
+    return 1 if world is None else world.size()
+
+
+def backends_of(group: Any) -> list[Any]:
+    """One for each device type, without the wrapper of ``TORCH_DISTRIBUTED_DEBUG=DETAIL``."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def collectives_so_far() -> list[int] | None:
+    """A count for each of this rank's groups, or ``None`` if a backend keeps none."""
+    try:
+        return [group._get_sequence_number_for_group() for group in c10d_world().pg_map]
+    except RuntimeError:
+        return None
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def run_name() -> str:
+    """The name of this run's folder under ``log_dir``. Names sort by starting time."""
+    global _run_name
+    if _run_name is None:
+        _run_name = new_run_name()
+    return _run_name
+
+
+def set_run_name(name: str) -> None:
+    """Adopt the name that the job's ranks agreed on."""
+    global _run_name
+    _run_name = name
+
+
+def describe_ranks(ranks: Iterable[int], most_spans: int = 8) -> str:
+    """Spell ranks as "rank 1" or "ranks 0-2, 5", cut short so that it fits a line."""
+    ordered = sorted(set(ranks))
+    spans: list[list[int]] = []
+    for member in ordered:
+        if spans and member == spans[-1][1] + 1:
+            spans[-1][1] = member
+        else:
+            spans.append([member, member])
+    text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in spans[:most_spans])
+    left_out = sum(b - a + 1 for a, b in spans[most_spans:])
+    more = f" and {left_out} more" if left_out else ""
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {text}{more}"

@@ -1,0 +1,174 @@
+"""The one way in which safestep changes other libraries: listed, idempotent, reversible patches."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import wrapt
+
+from safestep.errors import SetupError
+
+# wrapt's convention: (wrapped, instance, args, kwargs).
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_ABSENT = object()
+_applied: list[Patch] = []
+
+
+class Patch:
+    """A wrapper around ``module.attribute``, put in place as soon as that module is imported.
+
+    ``attribute`` may be dotted, as in ``"Trainer.train"``. If it is missing, :meth:`apply` (or
+    the module's import) raises :class:`SetupError`, unless the patch is ``optional``.
+    """
+
+    def __init__(
+        self, module: str, attribute: str, wrapper: Wrapper, reason: str, optional: bool = False
+    ) -> None:
+        self.module = module
+        self.attribute = attribute
+        self.wrapper = wrapper
+        self.reason = reason
+        self.optional = optional
+        self.active = False
+        self._awaiting_import = False
+        # The owner, what its __dict__ held before, and what it holds now.
+        self._site: tuple[Any, Any, Any] | None = None
+
+    @property
+    def target(self) -> str:
+        return f"{self.module}.{self.attribute}"
+
+    def apply(self) -> None:
+        if self.active:
+            return
+        self.active = True
+        _applied.append(self)
+        if not self._awaiting_import:
+            self._awaiting_import = True
+            wrapt.register_post_import_hook(self._install, self.module)
+
+    def remove(self) -> None:
+        """Restore the original. Under somebody else's wrapper, stay in place and do nothing."""
+        if not self.active:
+            return
+        self.active = False
+        _applied.remove(self)
+        if self._site is not None and _restore(self.attribute.rpartition(".")[2], *self._site):
+            self._site = None
+
+    def _install(self, module: Any) -> None:
+        self._awaiting_import = False
+        if not self.active or self._site is not None:
+            return
+        *path, name = self.attribute.split(".")
+        try:
+            owner = functools.reduce(getattr, path, module)
+            original = inspect.getattr_static(owner, name)
+        except AttributeError:
+            if self.optional:
+                return
+            self.remove()
+            raise unsupported(self.module, self.target) from None
+        self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(original))
+        setattr(owner, name, self._site[2])
+
+    def _wrap(self, original: Any) -> Any:
+        def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+            if not self.active:
+                return wrapped(*args, **kwargs)
+            return self.wrapper(wrapped, instance, args, kwargs)
+
+        return wrapt.FunctionWrapper(original, call)
+
+
+def patch(
+    module: str, attribute: str, reason: str, optional: bool = False
+) -> Callable[[Wrapper], Patch]:
+    """Declare a :class:`Patch` by decorating its wrapper. Nothing changes until ``apply()``."""
+    return lambda wrapper: Patch(module, attribute, wrapper, reason, optional)
+
+
+def applied_patches() -> list[Patch]:
+    return list(_applied)
+
+
+def remove_all_patches() -> None:
+    for applied in reversed(applied_patches()):
+        applied.remove()
+
+
+def patch_class(owner: type, method: str, wrapper: Wrapper, reason: str) -> None:
+    """Patch a class that is known only at run time, and may have no importable name."""
+    if not any(p._site and p._site[0] is owner and p.wrapper is wrapper for p in _applied):
+        class_patch = Patch(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason)
+        class_patch.active = True
+        _applied.append(class_patch)
+        class_patch._install(SimpleNamespace(**{owner.__name__: owner}))
+
+
+class _MethodWrapper(wrapt.FunctionWrapper):
+    """Pickles and copies as the plain method, so that a saved object never needs safestep."""
+
+    def __init__(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        super().__init__(getattr(owner, name), wrapper)
+        self._self_recipe = (getattr, (owner, name))
+        self._self_shadowed = vars(owner).get(name, _ABSENT)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._self_shadowed is _ABSENT:
+            return self._self_recipe
+        return next, (iter([self._self_shadowed]),)
+
+    # Makes deepcopy fall back on __reduce_ex__.
+    __deepcopy__: Any = None
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Send one object's method through ``wrapper(method, *args, **kwargs)``; return the undo."""
+    require_attributes(owner, name)
+    active = True
+
+    def call(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        return wrapper(wrapped, *args, **kwargs) if active else wrapped(*args, **kwargs)
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        _restore(name, owner, before, installed)
+
+    before = vars(owner).get(name, _ABSENT)
+    installed = vars(owner)[name] = _MethodWrapper(owner, name, call)
+    return undo
+
+
+def require_attributes(owner: Any, *names: str) -> None:
+    """Raise :class:`SetupError` now if a framework's object lacks a name that is needed later."""
+    for name in names:
+        if not hasattr(owner, name):
+            kind = type(owner)
+            raise unsupported(kind.__module__, f"{kind.__qualname__}.{name}")
+
+
+def _restore(name: str, owner: Any, before: Any, installed: Any) -> bool:
+    if vars(owner).get(name) is not installed:
+        return False
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
+    return True
+
+
+def unsupported(module: str, target: str) -> SetupError:
+    package = module.partition(".")[0]
+    version = getattr(sys.modules.get(package), "__version__", "(version unknown)")
+    return SetupError(
+        f"safestep: cannot guard this run: it needs {target}, which {package} {version} does not "
+        "have. Use a release from safestep's support table (docs/support.md), or update safestep."
+    )

@@ -1,0 +1,190 @@
+"""The options: an argument wins over ``SAFESTEP_<FIELD>``, which wins over the default."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from typing import Any
+
+from safestep.errors import PolicyError
+
+_PREFIX = "SAFESTEP_"
+
+# A parser takes an argument or a variable's text. Its ValueError says what is valid.
+_Parser = Callable[[Any], Any]
+
+
+def _one_of(*choices: str) -> _Parser:
+    def parse(value: Any) -> str:
+        if isinstance(value, str) and value.strip().lower() in choices:
+            return value.strip().lower()
+        raise ValueError("one of " + ", ".join(map(repr, choices)))
+
+    return parse
+
+
+def _number(expected: str, is_valid: Callable[[float], bool], kind: type = float) -> _Parser:
+    def parse(value: Any) -> Any:
+        try:
+            readable = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
+            number = float(value) if readable else math.nan
+        except (ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number) or kind(number) != number or not is_valid(number):
+            raise ValueError(expected)
+        return kind(number)
+
+    return parse
+
+
+def _optional(parse: _Parser) -> _Parser:
+    return lambda value: None if value is None else parse(value)
+
+
+_count = _number("a whole number, 0 or more", lambda number: number >= 0, int)
+_share = _number("a number from 0 to 1", lambda number: 0 <= number <= 1)
+_factor = _number("a number above 1", lambda number: number > 1)
+# Backends count in milliseconds, and their clocks overflow after 292 years.
+_timeout = _number("a number of seconds from 0.001 to 1e9", lambda number: 1e-3 <= number <= 1e9)
+
+
+def _seconds(value: Any) -> float:
+    return _timeout(value.total_seconds() if isinstance(value, timedelta) else value)
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("true", "1", "yes", "on")
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("the path of a directory")
+    return os.fspath(value)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise ValueError("a list of names, or names separated by commas")
+    return tuple(sorted({name.strip() for name in names} - {""}))
+
+
+def _parsed(name: str, value: Any, parse: _Parser) -> Any:
+    try:
+        return parse(value)
+    except ValueError as expected:
+        raise PolicyError(f"safestep: {name}={value!r} is not valid. Use {expected}.") from None
+
+
+def _option(name: str, default: Any, parse: _Parser) -> Any:
+    def from_environment() -> Any:
+        variable = _PREFIX + name.upper()
+        text = os.environ.get(variable, "")
+        return _parsed(variable, text, parse) if text.strip() else default
+
+    return field(default_factory=from_environment, metadata={"parse": parse})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What safestep does about a fault. All ranks must use the same policy.
+
+    Attributes:
+        on_invalid: For a non-finite loss or gradient: ``"skip"`` the step, ``"drop"`` only the
+            bad micro-batch, or ``"raise"``.
+        on_bad_index: For an index or label out of range: ``"raise"`` or ``"skip"``.
+        on_out_of_memory: For an out-of-memory error in a forward pass: ``"raise"`` or ``"skip"``.
+        max_consecutive_skips: One skip more than this, in a row, raises on every rank.
+        max_skip_rate: Losing more than this share of 100 successive steps raises too.
+        spike_factor: Skip a step whose gradient norm is this many times the recent median.
+        locate: Replay the first incidents, to name the module where values stopped being finite.
+        save_batches: How many bad batches each rank may save under ``log_dir``.
+        timeout: Seconds, for every process group made without a timeout. ``None``: the job's.
+        log_dir: Where incidents and crash records go. A healthy run leaves nothing there.
+        watchdog: On a proven hang, ``"stop"`` the job or only ``"warn"``; or ``"off"``.
+        silence: Names of preflight findings to leave out.
+    """
+
+    on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
+    on_bad_index: str = _option("on_bad_index", "raise", _one_of("raise", "skip"))
+    on_out_of_memory: str = _option("on_out_of_memory", "raise", _one_of("raise", "skip"))
+    max_consecutive_skips: int = _option("max_consecutive_skips", 10, _count)
+    max_skip_rate: float = _option("max_skip_rate", 0.25, _share)
+    spike_factor: float | None = _option("spike_factor", None, _optional(_factor))
+    locate: bool = _option("locate", False, _flag)
+    save_batches: int = _option("save_batches", 0, _count)
+    timeout: float | None = _option("timeout", None, _optional(_seconds))
+    log_dir: str = _option("log_dir", "safestep-logs", _path)
+    watchdog: str = _option("watchdog", "stop", _one_of("stop", "warn", "off"))
+    silence: tuple[str, ...] = _option("silence", (), _names)
+
+    def __post_init__(self) -> None:
+        _reject_misspelt_variables()
+        for option in fields(self):
+            value = _parsed(option.name, getattr(self, option.name), option.metadata["parse"])
+            object.__setattr__(self, option.name, value)
+
+
+def _reject_misspelt_variables() -> None:
+    known = [_PREFIX + option.name.upper() for option in fields(Policy)]
+    suffixes = [name.removeprefix(_PREFIX) for name in known]
+    for variable in os.environ:
+        # Only near misses: a cluster may define others, such as a service's SAFESTEP_PORT.
+        if (
+            variable.startswith(_PREFIX)
+            and variable not in known
+            and difflib.get_close_matches(variable.removeprefix(_PREFIX).upper(), suffixes)
+        ):
+            raise PolicyError(f"safestep: {variable} is not a setting. Use {', '.join(known)}.")
+
+
+def policy_from_options(options: Mapping[str, Any]) -> Policy:
+    """Build a policy from keywords, listing the valid ones if one is unknown."""
+    known = [option.name for option in fields(Policy)]
+    for name in options:
+        if name not in known:
+            raise PolicyError(f"safestep: there is no option {name!r}. Use {', '.join(known)}.")
+    return Policy(**options)
+
+
+def checked_seconds(name: str, value: Any) -> float:
+    """Validate a timeout given as seconds or as a ``timedelta``."""
+    return _parsed(name, value, _seconds)
+
+
+_job_policy: Policy | None = None
+
+
+def set_job_policy(policy: Policy | None) -> None:
+    """Remember the policy of ``patch_all()``, for ways in that are given none."""
+    global _job_policy
+    _job_policy = policy
+
+
+def effective_policy(policy: Policy | None = None) -> Policy:
+    """Return ``policy``, else that of ``patch_all()``, else the environment's."""
+    if policy is not None and not isinstance(policy, Policy):
+        raise PolicyError(f"safestep: policy={policy!r} is not valid. Pass a safestep.Policy.")
+    return policy or _job_policy or Policy()
+
+
+def require_one_policy(by_rank: list[tuple[int, dict[str, Any]]]) -> None:
+    """Given each rank's fields, raise on all of them if any differ."""
+    first_rank, first = by_rank[0]
+    for rank, theirs in by_rank:
+        for name in first:
+            # Only rank 0's log_dir matters to the vote, and hosts may mount it differently.
+            if name != "log_dir" and theirs.get(name) != first[name]:
+                raise PolicyError(
+                    f"safestep: ranks have different policies: {name} is {first[name]!r} on "
+                    f"rank {first_rank} and {theirs.get(name)!r} on rank {rank}. Give all "
+                    f"ranks the same arguments, and the same SAFESTEP_{name.upper()}."
+                )

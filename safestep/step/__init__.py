@@ -1,0 +1,1 @@
+"""The guarded step, for every framework. Imports torch and no framework."""

@@ -1,0 +1,1 @@
+"""All that happens only after a bad vote."""

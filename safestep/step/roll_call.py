@@ -1,0 +1,82 @@
+"""Asks all ranks a few questions on the CPU, without waiting for the device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from safestep.step.voters import Voters
+
+
+class Answers(NamedTuple):
+    """One rank's yes or no, or how many ranks said yes. Every roll call asks all of these, so
+    ranks that come to it for different reasons still meet."""
+
+    waits: int = 0  # is within its step, before a collective
+    has_left: int = 0  # is past its step
+    gave_up: int = 0  # and has no loss
+    stops: int = 0
+    saves: int = 0
+
+
+class StepAbandoned(BaseException):
+    """Unwinds a step that another rank has left. The step's own ``except Exception`` misses it."""
+
+    def __init__(self, answers: Answers) -> None:
+        self.answers = answers
+
+
+class RollCall:
+    def __init__(self, voters: Voters) -> None:
+        self._voters = voters
+        # The counts share an int64 as its digits, because gloo takes twice as long to add up two.
+        self._bits = bits = voters.size.bit_length()
+        digits = (divmod(index, 63 // bits) for index in range(len(Answers._fields)))
+        self._places = [(word, digit * bits) for word, digit in digits]
+
+    def ask(self, mine: Answers) -> Answers:
+        return self._unpack(self._voters.add_up(self._pack(mine)))
+
+    def tally(self, *flags: bool) -> list[int]:
+        """Where all ranks ask the same: up to five questions of the caller's own."""
+        return list(self.ask(Answers(*flags))[: len(flags)])
+
+    def start(self, mine: Answers) -> Callable[[], Answers]:
+        """Give this rank's answers now. The result waits for the others' when it is called."""
+        total = self._voters.start_adding(self._pack(mine))
+        return lambda: self._unpack(total())
+
+    def _pack(self, mine: Answers) -> Tensor:
+        words = [0] * (self._places[-1][0] + 1)
+        for answer, (word, shift) in zip(mine, self._places, strict=True):
+            words[word] += bool(answer) << shift
+        return torch.tensor(words, dtype=torch.int64, device="cpu")
+
+    def _unpack(self, words: list[int]) -> Answers:
+        return Answers(*((words[word] >> shift) % 2**self._bits for word, shift in self._places))
+
+    @contextlib.contextmanager
+    def step(self, wants_stop: Callable[[], bool]) -> Iterator[None]:
+        """Around user code that a rank may leave early.
+
+        Unless :class:`StepAbandoned` ends it, follow it with a roll call that says ``has_left``.
+        """
+        global _ask_within_step
+        _ask_within_step = lambda: self.ask(Answers(waits=True, stops=wants_stop()))  # noqa: E731
+        try:
+            yield
+        finally:
+            _ask_within_step = None
+
+
+_ask_within_step: Callable[[], Answers] | None = None
+
+
+def attend() -> None:
+    """Before a collective within a step: go on only if no rank has left that step."""
+    if _ask_within_step is not None and (answers := _ask_within_step()).has_left:
+        raise StepAbandoned(answers)

@@ -1,0 +1,1 @@
+"""Stalls and deaths. ``lifecycle`` starts and stops the watch for both."""

@@ -1,0 +1,1 @@
+"""A small process beside each rank explains its death."""

@@ -1,0 +1,87 @@
+"""Reads from a rank's last exception how it ended, and records a failure."""
+
+from __future__ import annotations
+
+import re
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from safestep import job
+from safestep.errors import SafeStepError
+from safestep.watch import records
+from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position
+
+_FROM_A_BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Socket closed|remote process exited|pair closure"
+)
+_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid (\d+)\) is killed by signal: ([^.]+)\.")
+
+
+class Ending(NamedTuple):
+    kind: str
+    error: BaseException | None = None
+    # safestep's own errors explain themselves, and Ctrl-C needs no explaining.
+    expected: bool = True
+    # The pid and the signal, if it began with the death of a data-loader worker.
+    worker: dict[str, int] | None = None
+
+    @property
+    def cause(self) -> str:
+        return type(self.error).__name__ if self.kind == FAILED else ""
+
+
+def current_ending() -> Ending:
+    """Judged by the exception in flight or, at exit, by the one that Python last printed."""
+    interactive = hasattr(sys, "ps1")
+    last = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+    errors = [error for error in _chain(last) if not isinstance(error, SystemExit)]
+    if not errors or (isinstance(last, SystemExit) and not last.code):
+        return Ending(LEFT, last)
+    if any(isinstance(error, SafeStepError | KeyboardInterrupt) for error in errors):
+        return Ending(FAILED, errors[0])
+    for error in reversed(errors):
+        text = str(error) if isinstance(error, RuntimeError) else ""
+        if worker := _DEAD_WORKER.search(text):
+            numbers = [each for each in signal.Signals if signal.strsignal(each) == worker[2]]
+            details = {"pid": int(worker[1]), "signal": numbers[0]} if numbers else None
+            return Ending(FAILED, errors[0], False, details)
+        if _FROM_A_BACKEND.search(text) and _TIMEOUT.search(text):
+            return Ending(TIMED_OUT, error, False)
+        if _FROM_A_BACKEND.search(text) and _LOST_PEER.search(text):
+            return Ending(CUT_OFF, error, False)
+    return Ending(FAILED, errors[0], False)
+
+
+def failure_record(
+    ending: Ending, position: Position, rank: int, world_size: int
+) -> dict[str, Any]:
+    """Holds the error's type but not its text, which may quote a batch or a secret."""
+    step, phase, host = job.progress.step, job.progress.phase, socket.gethostname()
+    what = {CUT_OFF: "lost its connection to a peer", TIMED_OUT: "timed out"}.get(
+        ending.kind, f"raised {ending.cause}"
+    )
+    when = records.describe_progress(step, phase)
+    return {
+        "rank": rank,
+        "world_size": world_size,
+        "host": host,
+        "step": step,
+        "phase": phase,
+        "error": type(ending.error).__name__,
+        "victim": ending.kind == CUT_OFF,
+        "stack": position.stack,
+        "message": f"safestep: rank {rank} on {host} {what}{when}, at {position.line}",
+    }
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,290 @@
+"""A small process beside each rank, which explains the rank's death. It imports no torch.
+
+A rank cannot report its own SIGKILL, and its peers are killed by the launcher within moments.
+The sidecar shares the rank's stderr, and exits when the rank does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import select
+import signal
+import socket
+import struct
+import termios
+import time
+from pathlib import Path
+from typing import Any
+
+from safestep.watch import records
+from safestep.watch.deaths.evidence import Evidence
+from safestep.watch.source import Line, user_line, without_bootstrap
+from safestep.watch.story import read_runs
+
+# The rank's step (-1 for none) and phase, in memory that the two share.
+PROGRESS = struct.Struct("q32s")
+
+_SAMPLE_S = 1.0
+_SAMPLING_CPU_SHARE = 0.01
+# An abort is held for the watchdog's first word, and then for its verdict.
+_FIRST_WORD_S, _VERDICT_S = 3.0, 10.0
+_ALARM_S = 20
+_MAX_DUMP_BYTES = 2**18
+_WIDE_PIPE_BYTES = 2**20
+_STACK_DEPTH = 12
+
+_REQUESTS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NOT_CRASHES = (*_REQUESTS_TO_STOP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE)
+_FAULTS = {
+    "Bus error": signal.SIGBUS,
+    "Segmentation fault": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Illegal instruction": signal.SIGILL,
+    "Floating": signal.SIGFPE,
+}
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+# struct pidfd_info, from Linux 6.15: a mask, and the exit status in the last of its 64 bytes.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("Q52xi")
+
+
+def main(setup: str) -> None:
+    # Out of the rank's tree of processes: DeepSpeed's launcher waits for all of that to be reaped.
+    if os.fork() == 0:
+        try:
+            _Sidecar(**json.loads(setup)).run()
+        except Exception as error:
+            records.say(f"safestep: a rank's death will not be explained: {error!r}")
+    os._exit(0)
+
+
+class _Sidecar:
+    def __init__(
+        self, pid: int, echo: bool, line: int, faults: int, progress: int, process: int = -1
+    ) -> None:
+        self._pid = pid
+        self._echo = echo
+        self._line = socket.socket(fileno=line)
+        self._faults = faults
+        self._progress = progress
+        self._process = process
+        self._news: dict[str, Any] = {}
+        self._dump = b""
+        self._failed_at: float | None = None
+        self._alive = True
+        self._asked_to_stop_at = float("-inf")
+        # It stays in the rank's process group, and so hears what the rank is told.
+        for number in _NOT_CRASHES:
+            signal.signal(number, self._hear if number in _REQUESTS_TO_STOP else signal.SIG_IGN)
+        self._evidence = Evidence(pid)
+
+    def run(self) -> None:
+        sample_at = 0.0
+        while self._alive and not self._news.get("quit"):
+            if time.monotonic() >= sample_at:
+                cpu_s = time.process_time()
+                self._evidence.sample()
+                cost_s = time.process_time() - cpu_s
+                sample_at = time.monotonic() + max(_SAMPLE_S, cost_s / _SAMPLING_CPU_SHARE)
+                # A child forked outside Python keeps the line open after the rank's death.
+                self._alive = os.path.exists(f"/proc/{self._pid}")
+            ready = _readable([self._line.fileno(), self._faults], sample_at - time.monotonic())
+            self._listen()
+            if self._faults in ready:
+                self._read_dump()
+            elif self._dump:
+                signal.alarm(0)  # a handler of the script's has let the rank live
+            if worker := self._news.pop("worker", None):
+                self._evidence.sample()
+                self._report(worker["signal"], f"data-loader worker {worker['pid']} of ", [])
+                self._news["explained"] = True
+        status = None if self._news.get("quit") else self._exit_status()
+        signal.alarm(_ALARM_S)  # a mount that hangs must not keep this process
+        self._listen()
+        while self._faults >= 0 and _readable([self._faults], 0):
+            self._read_dump()
+        if not self._news.get("quit") and "rank" in self._news:
+            self._conclude(status)
+
+    def _hear(self, *_: Any) -> None:
+        self._asked_to_stop_at = time.monotonic()
+
+    def _listen(self) -> None:
+        while _readable([self._line.fileno()], 0):
+            try:
+                message = self._line.recv(2**16)
+            except ConnectionResetError:  # said once, ahead of the messages that are still queued
+                continue
+            if not message:
+                self._alive = False
+                break
+            with contextlib.suppress(ValueError):
+                self._news |= json.loads(message)
+
+    def _read_dump(self) -> None:
+        # The rank waits for this process. Should anything block here, the alarm frees the rank.
+        signal.alarm(_ALARM_S)
+        is_first = not self._dump and self._alive
+        if is_first:
+            self._evidence.sample()  # the rank waits in its signal handler until the read below
+        text = os.read(self._faults, 2**16)
+        if not text:
+            self._faults = -1
+            return
+        self._failed_at = self._failed_at or time.time()
+        if is_first:
+            if self._news.get("watched") and self._next_write_is("Aborted"):
+                self._hold_abort()
+            # faulthandler now walks the stacks of threads that still run, and must be quick.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._faults, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
+        if self._echo:
+            with contextlib.suppress(OSError):
+                os.write(2, text)
+        if len(self._dump) < _MAX_DUMP_BYTES:
+            self._dump += text
+
+    def _next_write_is(self, fault: str) -> bool:
+        """Told by its length, which no other fault's name has: a read would let the rank go on."""
+        _readable([self._faults], _FIRST_WORD_S)
+        (length,) = struct.unpack("i", fcntl.ioctl(self._faults, termios.FIONREAD, bytes(4)))
+        return length == len(fault)
+
+    def _hold_abort(self) -> None:
+        """The rank's other threads still run, so its watchdog can ask the peers what went wrong."""
+        with contextlib.suppress(OSError):
+            self._line.send(b"abort")
+        started = time.monotonic()
+        while self._alive and not self._news.get("release"):
+            patience_s = _VERDICT_S if self._news.get("busy") else _FIRST_WORD_S
+            if not _readable([self._line.fileno()], started + patience_s - time.monotonic()):
+                break
+            self._listen()
+        time.sleep(0.05)  # until the watchdog's own stack is at rest
+
+    def _exit_status(self) -> int | None:
+        """As waitpid() gives it. Only the rank's parent may call that."""
+        for _ in range(200):
+            try:
+                fields = Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()
+                if len(fields) > 49 and (int(fields[49]) or fields[0] == "Z"):
+                    return int(fields[49])
+            except OSError:
+                break  # reaped already
+            time.sleep(0.005)
+        with contextlib.suppress(OSError, ValueError):
+            request = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
+            mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(self._process, _PIDFD_GET_INFO, request))
+            if mask & _PIDFD_INFO_EXIT:
+                return status
+        return None
+
+    def _conclude(self, status: int | None) -> None:
+        dump = self._dump.decode(errors="replace")
+        headline = dump.partition("\n")[0]
+        fault = next((number for name, number in _FAULTS.items() if name in headline), 0)
+        if status is None:
+            killed = self._news.get("watched") and self._evidence.saw_oom_kill()
+            status = fault or (signal.SIGKILL if killed else 0)
+        elif fault and os.WTERMSIG(status) == signal.SIGSEGV:
+            status = fault  # faulthandler itself can trip over a thread that runs
+        if os.WIFSIGNALED(status):
+            number = os.WTERMSIG(status)
+            # Launchers and schedulers follow a request to stop, or an error, with SIGKILL.
+            expected = time.monotonic() - self._asked_to_stop_at < 600 or self._news.get("erred")
+            if number not in _NOT_CRASHES and not (number == signal.SIGKILL and expected):
+                self._report(number, "", _crashed_stack(dump))
+        elif status and not self._news.get("erred") and self._asked_to_stop_at < 0:
+            message = (
+                f"safestep: {self._who()} exited with code {os.WEXITSTATUS(status)}{self._when()}"
+            )
+            self._record({"exit_code": os.WEXITSTATUS(status), "message": message})
+
+    def _report(self, number: int, worker: str, stack: list[Line]) -> None:
+        name = signal.Signals(number).name if number < signal.SIGRTMIN else f"signal {number}"
+        lines = [f"safestep: {worker}{self._who()} died of {name}{self._when()}"]
+        if stack:
+            lines[0] += f", at {user_line(stack)}"
+            lines += [f"  {line}" for line in without_bootstrap(stack)[:_STACK_DEPTH]]
+        elif worker or number == signal.SIGKILL:
+            lines.append("No Python stack can be had for this kind of death.")
+        elif not self._news.get("explained"):
+            lines.append(
+                "No Python stack reached safestep. If the script enables faulthandler, look there."
+            )
+        if number == signal.SIGBUS:
+            lines += self._evidence.on_bus_error(look_back=bool(worker))
+        elif number == signal.SIGKILL:
+            lines += self._evidence.on_kill()
+        elif number == signal.SIGABRT and (stall := self._last_stall()):
+            lines += stall  # NCCL aborts when its timeout strikes
+        else:
+            lines.append("The fault is in native code. Any message of its own is printed above.")
+
+        run_dir = Path(self._news["run_dir"])
+        earlier = [
+            failure
+            for failure in records.read_failures(run_dir)
+            if failure["rank"] != self._news["rank"]
+            and not failure.get("victim")
+            and failure["time"] < (self._failed_at or time.time())
+        ]
+        if earlier:
+            lines.append(f"Rank {earlier[0]['rank']} failed before it.")
+        elif self._news["world_size"] > 1:
+            lines.append(records.FIRST_TO_FAIL)
+        message = "\n  ".join(lines)
+        # Lightning's launcher sends SIGKILL to all ranks once one has failed.
+        swept_up = number == signal.SIGKILL and bool(earlier) and not worker
+        if not swept_up and not self._news.get("explained"):
+            records.write_error_file(message, self._failed_at or time.time())
+            records.say(message)
+        self._record({"signal": name, "victim": swept_up, "message": message})
+
+    def _last_stall(self) -> list[str]:
+        with contextlib.suppress(OSError, IndexError):
+            stall = read_runs(Path(self._news["run_dir"]))[0].stalls[-1]
+            age_s = time.time() - stall.time
+            state = stall.message.removeprefix("safestep: ").splitlines()[:-1]
+            return [f"The last stall warning, {age_s:.0f} s ago: {state[0]}", *state[1:]]
+        return []
+
+    def _record(self, details: dict[str, Any]) -> None:
+        step, phase = self._read_progress()
+        failure = {key: self._news[key] for key in ("rank", "world_size", "host")}
+        failure |= {"time": self._failed_at or time.time(), "step": step, "phase": phase, **details}
+        try:
+            records.write_failure(Path(self._news["run_dir"]), failure)
+        except OSError as error:
+            records.say(f"safestep: cannot write to {self._news['run_dir']} ({error}).")
+
+    def _read_progress(self) -> tuple[int | None, str]:
+        step, phase = PROGRESS.unpack(os.pread(self._progress, PROGRESS.size, 0))
+        return None if step < 0 else step, phase.rstrip(b"\0").decode(errors="replace")
+
+    def _who(self) -> str:
+        return f"rank {self._news['rank']} on {self._news['host']} (pid {self._pid})"
+
+    def _when(self) -> str:
+        return records.describe_progress(*self._read_progress())
+
+
+def _readable(fds: list[int], timeout_s: float) -> list[int]:
+    poller = select.poll()
+    for fd in fds:
+        if fd >= 0:
+            poller.register(fd, select.POLLIN)
+    return [fd for fd, _ in poller.poll(max(0.0, timeout_s) * 1000)]
+
+
+def _crashed_stack(dump: str) -> list[Line]:
+    """From faulthandler's text: the thread that crashed or, for a native one, the main thread."""
+    threads = [part for part in dump.split("\n\n") if _FRAME.search(part)]
+    current = [part for part in threads if part.startswith("Current thread")]
+    frames = _FRAME.findall("".join((current or threads)[-1:]))
+    return [Line(file, int(number), function) for file, number, function in frames]

@@ -1,0 +1,117 @@
+"""When watching starts and ends. Imports torch only once a process group exists."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from safestep.incidents import warn_once
+from safestep.job import C10D, world_group
+from safestep.patches import patch
+from safestep.policy import Policy
+
+if TYPE_CHECKING:
+    from safestep.watch.session import Session
+
+_policy: Policy | None = None
+_session: Session | None = None
+# The pid in which the hooks for exit are set, and when the world group was made, if known.
+_hooked_pid: int | None = None
+_world_since_ns = 0
+_group_is_inherited = False
+
+
+def start_watching(policy: Policy) -> None:
+    """Watch the world group from now on, or from when it is made. Idempotent."""
+    global _policy
+    if policy.watchdog == "off":
+        stop_watching()
+        return
+    _policy = policy
+    _world_changes.apply()
+    _watch_world()
+
+
+def stop_watching() -> None:
+    global _policy, _session
+    session, _session, _policy = _session, None, None
+    if session is not None:
+        with _quietly():
+            session.stop()
+
+
+@patch(C10D, "_update_default_pg", "The watchdog lives as long as the world group.", optional=True)
+def _world_changes(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    global _world_since_ns, _group_is_inherited
+    if _session is not None and world_group() is not None:
+        with _quietly():
+            _session.leave(exiting=False)
+    result = wrapped(*args, **kwargs)
+    _world_since_ns, _group_is_inherited = time.time_ns(), False
+    _watch_world()
+    return result
+
+
+def _watch_world() -> None:
+    global _session
+    group = world_group()
+    if _policy is None or group is None or _group_is_inherited:
+        return
+    with _quietly():
+        if sys.modules[C10D].get_backend(group) == "fake":  # one process posing as many
+            return
+        from safestep.watch.session import Session
+
+        _hook_exit()
+        _session = _session or Session()
+        _session.watch(group, _policy, _world_since_ns)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(f"the watchdog has failed, and training goes on without it: {error!r}", "watch")
+
+
+class _AfterExitHandlers:
+    """Python drops this once all atexit handlers have run, any of which may use a collective."""
+
+    def __del__(self) -> None:
+        _at_exit()
+
+
+def _hook_exit() -> None:
+    global _hooked_pid
+    if _hooked_pid != os.getpid():
+        _hooked_pid = os.getpid()
+        atexit.register(id, _AfterExitHandlers())
+        if multiprocessing.parent_process() is not None:  # such a process may skip atexit
+            multiprocessing.util.Finalize(None, _at_exit, exitpriority=-1000)
+
+
+def _at_exit() -> None:
+    if _session is not None:
+        with _quietly():
+            _session.leave(exiting=True)
+
+
+def _after_fork() -> None:
+    global _session, _group_is_inherited
+    session, _session = _session, None
+    _group_is_inherited = world_group() is not None
+    if session is not None:
+        with _quietly():
+            session.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

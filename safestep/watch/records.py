@@ -1,0 +1,100 @@
+"""Where reports go: stderr, torchrun's error file, and one failure record for each rank."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+FAILURE_FILES = "failure-rank-*.json"
+FIRST_TO_FAIL = (
+    'No earlier failure is known. Ranks that now see "Connection closed by peer" are its victims.'
+)
+
+_MAX_RECORD_BYTES = 2**20
+# Control characters but the newline, bidirectional overrides, and what UTF-8 cannot encode.
+_UNPRINTABLE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def describe_progress(step: int | None, phase: str) -> str:
+    return "" if step is None and phase == "setup" else f" in step {step or 0} ({phase})"
+
+
+def say(message: str) -> None:
+    # Not through logging or sys.stderr: a stuck thread may hold their locks, and frameworks
+    # silence them on all ranks but the first. One write, so that ranks do not interleave.
+    with contextlib.suppress(OSError):
+        os.write(2, f"\n{printable(message)}\n".encode())
+
+
+def write_error_file(message: str, when: float) -> None:
+    """Give torchrun's closing summary something to print. It blames the earliest ``when``."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if path and not os.path.exists(path):
+        details = {"py_callstack": printable(message), "timestamp": str(int(when))}
+        headline = printable(message).partition("\n")[0]
+        with contextlib.suppress(OSError):
+            _write_whole(Path(path), {"message": {"message": headline, "extraInfo": details}})
+
+
+def claim(run_dir: Path, task: str) -> bool:
+    """False if a rank that shares this folder has claimed ``task`` already."""
+    with contextlib.suppress(OSError):
+        run_dir.mkdir(parents=True, exist_ok=True)
+        try:
+            (run_dir / f".{task}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+    return True
+
+
+def write_failure(run_dir: Path, failure: Mapping[str, Any]) -> None:
+    run_dir.mkdir(parents=True, exist_ok=True)
+    path = run_dir / FAILURE_FILES.replace("*", str(failure["rank"]))
+    _write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **failure})
+
+
+def read_failure(path: Path) -> dict[str, Any] | None:
+    """``None`` for a file that is damaged, or of another version."""
+    try:
+        with path.open("rb") as file:
+            failure = json.loads(file.read(_MAX_RECORD_BYTES))
+        valid = (
+            failure["version"] == FORMAT_VERSION
+            and type(failure["rank"]) is int
+            and 0 <= failure["time"] < 1e11
+        )
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return failure if valid else None
+
+
+def read_failures(run_dir: Path) -> list[dict[str, Any]]:
+    """The first to fail comes first: clocks differ between hosts, so victims always go last."""
+    try:
+        paths = [path for path in run_dir.glob(FAILURE_FILES) if path.is_file()]
+    except OSError:
+        return []
+    failures = filter(None, map(read_failure, paths))
+    return sorted(failures, key=lambda failure: (bool(failure.get("victim")), failure["time"]))
+
+
+def _write_whole(path: Path, content: Mapping[str, Any]) -> None:
+    # A half-written error file crashes torchrun's parser.
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(content), encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""One process's watchdog and sidecar, from its first process group to its exit."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import traceback
+from typing import Any
+
+from torch.distributed import distributed_c10d as c10d
+
+from safestep import incidents
+from safestep.policy import Policy
+from safestep.watch import records
+from safestep.watch.deaths.endings import Ending, current_ending, failure_record
+from safestep.watch.deaths.witness import Witness
+from safestep.watch.hangs.observer import Stack, position_of, stack_of
+from safestep.watch.hangs.snapshot import FAILED, LEFT
+from safestep.watch.hangs.watchdog import Watchdog
+
+
+class Session:
+    def __init__(self) -> None:
+        self._watchdog: Watchdog | None = None
+        self._witness: Witness | None = None
+        self._rank, self._world_size = 0, 1
+        self._given_log_dir = self._log_dir = ""
+        self._handled: int | None = None
+        if sys.platform == "linux":
+            try:
+                self._witness = Witness()
+            except OSError as error:
+                incidents.warn_once(f"this rank's death would go unexplained: {error}", "sidecar")
+
+    def watch(self, group: Any, policy: Policy, since_ns: int) -> None:
+        """Start on this world group, or just take up a new policy."""
+        if policy.log_dir != self._given_log_dir:
+            # The script may change its directory later, and the sidecar would not follow.
+            self._given_log_dir, self._log_dir = policy.log_dir, os.path.abspath(policy.log_dir)
+        if self._watchdog is None:
+            self._rank, self._world_size = group.rank(), group.size()
+            self._watchdog = Watchdog(
+                self._rank, self._world_size, since_ns, self._log_dir, self._witness
+            )
+            self._watchdog.start(c10d._world.pg_map[group][1])
+        self._watchdog.log_dir = self._log_dir
+        self._watchdog.may_stop = policy.watchdog == "stop"
+        self._tell(
+            rank=self._rank,
+            world_size=self._world_size,
+            host=socket.gethostname(),
+            run_dir=str(incidents.run_dir(self._log_dir)),
+            watched=True,
+            erred=False,
+        )
+
+    def leave(self, exiting: bool) -> None:
+        """The process exits, or destroys its world group. The sidecar stays to the very end."""
+        if self._watchdog is not None and self._watchdog.is_ending_process:
+            self._watchdog.stop()  # a peer was quicker to obey the verdict, which is no news
+            return
+        ending = current_ending()
+        if ending.error is not None:
+            stack: Stack = stack_of(ending.error)
+        else:
+            stack = [] if exiting else list(traceback.walk_stack(sys._getframe()))
+        watchdog, self._watchdog = self._watchdog, None
+        self._tell(watched=False)
+        if ending.kind != LEFT:
+            self._tell(erred=True)
+        # An error that passes through `finally: destroy_process_group()` comes here twice.
+        if not ending.expected and self._handled != id(ending.error):
+            self._handled = id(ending.error)
+            self._record(ending, stack, watchdog)
+        if watchdog is not None:
+            watchdog.leave(stack, ending.kind, ending.cause)
+
+    def stop(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        if self._witness is not None:
+            self._witness.dismiss()
+
+    def disown(self) -> None:
+        """In a forked child, which has neither the threads nor a part in the job."""
+        if self._witness is not None:
+            self._witness.disown()
+
+    def _record(self, ending: Ending, stack: Stack, watchdog: Watchdog | None) -> None:
+        failure = failure_record(ending, position_of(stack), self._rank, self._world_size)
+        first = ending.kind == FAILED and watchdog is not None and watchdog.claim_first_failure()
+        try:
+            records.write_failure(incidents.run_dir(self._log_dir), failure)
+        except OSError as error:
+            if first:
+                incidents.warn_unwritable(self._log_dir, error)
+        if ending.worker is not None:
+            self._tell(worker=ending.worker)
+        elif first:
+            records.say(f"{failure['message']}\n  {records.FIRST_TO_FAIL}")
+
+    def _tell(self, **news: Any) -> None:
+        if self._witness is not None:
+            self._witness.tell(**news)

@@ -1,0 +1,162 @@
+"""Reads a ``log_dir`` back: what happened in each run. Trusts nothing in the files."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safestep import incidents
+from safestep.watch import records
+
+_MAX_LINE_BYTES = 2**22
+
+
+@dataclass
+class Steps:
+    """The steps of a run that met one action for one cause."""
+
+    action: str
+    cause: str
+    count: int
+    first_step: int | None
+    last_step: int | None
+    by_rank: dict[int, int]
+
+
+@dataclass
+class Event:
+    time: float
+    kind: str
+    cause: str
+    ranks: list[int]
+    step: int | None
+    message: str
+
+
+@dataclass
+class Run:
+    name: str
+    world_size: int | None = None
+    steps: list[Steps] = field(default_factory=list)
+    stalls: list[Event] = field(default_factory=list)
+    first_failure: Event | None = None
+    later_failures: list[Event] = field(default_factory=list)
+    victims: list[int] = field(default_factory=list)
+    other_incidents: dict[str, int] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """``folder`` is a ``log_dir`` or one run's folder. The oldest run comes first."""
+    folders = [folder, *sorted(filter(Path.is_dir, folder.iterdir()))]
+    return [_read_run(each) for each in folders if _holds_a_run(each)]
+
+
+def _holds_a_run(folder: Path) -> bool:
+    try:
+        return (folder / incidents.INCIDENT_FILE).is_file() or any(_failure_files(folder))
+    except OSError:
+        return False
+
+
+def _failure_files(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, folder.glob(records.FAILURE_FILES)))
+
+
+def _read_run(folder: Path) -> Run:
+    run = Run(folder.resolve().name)
+    steps: dict[tuple[str, str], list[Event]] = defaultdict(list)
+    others: Counter[str] = Counter()
+    failures = []
+    for incident in _incidents(folder / incidents.INCIDENT_FILE, run.unreadable):
+        run.world_size = _integer(incident.get("world_size")) or run.world_size
+        event = _event(incident)
+        if event.kind == "step":
+            steps[str(incident.get("action")), event.cause].append(event)
+        elif event.kind == "stall":
+            run.stalls.append(event)
+        elif event.kind != "hang":
+            others[event.kind] += 1
+        if event.kind == "hang" or (event.kind == "step" and incident.get("action") == "raise"):
+            failures.append(event)
+
+    for path in _failure_files(folder):
+        failure = records.read_failure(path)
+        if failure is None:
+            run.unreadable.append(path.name)
+            continue
+        run.world_size = _integer(failure.get("world_size")) or run.world_size
+        if failure.get("victim"):
+            run.victims.append(failure["rank"])
+        else:
+            cause = failure.get("signal") or failure.get("error") or "exit"
+            failures.append(
+                _event({**failure, "kind": "failure", "cause": cause, "ranks": [failure["rank"]]})
+            )
+
+    run.victims.sort()
+    run.steps = [_tally(*key, events) for key, events in steps.items()]
+    run.other_incidents = dict(others)
+    if failures:
+        run.first_failure, *run.later_failures = sorted(failures, key=_causes_first)
+    return run
+
+
+def _causes_first(failure: Event) -> tuple[int, float]:
+    # A verdict is written after the abort or the timeout that it explains, but a rank's
+    # departure is better explained by that rank's own record.
+    if failure.kind == "hang":
+        return (2 if failure.cause == "departure" else 0), failure.time
+    return 1, failure.time
+
+
+def _tally(action: str, cause: str, events: list[Event]) -> Steps:
+    numbers = [event.step for event in events if event.step is not None]
+    by_rank = Counter(rank for event in events for rank in event.ranks)
+    first, last = min(numbers, default=None), max(numbers, default=None)
+    return Steps(action, cause, len(events), first, last, dict(by_rank.most_common()))
+
+
+def _incidents(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
+    damaged = 0
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                while line := file.readline(_MAX_LINE_BYTES):
+                    if (incident := _parsed(line)) is not None:
+                        yield incident
+                    else:
+                        damaged += 1
+    except OSError as error:
+        unreadable.append(f"{path.name} ({error.strerror})")
+    if damaged:
+        unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        incident = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    known = isinstance(incident, dict) and incident.get("version") == incidents.FORMAT_VERSION
+    return incident if known else None
+
+
+def _event(fields: dict[str, Any]) -> Event:
+    when, ranks = fields.get("time"), fields.get("ranks")
+    return Event(
+        time=when if isinstance(when, int | float) and 0 <= when < 1e11 else 0.0,
+        kind=str(fields.get("kind")),
+        cause=str(fields.get("cause")),
+        ranks=[rank for rank in ranks if type(rank) is int] if isinstance(ranks, list) else [],
+        step=_integer(fields.get("step")),
+        message=str(fields.get("message", "")),
+    )
+
+
+def _integer(value: Any) -> int | None:
+    return value if type(value) is int else None

@@ -1,0 +1,36 @@
+"""The checks that need no other rank."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator
+
+from safestep.doctor import host, layerdrop, tables, versions, zero
+from safestep.doctor.findings import NAMES, Finding
+from safestep.doctor.job_setup import Setup
+
+
+def check_silenced_names(setup: Setup) -> Iterator[Finding]:
+    if unknown := [name for name in setup.silence if name not in NAMES]:
+        nearest = difflib.get_close_matches(unknown[0], NAMES, n=1)
+        yield Finding(
+            "silence-unknown-name",
+            "warning",
+            f"silence lists {', '.join(map(repr, unknown))}, and no finding has such a name",
+            f"Use {nearest[0]!r}." if nearest else f"The names are {', '.join(NAMES)}.",
+            {"names": unknown},
+        )
+
+
+CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
+    zero.check_optimizer_buffer,
+    tables.check_tokenizer_size,
+    tables.check_special_tokens,
+    tables.check_sequence_length,
+    host.check_shared_memory,
+    zero.check_offload_memory,
+    host.check_dataset_cache,
+    layerdrop.check_layerdrop,
+    versions.check_versions,
+    check_silenced_names,
+)

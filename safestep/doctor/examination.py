@@ -1,0 +1,193 @@
+"""Examines a job that has not started, from its files and from this machine."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safestep.doctor import pretrained, tables, versions, zero
+from safestep.doctor.checks import CHECKS
+from safestep.doctor.config_file import ConfigError, ConfigFile, read_config
+from safestep.doctor.findings import Finding
+from safestep.doctor.job_setup import Setup
+from safestep.policy import Policy
+
+_FRAMEWORK_TIMEOUT_S = 1800.0
+_NCCL_TIMEOUT_S = 600.0
+_RANKS_PER_UNSEEN_NODE = 8
+# Two workers, each with DataLoader's default of two batches.
+_ASSUMED_BATCHES_IN_FLIGHT = 4
+
+
+@dataclass
+class Report:
+    """Its fields are the keys of ``safestep doctor --json``."""
+
+    findings: list[Finding] = field(default_factory=list)
+    silenced: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    setup: dict[str, Any] = field(default_factory=dict)
+    libraries: list[dict[str, Any]] = field(default_factory=list)
+    timeouts: list[dict[str, Any]] = field(default_factory=list)
+
+
+def examine(
+    policy: Policy,
+    *,
+    deepspeed: str | None,
+    model: str | None,
+    tokenizer: str | None,
+    ranks: int | None,
+) -> Report:
+    report = Report(libraries=_libraries(), timeouts=_timeouts(policy, deepspeed is not None))
+    config = None if deepspeed is None else _config(deepspeed, report)
+    ranks, local_ranks = _ranks(ranks, config)
+    structure = None if model is None else _model(model, report)
+    setup = Setup(
+        model=structure,
+        tokenizer=_tokenizer(tokenizer, None if structure is None else model, report),
+        zero=None if config is None or config.stage_unknown else config.zero,
+        ranks=ranks,
+        local_ranks=local_ranks,
+        nccl=True,
+        batches_in_flight=_ASSUMED_BATCHES_IN_FLIGHT,
+        dataset_folders=_dataset_cache(),
+        silence=policy.silence,
+    )
+    report.setup = _facts(setup)
+    report.not_checked += _gaps(setup, config)
+    found = report.findings + [finding for check in CHECKS for finding in check(setup)]
+    report.findings = [finding for finding in found if finding.name not in policy.silence]
+    report.silenced = [finding.name for finding in found if finding.name in policy.silence]
+    return report
+
+
+def _config(path: str, report: Report) -> ConfigFile | None:
+    try:
+        config = read_config(Path(path).expanduser())
+    except ConfigError as error:
+        where = {"path": str(error.path), "line": error.line}
+        fix = "Correct the file, or its path."
+        report.findings.append(Finding("config-unreadable", "error", str(error), fix, where))
+        return None
+    report.findings += config.findings
+    return config
+
+
+def _model(source: str, report: Report) -> Any:
+    try:
+        return pretrained.empty_model(source)
+    except Exception as error:  # transformers has no common base for what a bad config raises
+        report.findings.append(_unreadable("model", source, "config.json", error))
+        return None
+
+
+def _tokenizer(source: str | None, model_source: str | None, report: Report) -> Any:
+    if (chosen := source or model_source) is None:
+        return None
+    try:
+        return pretrained.load_tokenizer(chosen)
+    except Exception as error:
+        # A model need not come with a tokenizer.
+        if source is not None:
+            report.findings.append(_unreadable("tokenizer", source, "its files", error))
+        return None
+
+
+def _unreadable(kind: str, source: str, files: str, error: Exception) -> Finding:
+    cause = " ".join(str(error).split())[:400].removesuffix(".") or type(error).__name__
+    if source.startswith((".", "/", "~")) and not os.path.exists(source):
+        cause = "there is no such folder"
+    return Finding(
+        f"{kind}-unreadable",
+        "error",
+        f"cannot read the {kind} {source}: {cause}",
+        f"Give a name on the hub, or a folder with {files}. Code that comes with a {kind} is "
+        "never run: for such a one, rely on the checks at the start of training.",
+        {"source": source},
+    )
+
+
+def _ranks(asked: int | None, config: ConfigFile | None) -> tuple[int | None, int]:
+    """The job's ranks, and those on one node."""
+    import torch
+
+    gpus = torch.cuda.device_count()
+    ranks = asked or (config and config.ranks) or gpus or None
+    if ranks is None:
+        return None, 1
+    if config and config.nodes and ranks == config.ranks:
+        return ranks, math.ceil(ranks / config.nodes)
+    return ranks, min(ranks, gpus or _RANKS_PER_UNSEEN_NODE)
+
+
+def _dataset_cache() -> tuple[str, ...]:
+    # Where the datasets library puts it. Importing that would take seconds.
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = os.environ.get("HF_HOME", os.path.join(cache, "huggingface"))
+    folder = os.path.expanduser(os.environ.get("HF_DATASETS_CACHE", os.path.join(home, "datasets")))
+    return (folder,) if os.path.isdir(folder) else ()
+
+
+def _facts(setup: Setup) -> dict[str, Any]:
+    model, settings = setup.model, setup.zero
+    sizes = [] if model is None else zero.parameter_sizes(model, trainable=True)
+    facts = {
+        "ranks": setup.ranks,
+        "ranks_per_node": setup.ranks and setup.local_ranks,
+        "zero_stage": settings and settings.stage,
+        "trained_parameters": sum(sizes) or None,
+        "embedding_rows": tables.embedding_rows(model),
+        "learned_positions": tables.learned_positions(model),
+        "tokenizer_tokens": None if setup.tokenizer is None else len(setup.tokenizer),
+        "optimizer_buffer_elements": None,
+    }
+    if sizes and settings and setup.ranks:
+        facts["optimizer_buffer_elements"] = zero.largest_buffer(sizes, setup.ranks, settings)
+    return facts
+
+
+def _gaps(setup: Setup, config: ConfigFile | None) -> list[str]:
+    def needs(subject: str, **inputs: Any) -> list[str]:
+        missing = [f"--{flag}" for flag, value in inputs.items() if value is None]
+        return [f"{subject}: needs {', '.join(missing)}"] if missing else []
+
+    return [
+        *needs("token ids and positions", model=setup.model, tokenizer=setup.tokenizer),
+        *needs(
+            "ZeRO's buffers and offload", deepspeed=config, model=setup.model, ranks=setup.ranks
+        ),
+        *needs("LayerDrop under ZeRO", deepspeed=config, model=setup.model),
+        *(['ZeRO: the stage is "auto"'] if config and config.stage_unknown else []),
+    ]
+
+
+def _libraries() -> list[dict[str, Any]]:
+    installed = versions.installed_versions()
+    return [
+        {
+            "name": library,
+            "version": (version := installed.get(library)),
+            "active": version is not None,
+            "support": version and versions.support(library, version),
+            "tested": list(tested),
+        }
+        for library, tested in versions.TESTED.items()
+    ]
+
+
+def _timeouts(policy: Policy, uses_deepspeed: bool) -> list[dict[str, Any]]:
+    """What the groups will get, unless the script asks for a timeout itself."""
+    stock, source = _FRAMEWORK_TIMEOUT_S, "the frameworks' default"
+    minutes = os.environ.get("DEEPSPEED_TIMEOUT", "").strip()
+    if uses_deepspeed and minutes.isdecimal():
+        stock, source = 60.0 * int(minutes), "DEEPSPEED_TIMEOUT"
+    seconds = stock
+    if policy.timeout is not None:
+        seconds, source = policy.timeout, "SAFESTEP_TIMEOUT"
+    world = {"group": "world", "seconds": seconds, "source": source, "without_safestep": stock}
+    others = {"group": "others", "source": "the job's timeout"}
+    return [world, world | others | {"without_safestep": _NCCL_TIMEOUT_S}]

@@ -1,0 +1,45 @@
+"""What a check reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+# Users silence findings by these names, so they never change. docs/doctor.md explains each.
+NAMES = (
+    "optimizer-buffer-too-large",
+    "tokenizer-past-embedding",
+    "special-token-past-embedding",
+    "sequence-past-positions",
+    "shm-too-small",
+    "offload-exceeds-memory",
+    "dataset-cache-on-network",
+    "layerdrop-diverges",
+    "ranks-differ-versions",
+    "ranks-differ-shapes",
+    "ranks-differ-trainable",
+    "ranks-differ-loader-length",
+    "unsupported-version",
+    "config-not-strict-json",
+    "config-unreadable",
+    "model-unreadable",
+    "tokenizer-unreadable",
+    "silence-unknown-name",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem. An error breaks the job as described; a warning may."""
+
+    name: str
+    severity: Severity
+    problem: str
+    fix: str
+    measured: dict[str, Any] = field(default_factory=dict)
+
+
+def describe_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

@@ -1,0 +1,28 @@
+"""What is known about a job. A check whose input is missing finds nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from safestep.doctor.zero import ZeroSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    model: nn.Module | None = None
+    tokenizer: Any = None
+    zero: ZeroSettings | None = None
+    transformers_knows_zero3: bool = True
+    fsdp: bool = False
+    ranks: int | None = None
+    local_ranks: int = 1
+    # Whether ranks talk through NCCL, which needs shared memory, unlike gloo.
+    nccl: bool = False
+    # How many batches one rank's loader workers hold at a time.
+    batches_in_flight: int = 0
+    dataset_folders: tuple[str, ...] = ()
+    silence: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Thin adapters between the frameworks and the one guard in ``safestep.step``."""

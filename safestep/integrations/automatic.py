@@ -1,0 +1,104 @@
+"""The patches through which ``patch_all()`` reaches the adapters.
+
+Adapters are imported inside the wrappers: they import torch, and ``patch_all()`` may run before
+a script has set the variables that torch reads on import.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from safestep.patches import Patch
+from safestep.policy import effective_policy
+
+LIGHTNING_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.trainer.run import guarded_train
+
+    return guarded_train(trainer, functools.partial(wrapped, *args, **kwargs))
+
+
+def _evaluate(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.trainer.evaluation import guarded_evaluation
+
+    return guarded_evaluation(trainer, functools.partial(wrapped, *args, **kwargs))
+
+
+def _training_arguments(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.trainer.run import declare_ddp_timeout
+
+    declare_ddp_timeout(arguments)
+    return wrapped(*args, **kwargs)
+
+
+def _prepare(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.accelerate import prepare_guarded
+
+    return prepare_guarded(accelerator, functools.partial(wrapped, *args, **kwargs))
+
+
+def _new_scheduler(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> None:
+    from safestep.integrations.accelerate import loose_schedulers
+
+    wrapped(*args, **kwargs)
+    loose_schedulers.add(scheduler)
+
+
+def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
+    from safestep.integrations.deepspeed.engine import guard_engine
+
+    wrapped(*args, **kwargs)
+    guard_engine(engine, effective_policy())
+
+
+def _run_lightning(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.lightning.callback import SafeStepCallback
+
+    if any(isinstance(callback, SafeStepCallback) for callback in trainer.callbacks):
+        return wrapped(*args, **kwargs)
+    ours = SafeStepCallback()
+    trainer.callbacks = [ours, *trainer.callbacks]
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ours]
+
+
+PATCHES = (
+    Patch("transformers.trainer", "Trainer.train", _train, "Guards every Trainer's steps."),
+    Patch(
+        "transformers.trainer",
+        "Trainer.evaluation_loop",
+        _evaluate,
+        "A bad index in evaluation raises on all ranks.",
+    ),
+    Patch(
+        "transformers.training_args",
+        "TrainingArguments.__post_init__",
+        _training_arguments,
+        "Learns ddp_timeout before more groups are made.",
+    ),
+    *(
+        Patch("accelerate.accelerator", f"Accelerator.{name}", _prepare, "Guards what is prepared.")
+        for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler")
+    ),
+    Patch(
+        "torch.optim.lr_scheduler",
+        "LRScheduler.__init__",
+        _new_scheduler,
+        "Finds the schedulers that an Accelerate loop did not prepare.",
+    ),
+    Patch(
+        "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", _new_engine, "Guards each engine."
+    ),
+    *(
+        Patch(
+            f"{namespace}.trainer.trainer", f"Trainer.{name}", _run_lightning, "Adds the callback."
+        )
+        for namespace in LIGHTNING_NAMESPACES
+        for name in ("fit", "validate", "test", "predict")
+    ),
+)

@@ -1,0 +1,1 @@
+"""DeepSpeed. The private names that guard and load a model are all in this folder."""

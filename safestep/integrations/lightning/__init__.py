@@ -1,0 +1,1 @@
+"""Lightning, in either namespace. All of its private names are in this folder."""

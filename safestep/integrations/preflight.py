@@ -1,0 +1,197 @@
+"""Runs the doctor's checks when training starts, and warns once for the job."""
+
+from __future__ import annotations
+
+import hashlib
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from safestep import job, timeouts
+from safestep.doctor import layerdrop
+from safestep.doctor.agreement import Gather, check_agreement, digests
+from safestep.doctor.checks import CHECKS
+from safestep.doctor.findings import Finding
+from safestep.doctor.job_setup import Setup
+from safestep.doctor.versions import installed_versions
+from safestep.doctor.zero import zero_settings
+from safestep.incidents import logger, warn_once
+from safestep.policy import Policy
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_T = TypeVar("_T")
+
+
+def run_preflight(
+    policy: Policy,
+    model: nn.Module,
+    *,
+    gather: Gather,
+    tokenizer: Any = None,
+    loader: Any = None,
+    deepspeed_config: Mapping[str, Any] | None = None,
+    sharded: bool = False,
+) -> None:
+    """Every rank must call this at the same point. It reads the set-up and changes nothing.
+
+    It gathers twice, and a third time if the first shows every rank that they differ.
+    """
+    loaders = _quietly(_split, loader) or {}
+    listings = _listings(model, loaders, deepspeed_config, sharded)
+    host = _quietly(socket.gethostname)
+    everyone = gather(
+        {
+            "rank": job.rank(),
+            "host": host,
+            "digests": digests(listings),
+            "random": _quietly(_random),
+        }
+    )
+    hosts = [sent["host"] for sent in everyone]
+    rank = [sent["rank"] for sent in everyone].index(job.rank())
+
+    own: list[Finding] = []
+    if rank == hosts.index(host):  # one rank speaks for its node
+        setup = Setup(
+            model=model,
+            tokenizer=tokenizer,
+            zero=_quietly(zero_settings, deepspeed_config) if deepspeed_config else None,
+            transformers_knows_zero3=bool(_quietly(_transformers_knows_zero3)),
+            fsdp=sharded,
+            ranks=len(hosts),
+            local_ranks=hosts.count(host),
+            nccl=bool(_quietly(_uses_nccl)),
+            batches_in_flight=_quietly(_batches_in_flight, loaders) or 0,
+            dataset_folders=_quietly(_dataset_folders, loaders) or (),
+            silence=policy.silence,
+        )
+        for check in CHECKS:
+            own += _quietly(list, check(setup)) or []
+    by_rank = gather([asdict(finding) for finding in own])
+    differences = list(
+        check_agreement([sent["digests"] for sent in everyone], rank, listings, gather)
+    )
+
+    if rank == 0:
+        silenced = set(policy.silence)
+        if len({sent["random"] for sent in everyone}) == 1:
+            silenced.add(layerdrop.FINDING)  # every rank will drop the same layers
+        for finding, place in [*_once_each(by_rank, hosts), *((each, "") for each in differences)]:
+            if finding.name not in silenced:
+                warn_once(f"{place}{finding.problem} [{finding.name}]\n  {finding.fix}")
+        logger.debug("safestep: timeouts in seconds: %s", _quietly(timeouts.group_timeouts))
+
+
+def _quietly(function: Callable[..., _T], *args: Any) -> _T | None:
+    """A check that fails must not keep this rank from the next gather."""
+    try:
+        return function(*args)
+    except Exception:
+        logger.debug("safestep: a preflight check could not run", exc_info=True)
+        return None
+
+
+def _once_each(by_rank: list[Any], hosts: list[str]) -> list[tuple[Finding, str]]:
+    """Each finding as its first node has it, and that node's name unless all nodes have it."""
+    sightings: dict[str, list[tuple[Finding, str]]] = {}
+    for sent, host in zip(by_rank, hosts, strict=True):
+        for fields in sent:
+            sightings.setdefault(fields["name"], []).append((Finding(**fields), host))
+    nodes = len(set(hosts))
+    return [
+        (seen[0][0], f"on {seen[0][1]} ({len(seen)} of {nodes} nodes), " * (len(seen) < nodes))
+        for seen in sightings.values()
+    ]
+
+
+def _listings(
+    model: nn.Module,
+    loaders: dict[str, Any],
+    deepspeed_config: Mapping[str, Any] | None,
+    sharded: bool,
+) -> dict[str, dict[str, str]]:
+    listings = {
+        "ranks-differ-versions": _quietly(installed_versions),
+        "ranks-differ-loader-length": _quietly(_lengths, loaders) or None,
+        "ranks-differ-trainable": _quietly(_trainable, model),
+    }
+    if not _quietly(_is_tensor_parallel, deepspeed_config or {}):
+        listings["ranks-differ-shapes"] = _quietly(_shapes, model, sharded)
+    return {name: listing for name, listing in listings.items() if listing is not None}
+
+
+def _is_tensor_parallel(deepspeed_config: Mapping[str, Any]) -> bool:
+    """Then each rank holds another part of each weight, and the parts need not be equal."""
+    return deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1) > 1
+
+
+def _split(loader: Any) -> dict[str, Any]:
+    """By name. Lightning may train on a list or a dict of loaders."""
+    from torch.utils.data import DataLoader
+
+    parts = dict(enumerate(loader)) if isinstance(loader, list | tuple) else loader
+    if isinstance(parts, dict) and all(isinstance(part, DataLoader) for part in parts.values()):
+        return {f"loader[{key!r}]": part for key, part in parts.items()}
+    return {} if loader is None else {"loader": loader}
+
+
+def _lengths(loaders: dict[str, Any]) -> dict[str, str]:
+    return {f"len({name})": str(len(loader)) for name, loader in loaders.items()}
+
+
+def _shapes(model: nn.Module, sharded: bool) -> dict[str, str]:
+    return {
+        name: str(list(getattr(parameter, "ds_shape", parameter.shape)))
+        for name, parameter in model.named_parameters()
+        # FSDP's first version shows a rank's own shard. A DTensor knows the whole shape.
+        if not sharded or hasattr(parameter, "placements")
+    }
+
+
+def _trainable(model: nn.Module) -> dict[str, str]:
+    # Sorted: parameters in another order are a difference in shapes, and are told once.
+    return {
+        name: "trained" if parameter.requires_grad else "frozen"
+        for name, parameter in sorted(model.named_parameters(), key=lambda named: named[0])
+    }
+
+
+def _random() -> str:
+    import torch
+
+    return hashlib.sha256(bytes(torch.get_rng_state().tolist())).hexdigest()[:16]
+
+
+def _transformers_knows_zero3() -> bool:
+    integration = sys.modules.get("transformers.integrations.deepspeed")
+    return integration is not None and integration.is_deepspeed_zero3_enabled()
+
+
+def _uses_nccl() -> bool:
+    import torch.distributed as dist
+
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+def _batches_in_flight(loaders: dict[str, Any]) -> int:
+    return sum(
+        loader.num_workers * loader.prefetch_factor
+        for loader in loaders.values()
+        if getattr(loader, "num_workers", 0)
+    )
+
+
+def _dataset_folders(loaders: dict[str, Any]) -> tuple[str, ...]:
+    """Where the files lie that datasets of the datasets library have mapped into memory."""
+    folders = set()
+    for loader in loaders.values():
+        dataset = getattr(loader, "dataset", None)
+        dataset = getattr(dataset, "dataset", dataset)  # the one behind a Subset
+        for file in getattr(dataset, "cache_files", ()):
+            folders.add(str(Path(file["filename"]).parent))
+    return tuple(sorted(folders))

@@ -1,0 +1,44 @@
+"""A bad index in one rank's evaluation batch raises on all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from safestep.integrations import accelerate
+from safestep.job import progress
+from safestep.patches import wrap_method
+from safestep.step.indices import lookups
+from safestep.step.indices.functional import check_lookups
+
+_evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
+    if trainer in _evaluating:
+        return evaluate()
+    check_lookups(trainer.model)
+    lookups.note_tokenizer(tokenizer_of(trainer))
+    voters = accelerate.voters_of(trainer.accelerator)
+
+    def prediction_step(method: Any, *args: Any, **kwargs: Any) -> Any:
+        # Trainer gathers after each batch, so the ranks are in step here.
+        with lookups.checked_together(voters, trainer.args.device):
+            return method(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        _evaluating.add(trainer)
+        undo.callback(_evaluating.discard, trainer)
+        undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
+        progress.phase = "evaluation"
+        output = evaluate()
+        progress.phase = "between steps"
+        return output
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    return getattr(
+        trainer, "processing_class" if hasattr(trainer, "processing_class") else "tokenizer"
+    )

@@ -1,0 +1,105 @@
+"""One rank's request to stop, save, evaluate or log, and the end of its data, bind all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from safestep.integrations.guarding import say_out_of_data, say_unguarded
+from safestep.integrations.side_group import roll_call_for
+from safestep.patches import wrap_method
+from safestep.step.guard import Guard
+from safestep.step.roll_call import RollCall
+
+_REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
+
+
+def share_decisions(trainer: Any, guard: Guard, wrap: Callable[[Any, str, Any], None]) -> None:
+    """Roll calls cost a collective each, so make them only where ranks can disagree."""
+    handler = trainer.callback_handler
+    has_own_callbacks = any(
+        not type(callback).__module__.startswith("transformers.") for callback in handler.callbacks
+    )
+    loader = handler.train_dataloader
+    is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"  # rank 0 reads for all
+    may_run_dry = not is_dispatched and not isinstance(getattr(loader, "dataset", loader), Sized)
+    answers = guard.gather([has_own_callbacks, may_run_dry])
+    if any(callbacks for callbacks, _ in answers):
+        requests = _SharedRequests(trainer, roll_call_for(guard))
+        wrap(handler, "on_substep_end", requests.share_after)
+        wrap(trainer, "_maybe_log_save_evaluate", requests.share_around)
+    if not any(dry for _, dry in answers):
+        return
+    if hasattr(trainer, "get_batch_samples"):
+        data = _SharedEndOfData(guard, roll_call_for(guard))
+        wrap(trainer, "get_batch_samples", data.get_batch_samples)
+    else:
+        say_unguarded("before transformers 4.46, a rank that runs out of data ends no epoch")
+
+
+class _SharedRequests:
+    """What a callback asks for on one rank, it gets on all of them."""
+
+    def __init__(self, trainer: Any, roll_call: RollCall) -> None:
+        self._trainer = trainer
+        self._roll_call = roll_call
+        self._is_waiting = False
+
+    def share(self) -> bool:
+        control = self._trainer.control
+        asked = self._roll_call.tally(*(getattr(control, f"should_{name}") for name in _REQUESTS))
+        for name, count in zip(_REQUESTS, asked, strict=True):
+            setattr(control, f"should_{name}", count > 0)
+        return any(asked)
+
+    def share_after(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_waiting:  # evaluation logs too, and is shared when it ends
+            return method(*args, **kwargs)
+        self._is_waiting = True
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._is_waiting = False
+        self.share()
+        return result
+
+    def share_around(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """Logging, evaluating and saving each call the callbacks, which may ask for more."""
+        if not self.share():
+            return method(*args, **kwargs)
+        handler = self._trainer.callback_handler
+        with contextlib.ExitStack() as undo:
+            undo.callback(wrap_method(handler, "on_log", self._share_after_training_log))
+            undo.callback(wrap_method(self._trainer, "_evaluate", self.share_after))
+            result = method(*args, **kwargs)
+        self.share()
+        return result
+
+    def _share_after_training_log(self, method: Any, *args: Any) -> Any:
+        # Only Trainer's own entry is sure to be logged on every rank.
+        is_trainers = "loss" in args[-1] and "learning_rate" in args[-1]
+        return self.share_after(method, *args) if is_trainers else method(*args)
+
+
+class _SharedEndOfData:
+    """The epoch ends on all ranks where the first of them runs out of data."""
+
+    def __init__(self, guard: Guard, roll_call: RollCall) -> None:
+        self._guard = guard
+        self._roll_call = roll_call
+        self._spent: Iterator[Any] | None = None
+
+    def get_batch_samples(
+        self, method: Any, batches: Iterator[Any], wanted: int, *args: Any
+    ) -> Any:
+        if batches is self._spent:
+            return method(iter(()), wanted, *args)
+        taken = list(itertools.islice(batches, wanted))
+        if self._roll_call.tally(len(taken) < wanted)[0]:
+            self._spent = batches
+            lengths = self._guard.gather(len(taken))
+            taken = taken[: min(lengths)]
+            say_out_of_data([length == len(taken) for length in lengths])
+        return method(iter(taken), wanted, *args)

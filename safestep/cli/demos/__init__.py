@@ -1,0 +1,1 @@
+"""The scenes of ``safestep demo``, and the stage that they run on."""

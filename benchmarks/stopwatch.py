@@ -1,0 +1,98 @@
+"""Times a guard's own code within a step, and not the framework's code that it calls."""
+
+import collections
+import time
+
+PARTS = COLLECTIVES, INDICES, NORM, BALLOT, REST = (
+    "collectives",
+    "index checks",
+    "gradient norm",
+    "ballot",
+    "wrappers and bookkeeping",
+)
+_PART_OF_MODULE = {"safestep.step.indices.functional": INDICES, "safestep.step.clipping": NORM}
+
+
+class Stopwatch:
+    def __init__(self):
+        self._seconds = collections.Counter()
+        self._part = None
+        # While set, each of safestep's wrappers just calls what it wraps.
+        self.bypasses_safestep = False
+        self._since = time.perf_counter()
+
+    def timed(self, function, part=REST):
+        """With `part=None`, the watch stands still within `function`."""
+
+        def call(*args, **kwargs):
+            outer = self._switch(part)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._switch(outer)
+
+        return call
+
+    def take(self):
+        """Seconds by part, since the last call."""
+        self._switch(self._part)
+        seconds, self._seconds = self._seconds, collections.Counter()
+        del seconds[None]
+        return seconds
+
+    def _switch(self, part):
+        self._seconds[self._part] += time.perf_counter() - self._since
+        outer, self._part, self._since = self._part, part, time.perf_counter()
+        return outer
+
+    def watch_safestep(self):
+        """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
+        from safestep import patches
+        from safestep.integrations.lightning.fit import GuardedFit
+        from safestep.step import vote
+        from safestep.step.guard import Guard
+        from safestep.step.models import _ForwardListener
+        from safestep.step.optimizers import OptimizerGate, OptimizerGradients
+        from safestep.step.voters import Voters
+
+        def around(wrapper):
+            part = _PART_OF_MODULE.get(wrapper.__module__, REST)
+            timed = self.timed(lambda inner, *rest: wrapper(self.timed(inner, None), *rest), part)
+            return unless_bypassed(timed, lambda inner, _, args, kwargs: inner(*args, **kwargs))
+
+        def unless_bypassed(function, instead=lambda *_: None):
+            return lambda *args: (instead if self.bypasses_safestep else function)(*args)
+
+        def wrap_for_patch(patch, original):
+            patch.wrapper = around(patch.wrapper)
+            return wrap(patch, original)
+
+        def wrap_method(proxy, owner, name, wrapper):
+            initialize(proxy, owner, name, around(wrapper))
+
+        def gated_step(gate, step, *call):
+            return gate_step(gate, self.timed(step, None), *call)
+
+        wrap, patches.Patch._wrap = patches.Patch._wrap, wrap_for_patch
+        initialize, patches._MethodWrapper.__init__ = patches._MethodWrapper.__init__, wrap_method
+        gate_step = OptimizerGate._step
+        OptimizerGate._step = unless_bypassed(
+            self.timed(gated_step), lambda _, step, args, kwargs: step(*args, **kwargs)
+        )
+        for owner, name in [
+            (_ForwardListener, "__call__"),
+            (GuardedFit, "batch_starts"),
+            (GuardedFit, "log_counters"),
+        ]:
+            setattr(owner, name, unless_bypassed(self.timed(getattr(owner, name))))
+        start_adding = Voters.start_adding
+        Voters.start_adding = lambda *args: self.timed(start_adding(*args), COLLECTIVES)
+        for owner, name, part in [
+            (Voters, "add_up", COLLECTIVES),
+            (Voters, "start_adding", COLLECTIVES),
+            (OptimizerGradients, "norm", NORM),
+            (vote, "ballot", BALLOT),
+            (Guard, "decide", REST),
+            (OptimizerGate, "_skips", REST),
+        ]:
+            setattr(owner, name, self.timed(getattr(owner, name), part))

@@ -1,0 +1,58 @@
+# Each target makes the environment that it needs. ARGS goes to pytest or to the benchmark.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+DEVICE ?= cpu
+
+.PHONY: demo test test-oldest test-middle test-gpu lint bench soak
+
+demo: .venv/ready
+	.venv/bin/safestep demo
+
+test: .venv/ready
+	.venv/bin/python -m pytest $(ARGS)
+
+# The tests marked `tooling` check our packaging and docs, which no framework's age affects.
+test-oldest test-middle: test-%: .venv-%/ready
+	.venv-$*/bin/python -m pytest -m "not tooling" $(ARGS)
+
+test-gpu: .venv/ready
+	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	.venv/bin/python -m pytest -m cuda $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks.overhead --device $(DEVICE) $(ARGS)
+
+soak: .venv/ready
+	.venv/bin/python -m benchmarks.soak $(ARGS)
+
+# torch goes first, or the frameworks would each choose a release of it.
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet -r $< -e .
+	touch $@
+endef
+
+.venv/ready: tests/stacks/current.txt pyproject.toml
+	$(install)
+
+.venv-middle/ready: tests/stacks/middle.txt pyproject.toml
+	$(install)
+
+# conda-forge has a small CPU build of this torch. PyPI's brings gigabytes of CUDA.
+.venv-oldest/ready: tests/stacks/oldest.txt pyproject.toml
+	rm -rf $(@D)
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
+			python=3.10 'pytorch=2.3.1=cpu*' numpy=1.26.4 pip; \
+	else \
+		$(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet torch==2.3.1; \
+	fi
+	$(@D)/bin/pip install --quiet -r $< -e .
+	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet --no-build-isolation -r $< deepspeed==0.14.4
+	touch $@

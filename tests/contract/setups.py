@@ -1,0 +1,93 @@
+"""The front ends and back ends that the contract is run on."""
+
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+from tests.contract.toy import Setup
+
+
+def older(package, release):
+    return Version(version(package)) < Version(release)
+
+
+# One or two for each adapter and each kind of back end. These get the whole contract.
+MAIN = [
+    Setup("plain", "single", clip=False),
+    Setup("plain", "ddp"),
+    Setup("plain", "fsdp2"),
+    Setup("plain", "fsdp1"),
+    Setup("accelerate", "ddp"),
+    Setup("accelerate", "zero2"),
+    Setup("trainer", "ddp"),
+    Setup("trainer", "zero3"),
+    Setup("lightning", "ddp"),
+    Setup("lightning", "zero2"),
+    Setup("manual", "ddp", clip=False),
+    Setup("engine", "zero1"),
+]
+
+FP16 = [
+    Setup("plain", "ddp", "fp16"),
+    Setup("plain", "single", "fp16", clip=False),
+    Setup("accelerate", "ddp", "fp16"),
+    Setup("trainer", "ddp", "fp16"),
+    Setup("lightning", "ddp", "fp16"),
+    *(Setup("engine", f"zero{stage}", "fp16") for stage in range(4)),
+    Setup("engine", "zero2", "fp16", offload=True),
+]
+
+# These must be bit-identical when healthy, and skip each kind of fault without a trace.
+ALL = list(
+    dict.fromkeys(
+        [
+            *MAIN,
+            *FP16,
+            Setup("plain", "ddp", "bf16", clip=False),
+            Setup("plain", "fsdp2", clip=False),
+            Setup("accelerate", "single", "bf16"),
+            Setup("accelerate", "fsdp2"),
+            Setup("accelerate", "zero0"),
+            Setup("accelerate", "zero3"),
+            Setup("trainer", "single", clip=False),
+            Setup("trainer", "ddp", "bf16"),
+            Setup("trainer", "fsdp2"),
+            Setup("trainer", "zero0"),
+            Setup("trainer", "zero2"),
+            Setup("lightning", "single", "bf16"),
+            Setup("lightning", "fsdp1", clip=False),
+            Setup("lightning", "fsdp2", clip=False),
+            Setup("lightning", "zero3"),
+            Setup("pytorch_lightning", "ddp"),
+            Setup("engine", "zero1+fp32grads", "bf16"),
+            *(
+                Setup("engine", f"zero{stage}", precision, offload)
+                for stage in range(4)
+                for precision in ("fp32", "bf16", "fp16")
+                for offload in ((False, True) if stage else (False,))
+            ),
+        ]
+    )
+)
+
+
+def stock_cannot_run(setup):
+    if setup.back.startswith("fsdp") and older("torch", "2.6"):
+        return "this torch has no FSDP on a CPU"
+    if (setup.front, setup.back) == ("trainer", "fsdp2") and older("transformers", "5"):
+        return "this Trainer selects FSDP2 only through Accelerate's launcher"
+    needs_wrapper = setup.precision != "fp32" and setup.back in ("zero0", "zero1+fp32grads")
+    if needs_wrapper and older("deepspeed", "0.15"):
+        return "this DeepSpeed's fp16 and bf16 optimizers do not run on a CPU"
+    return None
+
+
+def over(setups):
+    """Parametrize a test by `setup`."""
+    cases = [
+        pytest.param(setup, id=str(setup), marks=pytest.mark.skipif(bool(why), reason=why or ""))
+        for setup in setups
+        for why in [stock_cannot_run(setup)]
+    ]
+    return pytest.mark.parametrize("setup", cases)

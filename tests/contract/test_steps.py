@@ -1,0 +1,166 @@
+"""The contract of the guarded step, over every front end and back end."""
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+import safestep
+from tests.contract.runs import train
+from tests.contract.setups import ALL, FP16, MAIN, older, over
+from tests.contract.toy import CAUSES, Plan, Setup
+
+SKIP_INDICES = {"on_bad_index": "skip"}
+
+
+def last_rank(setup):
+    return 0 if setup.back == "single" else 1
+
+
+@over(ALL)
+def test_a_healthy_run_is_bit_identical_to_stock(setup):
+    plan = Plan(reseed=False)
+    stock, guarded = train(setup, plan.but(way_in=None)), train(setup, plan)
+    assert stock.finite
+    assert guarded.states == stock.states
+    assert guarded.random_states == stock.random_states
+    assert guarded.logs == stock.logs
+    assert guarded.incidents == []
+    assert guarded.log_lines() == []
+
+
+@over(ALL)
+def test_each_kind_of_fault_is_skipped_without_a_trace(setup):
+    rank = last_rank(setup)
+    faults = {
+        (1, 1, rank): "nan_input",
+        (3, 2, rank): "inf_loss",
+        (4, 1, rank): "bad_index",
+        (6, 2, rank): "bad_label",
+        (7, 2, 0): "nan_input",
+        (8, 1, rank): "nan_gradient",
+    }
+    if setup.precision == "fp16":
+        del faults[8, 1, rank]  # the loss scaler's business
+    plan = Plan(windows=tuple(range(1, 11)), faults=faults, policy=SKIP_INDICES)
+    run = train(setup, plan)
+    assert run.states == train(setup, plan.reference()).states
+    assert run.finite
+    assert run.steps in (None, 10)
+    assert run.summary() == [(key[0], "skip", CAUSES[kind]) for key, kind in faults.items()]
+    assert [each["ranks"] for each in run.incidents[:5]] == [[rank]] * 4 + [[0]]
+    assert len(run.log_lines()) == len(faults)
+    assert f"the loss was NaN on rank {rank}, micro-batch 1 of 2" in run.log_lines()[0]
+    assert "features was not finite in row 1" in run.log_lines()[0]
+    # FSDP1's own clipping spreads a NaN before we see it.
+    if setup.precision != "fp16" and not (setup.back == "fsdp1" and setup.clip):
+        assert run.incidents[-1]["parameter"].endswith("gate.weight")
+
+
+@over([Setup("trainer", "ddp"), Setup("lightning", "ddp"), Setup("engine", "zero0")])
+def test_stock_ruins_the_weights_and_exits_cleanly(setup):
+    assert not train(setup, Plan(faults={(2, 1, 1): "nan_input"}, way_in=None)).finite
+
+
+@over(MAIN)
+def test_a_bad_index_raises_on_all_ranks_before_any_weight_changes(setup):
+    rank = last_rank(setup)
+    plan = Plan(faults={(3, 2, rank): "bad_index"})
+    run = train(setup, plan, may_raise=True)
+    assert run.states == train(setup, plan.reference().but(windows=(1, 2))).states
+    assert {(type(error), str(error)) for error in run.errors} == {
+        (safestep.BadIndexError, str(run.errors[0]))
+    }
+    assert "table, which has 11 rows" in str(run.errors[0])
+    assert "index 15 is out of range" in str(run.errors[0])
+    assert f"rank {rank}, step 3, at [1, 2] of the input" in str(run.errors[0])
+
+
+@over(MAIN)
+def test_the_budget_outlasts_a_checkpoint_and_raises_on_all_ranks(setup, tmp_path):
+    faults = {(window, 1, last_rank(setup)): "inf_loss" for window in (2, 3, 4)}
+    plan = Plan(faults=faults, policy={"max_consecutive_skips": 2})
+    first = train(setup, plan.but(windows=(1, 2, 3), save_to=str(tmp_path)))
+    assert "(2 in a row, 2 in all)" in first.log_lines()[-1]
+    resumed = train(setup, plan.but(resume_from=str(tmp_path), done_windows=3), may_raise=True)
+    assert resumed.summary() == [(4, "raise", "loss")]
+    for error in resumed.errors:
+        assert type(error) is safestep.SkipBudgetError
+        assert "3 steps in a row were skipped, and max_consecutive_skips is 2" in str(error)
+
+
+@over([setup for setup in MAIN if setup.front not in ("plain", "manual")])
+def test_checkpoints_load_with_and_without_safestep(setup, tmp_path):
+    finals = []
+    for saver, loader in [(None, "explicit"), ("explicit", None)]:
+        folder = tmp_path / str(saver)
+        train(setup, Plan(windows=(1, 2), way_in=saver, save_to=str(folder)))
+        finals.append(train(setup, Plan(way_in=loader, resume_from=str(folder), done_windows=2)))
+        assert b"safestep." not in b"".join(
+            p.read_bytes() for p in folder.rglob("*") if p.is_file()
+        )
+    assert finals[0].states == finals[1].states
+    assert finals[0].steps in (None, 4)
+    assert finals[0].log_lines() == []
+
+
+@over(FP16)
+def test_an_ordinary_overflow_lowers_the_scale_and_is_not_charged(setup):
+    plan = Plan(windows=(1, 2, 3), faults={(2, 1, last_rank(setup)): "overflow"})
+    if setup.front == "plain":  # this loop has no autocast, so its gradients have float32's range
+        plan = plan.but(faults={(2, 1, last_rank(setup)): "nan_gradient"})
+    run = train(setup, plan.but(policy={"max_consecutive_skips": 0}))
+    assert run.states == train(setup, plan.but(way_in=None)).states
+    assert run.scale in (8, None)
+    assert run.incidents == []
+
+
+@over([Setup("plain", "ddp", "fp16"), Setup("engine", "zero2", "fp16")])
+def test_gradients_that_no_scale_can_mend_run_into_the_budget(setup):
+    windows = tuple(range(1, 9))
+    faults = {(window, 1, 1): "nan_gradient" for window in windows}
+    run = train(setup, Plan(windows, faults=faults, policy={"max_consecutive_skips": 1}), 2, True)
+    assert run.summary() == [(5, "skip", "gradient"), (6, "raise", "gradient")]
+
+
+@over([setup for setup in MAIN if setup.front in ("plain", "trainer", "lightning")][1:])
+def test_a_fault_in_a_last_short_window_is_skipped(setup):
+    if (setup.front == "trainer" and older("transformers", "4.46")) or setup.zero_stage == 2:
+        pytest.skip("this stack takes no step for a short window")
+    plan = Plan(windows=(1, 2), faults={(2, 1, 1): "nan_input"}, short_last_window=True)
+    run = train(setup, plan)
+    assert run.states == train(setup, plan.reference()).states
+    assert run.summary() == [(2, "skip", "loss")]
+
+
+@over([setup for setup in MAIN if setup.front != "plain"])
+@pytest.mark.parametrize("way_in", ["patch_all", "both"])
+def test_patch_all_guards_and_two_ways_in_guard_once(setup, way_in):
+    run = train(setup, Plan(faults={(2, 2, 1): "nan_input"}, way_in=way_in))
+    assert run.finite
+    assert run.summary() == [(2, "skip", "loss")]
+
+
+@over([Setup("trainer", "ddp"), Setup("lightning", "ddp"), Setup("engine", "zero2")])
+def test_on_invalid_raise_stops_all_ranks_with_clean_weights(setup):
+    plan = Plan(faults={(2, 1, 1): "nan_input"}, policy={"on_invalid": "raise"})
+    run = train(setup, plan, may_raise=True)
+    assert run.finite
+    assert [type(error) for error in run.errors] == [safestep.InvalidStepError] * 2
+    assert "step 2 is invalid: the loss was NaN on rank 1" in str(run.errors[0])
+
+
+@over([Setup("plain", "ddp"), Setup("trainer", "ddp"), Setup("engine", "zero3")])
+@settings(max_examples=3, phases=[Phase.generate])
+@given(
+    faults=st.dictionaries(
+        st.tuples(st.integers(3, 8), st.integers(1, 3), st.integers(0, 2)),
+        st.sampled_from(sorted(CAUSES)),
+        min_size=2,
+        max_size=5,
+    )
+)
+def test_any_schedule_of_faults_on_three_ranks_equals_leaving_those_windows_out(setup, faults):
+    plan = Plan(tuple(range(1, 10)), accumulation=3, faults=faults, policy=SKIP_INDICES)
+    run = train(setup, plan, world=3)
+    assert run.states == train(setup, plan.reference(), world=3).states
+    assert [each["step"] for each in run.incidents] == sorted({key[0] for key in faults})

@@ -1,0 +1,33 @@
+"""Imported once by the fork server, so that ranks start in milliseconds."""
+
+import contextlib
+import gc
+import importlib
+
+from tests.harness.cpu_shims import deepspeed_on_cpu, load_to_indexed_cpu
+
+# Besides the frameworks: what they would import on first use, in each rank anew.
+for module in (
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.fsdp",
+    "functorch.compile",
+    "transformers.trainer",
+    "transformers.models.gpt2.modeling_gpt2",
+    "lightning.pytorch",
+    "pytorch_lightning",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.zero.stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "safestep.patching",
+    "safestep.watch.session",
+    "safestep.integrations.trainer.mixin",
+    "safestep.integrations.lightning.fit",
+    "tests.contract.runs",
+):
+    with contextlib.suppress(ImportError):  # older releases lack some
+        importlib.import_module(module)
+
+deepspeed_on_cpu()
+load_to_indexed_cpu()
+gc.freeze()  # a collection in a forked rank would copy every page

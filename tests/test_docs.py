@@ -1,0 +1,114 @@
+"""The manual's code runs, its links lead somewhere, and its lists are whole."""
+
+import dataclasses
+import re
+import textwrap
+
+import pytest
+import torch
+
+import safestep
+from safestep.patches import applied_patches
+from tests import tiny_models
+from tests.harness import cpu_shims, run_ranks
+from tests.harness.launchers import ROOT
+
+pytestmark = pytest.mark.tooling
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.name}:{number}": textwrap.dedent(code)
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def what_a_reader_has(code):
+    """The names that the manual's snippets take for granted."""
+    import lightning.pytorch as pl
+    import transformers
+
+    model, dataset = tiny_models.gpt2().train(), [tiny_models.example("gpt2", n) for n in range(8)]
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = torch.utils.data.DataLoader(dataset, batch_size=2)
+
+    class Module(pl.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return optimizer
+
+    module = Module()
+    module.model = model
+    names = {"model": model, "dataset": dataset, "optimizer": optimizer, "loader": loader}
+    names |= {"module": module, "batch": next(iter(loader)), "pl": pl}
+    names["scheduler"] = torch.optim.lr_scheduler.LinearLR(optimizer)
+    if "zero3.json" in code:
+        names["checkpoint"] = save_hubert_and_config()
+    elif "args" in code:
+        names["args"] = transformers.TrainingArguments("out", use_cpu=True, max_steps=2)
+    if "engine" in code:
+        import deepspeed
+
+        config = cpu_shims.deepspeed_config(2)
+        names["engine"] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return names
+
+
+def save_hubert_and_config():
+    import json
+
+    import transformers
+
+    cpu_shims.accelerate_deepspeed_on_cpu()
+    size = tiny_models.wav2vec2().config.to_diff_dict()
+    transformers.HubertModel(
+        transformers.HubertConfig(**size | {"model_type": "hubert"})
+    ).save_pretrained("hubert")
+    with open("zero3.json", "w") as file:
+        json.dump(cpu_shims.deepspeed_config(3), file)
+    return "hubert"
+
+
+def run_block(code):
+    exec(compile(code, "the manual", "exec"), what_a_reader_has(code))
+    return bool(applied_patches())
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_the_code_runs_and_turns_safestep_on(name):
+    assert run_ranks(run_block, BLOCKS[name], world=1) == [True]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_every_option_and_public_name_is_documented():
+    options = (ROOT / "docs" / "options.md").read_text()
+    assert [
+        f.name for f in dataclasses.fields(safestep.Policy) if f"| `{f.name}` |" not in options
+    ] == []
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in safestep.__all__ if name not in manual] == []
+
+
+def every_patch():
+    from accelerate import Accelerator
+
+    safestep.patch_all()
+    model = torch.nn.Linear(1, 1)
+    Accelerator(cpu=True).prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+    return [patch.attribute for patch in applied_patches()]
+
+
+def test_every_patch_is_documented():
+    page = (ROOT / "docs" / "patches.md").read_text()
+    assert [name for name in run_ranks(every_patch, world=1)[0] if f"`{name}`" not in page] == []

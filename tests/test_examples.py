@@ -1,0 +1,81 @@
+"""The examples and the demo, run as they are."""
+
+import math
+import re
+import runpy
+import sys
+
+import pytest
+
+import safestep
+from tests.contract.setups import older
+from tests.harness import launch, run_job
+from tests.harness.launchers import ROOT
+
+
+def run_example(name, patched=False):
+    if patched:
+        safestep.patch_all()
+    sys.argv = [name]
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def final_losses(output):
+    return [float(loss) for loss in re.findall(r"final loss (\S+)", output)]
+
+
+@pytest.mark.parametrize("front", ["pytorch", "accelerate", "deepspeed", "lightning", "trainer"])
+def test_each_front_ends_example_skips_its_bad_batch(front):
+    job = run_job(run_example, f"with_{front}", backend=None)
+    assert job.exit_codes == [0, 0], job.output
+    assert job.output.count("safestep: ") == job.output.count("safestep: skipped step") == 1
+    assert [math.isfinite(loss) for loss in final_losses(job.output)] == [True, True]
+
+
+def test_hubert_pretraining_hangs_on_the_stock_stack():
+    job = run_job(run_example, "hubert_pretraining", backend=None, deadline_s=15)
+    if older("lightning", "2.5.2"):  # ranks pair different steps, until one runs out of them
+        assert job.timed_out or any(job.exit_codes)
+    else:
+        assert job.timed_out
+        assert "in all_gather" in job.output  # the stacks at the deadline
+
+
+def test_hubert_pretraining_finishes_unchanged():
+    job = run_job(run_example, "hubert_pretraining", True, backend=None)
+    assert job.exit_codes == [0, 0], job.output
+    assert job.output.count("training_step returned early on rank") == 1
+    assert [math.isfinite(loss) for loss in final_losses(job.output)] == [True, True]
+
+
+@pytest.mark.tooling
+def test_dropping_beats_skipping_and_stock_is_lost(tmp_path):
+    job = run_job(run_example, "corrupt_batches", world=1, backend=None, cwd=tmp_path)
+    stock, skip, drop = final_losses(job.output)
+    assert math.isnan(stock)
+    assert drop < skip < 0.2
+    assert (tmp_path / "corrupt-batches.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.tooling
+def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    built = launch([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], tmp_path)
+    assert built.returncode == 0, built.stdout
+    launch([*pip, "install", "--no-deps", "--target", "site", *tmp_path.glob("*.whl")], tmp_path)
+    assert (tmp_path / "site" / "safestep" / "py.typed").exists()
+    outside = {"PYTHONPATH": str(tmp_path / "site"), "COLUMNS": "400"}
+    done = launch([tmp_path / "site" / "bin" / "safestep", "demo"], tmp_path, 400, outside)
+    assert done.returncode == 0, done.stdout
+    for line in (
+        r"safestep: skipped step 12 on all 2 ranks: the loss was NaN on rank 1",
+        r"NaN weights: (\d+) of \1 ",
+        r"NaN weights: 0 of",
+        r"IndexError: index out of range in self",
+        r"index 68 is out of range for transformer.wte, which has 64 rows",
+        r"a clone of it: 1800 s .* a clone of it: 3600 s",
+        r"hung, with no message.* training_step returned early on rank 1",
+        r"hung, with no message.* safestep: deadlock at collective",
+        r"Mapped files that shrank: \S+/shard-1.bin",
+    ):
+        assert re.search(line, done.stdout), done.stdout

@@ -1,0 +1,198 @@
+"""Jobs that can go on: at most a warning, never a kill."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.watch.support import (
+    IMPATIENT,
+    failures,
+    incidents,
+    needs_recorder,
+    only_report,
+    place,
+    reports,
+    row,
+    run_watched,
+    wait_until,
+)
+
+
+def slow_save():
+    dist.barrier()
+    if dist.get_rank() == 0:
+        while len(incidents(".")) < 3:
+            time.sleep(0.5)  # saving
+    dist.barrier()  # awaits
+
+
+def test_a_slow_rank_gets_warnings_with_backoff_and_the_job_goes_on(tmp_path):
+    job = run_watched(slow_save, world=3, pace=IMPATIENT, cwd=tmp_path)
+    assert job.exit_codes == [0, 0, 0]
+    warnings = reports(job.output)
+    assert len(warnings) == 3
+    for warning in warnings:
+        assert "s for rank 0 at collective 2 of the default group" in warning
+        assert place(slow_save, "awaits") in row(warning, "ranks 1-2")
+        assert "the job goes on" in warning
+    assert any(place(slow_save, "saving") in row(warning, "rank 0") for warning in warnings)
+    logged = incidents(tmp_path)
+    assert [(each["kind"], each["ranks"]) for each in logged] == [("stall", [0])] * 3
+    assert int(logged[2]["message"].split("waited ")[1].split()[0]) >= round(4 * IMPATIENT.warn_s)
+
+
+class StuckOnRankOne(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        if index == 1 and os.environ["RANK"] == "1":
+            wait_until(lambda: incidents("."))
+        return torch.ones(1)
+
+
+def stuck_loader():
+    for batch in torch.utils.data.DataLoader(StuckOnRankOne(), num_workers=1):  # loads
+        dist.all_reduce(batch)
+
+
+def test_a_stuck_data_loader_is_a_warning(tmp_path):
+    job = run_watched(stuck_loader, pace=IMPATIENT, cwd=tmp_path)
+    assert job.exit_codes == [0, 0]
+    warning = reports(job.output)[-1]
+    assert place(stuck_loader, "loads") in row(warning, "rank 1")
+    assert "It waits for its data loader" in warning
+
+
+def stopped_rank():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        resume = "until grep -qs stopped safestep-logs/*/incidents.jsonl; do sleep 0.1; done"
+        waker = subprocess.Popen(["sh", "-c", f"{resume}; kill -CONT {os.getpid()}"])
+        os.kill(os.getpid(), signal.SIGSTOP)
+        waker.wait()
+    dist.all_reduce(torch.ones(1))  # awaits
+
+
+def test_a_stopped_process_is_a_warning(tmp_path):
+    job = run_watched(stopped_rank, pace=IMPATIENT, cwd=tmp_path)
+    assert job.exit_codes == [0, 0]
+    warning = reports(job.output)[0]
+    assert "for rank 1" in warning
+    assert "is stopped" in row(warning, "rank 1")
+    assert place(stopped_rank, "awaits") in row(warning, "rank 0")
+    assert "kill -CONT" in warning
+
+
+def crossed_but_asynchronous():
+    groups = [dist.new_group(), dist.new_group()]
+    first, second = groups if dist.get_rank() == 0 else reversed(groups)
+    work = dist.all_reduce(torch.ones(1), group=first, async_op=True)
+    wait_until(lambda: len(incidents(".")) >= 2)
+    dist.all_reduce(torch.ones(1), group=second)
+    work.wait()
+
+
+@needs_recorder
+def test_asynchronous_collectives_in_crossed_order_are_only_slow(tmp_path):
+    job = run_watched(crossed_but_asynchronous, pace=IMPATIENT, cwd=tmp_path)
+    assert job.exit_codes == [0, 0]
+    assert {each["kind"] for each in incidents(tmp_path)} == {"stall"}
+
+
+def uneven_sends_then_a_slow_rank():
+    # Sends and receives advance gloo's sequence number on two ranks only.
+    if dist.get_rank() == 0:
+        dist.send(torch.ones(1), 1)
+        dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    elif dist.get_rank() == 1:
+        dist.recv(torch.ones(1), 0)
+        wait_until(lambda: len(incidents(".")) >= 2)
+        dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    else:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.barrier()
+        work.wait()
+
+
+def crossed_with_a_background_thread():
+    side = dist.new_group()
+
+    def serve():
+        dist.all_reduce(torch.ones(1), group=side)
+        wait_until(lambda: len(incidents(".")) >= 2)
+        dist.all_reduce(torch.ones(1), group=side)
+
+    if dist.get_rank() == 0:
+        for _ in range(2):
+            dist.all_reduce(torch.ones(1), group=side)
+        dist.barrier()
+    else:
+        thread = threading.Thread(target=serve)
+        thread.start()
+        dist.barrier()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("scene", "world"),
+    [
+        (uneven_sends_then_a_slow_rank, 3),
+        pytest.param(crossed_with_a_background_thread, 2, marks=needs_recorder),
+    ],
+)
+def test_schedules_that_only_look_stuck_finish(tmp_path, scene, world):
+    job = run_watched(scene, world=world, pace=IMPATIENT, cwd=tmp_path)
+    assert not any(job.exit_codes), job.output
+    assert {each["kind"] for each in incidents(tmp_path)} == {"stall"}
+
+
+def past_the_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if dist.get_rank() == 1:
+        while not incidents("."):
+            time.sleep(5)  # tokenizing
+        return
+    dist.barrier(group)  # awaits
+
+
+def test_the_state_is_told_when_the_timeout_strikes(tmp_path):
+    job = run_watched(past_the_timeout, cwd=tmp_path)
+    assert "Timed out waiting 2000ms" in str(job.errors[0])
+    report = only_report(job)
+    assert "the timeout struck while rank 0 waited for rank 1" in report
+    assert place(past_the_timeout, "awaits") in row(report, "rank 0")
+    assert place(past_the_timeout, "tokenizing") in row(report, "rank 1")
+    assert "safestep.set_timeout" in report
+
+
+def aborted_by_a_timer():
+    """NCCL's watchdog thread ends a rank this way when its timeout strikes."""
+
+    def strike():
+        wait_until(lambda: incidents("."))
+        ctypes.CDLL(None).abort()
+
+    if dist.get_rank() == 0:
+        threading.Thread(target=strike).start()
+        dist.barrier()  # awaits
+    wait_until(lambda: failures("."))
+
+
+def test_the_state_is_repeated_when_the_timeout_is_an_abort(tmp_path):
+    job = run_watched(aborted_by_a_timer, pace=IMPATIENT, cwd=tmp_path)
+    assert job.exit_codes == [-signal.SIGABRT, 0]
+    assert "safestep: the job failed while rank 0 waited for rank 1" in job.output
+    death = reports(job.outputs[0])[-1]
+    assert "died of SIGABRT" in death and "The last stall warning" in death
+    assert place(aborted_by_a_timer, "awaits") in death

@@ -85,11 +85,8 @@ class Stopwatch:
             (GuardedFit, "log_counters"),
         ]:
             setattr(owner, name, unless_bypassed(self.timed(getattr(owner, name))))
-        start_adding = Voters.start_adding
-        Voters.start_adding = lambda *args: self.timed(start_adding(*args), COLLECTIVES)
         for owner, name, part in [
             (Voters, "add_up", COLLECTIVES),
-            (Voters, "start_adding", COLLECTIVES),
             (OptimizerGradients, "norm", NORM),
             (vote, "ballot", BALLOT),
             (Guard, "decide", REST),

@@ -50,14 +50,6 @@ def backends_of(group: Any) -> list[Any]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
-def collectives_so_far() -> list[int] | None:
-    """A count for each of this rank's groups, or ``None`` if a backend keeps none."""
-    try:
-        return [group._get_sequence_number_for_group() for group in c10d_world().pg_map]
-    except RuntimeError:
-        return None
-
-
 def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 

@@ -45,11 +45,6 @@ class RollCall:
         """Where all ranks ask the same: up to five questions of the caller's own."""
         return list(self.ask(Answers(*flags))[: len(flags)])
 
-    def start(self, mine: Answers) -> Callable[[], Answers]:
-        """Give this rank's answers now. The result waits for the others' when it is called."""
-        total = self._voters.start_adding(self._pack(mine))
-        return lambda: self._unpack(total())
-
     def _pack(self, mine: Answers) -> Tensor:
         words = [0] * (self._places[-1][0] + 1)
         for answer, (word, shift) in zip(mine, self._places, strict=True):

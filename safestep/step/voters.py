@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,20 +43,6 @@ class Voters:
             values = values.to(_device_for(group, values.device))
             dist.all_reduce(values, group=group)
         return values.tolist()
-
-    def start_adding(self, values: Tensor) -> Callable[[], Any]:
-        """Like :meth:`add_up`, but the wait for the other ranks is left to the result's caller."""
-        group = self._process_group()
-        if group is None or group.size() == 1:
-            return values.tolist
-        values = values.to(_device_for(group, values.device))
-        work: Any = dist.all_reduce(values, group=group, async_op=True)
-
-        def total() -> Any:
-            work.wait()
-            return values.tolist()
-
-        return total
 
     def gather(self, value: Any, device: torch.device | None = None) -> list[Any]:
         """Return each rank's ``value``. It travels as JSON, so nothing is unpickled."""

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safestep import job
 from safestep.integrations.deepspeed import engine as deepspeed
 from safestep.integrations.guarding import start_training
 from safestep.integrations.lightning.together import SharedDecisions
@@ -20,7 +19,6 @@ from safestep.policy import Policy, effective_policy
 from safestep.step import out_of_memory, roll_call
 from safestep.step.guard import Guard, guard_for
 from safestep.step.indices import lookups
-from safestep.step.models import is_sharded
 from safestep.step.optimizers import OptimizerGradients
 from safestep.step.outcome import Outcome
 from safestep.step.roll_call import Answers
@@ -74,13 +72,6 @@ class GuardedFit:
             deepspeed_config=deepspeed.config_of(self._engine),
         )
         self._roll_call = roll_call_for(guard)
-        self._late_answers: Callable[[], Answers] | None = None
-        # ZeRO and FSDP reduce gradients in the order in which they come, and DDP in a fixed one.
-        self._may_answer_late = (
-            module.automatic_optimization
-            and bool(guard.models.data_parallel_wrappers)
-            and not is_sharded(module)
-        )
         self._is_replaying = False
         self._wrap(module, "training_step", self._guarded_training_step)
         self._wrap(trainer.strategy, "backward", self._backward)
@@ -114,11 +105,7 @@ class GuardedFit:
             roll_call.attend()
         self._backward_passes += 1
         with lookups.recorded_in(lookups.training_ledger):  # checkpointing looks up again
-            result = method(self.guard.check(loss), *args, **kwargs)
-        late_answers, self._late_answers = self._late_answers, None
-        if late_answers is not None:
-            self._heed(late_answers(), has_loss=True)
-        return result
+            return method(self.guard.check(loss), *args, **kwargs)
 
     def _guarded_training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_replaying:
@@ -144,7 +131,6 @@ class GuardedFit:
     def _run_together(self, step: Callable[[], Any]) -> tuple[Any, bool]:
         """Return the step's output, and whether all ranks must do without this step."""
         trainer = self._trainer
-        before = job.collectives_so_far() if self._may_answer_late else None
         try:
             with self._roll_call.step(lambda: trainer.should_stop):
                 finished, output = out_of_memory.survive(self.guard, step)
@@ -154,20 +140,14 @@ class GuardedFit:
         gave_up = not finished or (output is None and self._module.automatic_optimization)
         if finished and gave_up:
             self._note_leaving("returned None")
-        mine = Answers(has_left=True, gave_up=gave_up, stops=trainer.should_stop)
-        if not gave_up and before and before == job.collectives_so_far():
-            # With no collective in the forward pass, this rank's backward pass pairs with a
-            # stand-in's as well as with a real one. So it need not wait to hear which it will be.
-            self._late_answers = self._roll_call.start(mine)
-            return output, False
-        answers = self._heed(self._roll_call.ask(mine), has_loss=not gave_up)
-        return output, bool(answers.waits or answers.gave_up)
-
-    def _heed(self, answers: Answers, has_loss: bool) -> Answers:
-        self._trainer.should_stop = self._trainer.should_stop or answers.stops > 0
-        if answers.waits and has_loss:
+        # Wait for the answer now: a real backward pass may have collectives that a stand-in lacks.
+        answers = self._roll_call.ask(
+            Answers(has_left=True, gave_up=gave_up, stops=trainer.should_stop)
+        )
+        trainer.should_stop = answers.stops > 0
+        if answers.waits and not gave_up:
             self._note_leaving("returned early")
-        return answers
+        return output, bool(answers.waits or answers.gave_up)
 
     def _note_leaving(self, how: str) -> None:
         if not self.guard.skip_was_agreed:

@@ -45,7 +45,7 @@ def test_stock_raises_when_a_step_returns_none():
         train(Setup("lightning", "ddp"), Plan(faults={(2, 1, 1): "return_none"}, way_in=None))
 
 
-@over([Setup("manual", back, clip=False) for back in ("ddp", "zero2", "zero3")])
+@over([Setup("manual", back, clip=False) for back in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")])
 def test_leaving_a_manual_step_early_skips_it(setup):
     plan = Plan(accumulation=1, faults={(1, 1, 1): "return_none", (3, 1, 0): "return_none"})
     run = train(setup, plan)
@@ -155,6 +155,48 @@ def test_buffers_are_mended_when_every_rank_leaves_early():
         assert state == expected
 
 
+def leave_before_the_update(update, guarded=True, leave_out=()):
+    """In batch 1, rank 1 returns between its backward pass and its update."""
+    import lightning.pytorch as pl
+
+    scaler = torch.amp.GradScaler("cpu", enabled="scaled" in update)
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer = torch.nn.Linear(2, 1)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer="raw" not in update)
+            optimizer.zero_grad()
+            self.manual_backward(scaler.scale(self.layer(batch).square().sum()))
+            if batch[0] == 1 and self.global_rank == 1:
+                return
+            scaler.step(optimizer)
+            scaler.update()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    batches = [torch.tensor([n, 1.0 + dist.get_rank()]) for n in range(4) if n not in leave_out]
+    module, options = Module(), {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
+    callbacks = [safestep.SafeStepCallback()] if guarded else []
+    trainer = pl.Trainer(accelerator="cpu", devices=2, callbacks=callbacks, **options)
+    trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    return digest(module.layer.weight), scaler.state_dict(), trainer.global_step
+
+
+@pytest.mark.parametrize("update", ["Lightning's", "raw", "scaled", "scaled raw"])
+def test_a_rank_may_leave_before_any_kind_of_update(update):
+    job = run_job(leave_before_the_update, update, deadline_s=60)
+    ((weight, scaler, _), _) = run_ranks(leave_before_the_update, update, False, [1])
+    # Lightning does not count a raw optimizer's steps.
+    assert job.results == [(weight, scaler, 0 if "raw" in update else 4)] * 2, job.output
+    assert job.output.count("training_step returned early on rank 1") == 1
+
+
 def fit_automatically(collective, leaves_with, leave_out=()):
     """In batch 1, rank 1 returns before or after a collective. In batch 3, rank 0 asks to stop."""
     import lightning.pytorch as pl
@@ -172,6 +214,8 @@ def fit_automatically(collective, leaves_with, leave_out=()):
             loss = self.layer(batch).square().sum()
             if collective == "differentiable":
                 loss = all_reduce(loss)
+            elif collective == "in backward":
+                loss.register_hook(lambda _: dist.barrier())
             if batch[0] == 1 and self.global_rank == 1:
                 return loss if leaves_with == "a loss" else None
             if collective == "log":
@@ -192,7 +236,13 @@ def fit_automatically(collective, leaves_with, leave_out=()):
 
 @pytest.mark.parametrize(
     ("collective", "leaves_with"),
-    [(None, None), ("log", None), ("log", "a loss"), ("differentiable", None)],
+    [
+        (None, None),
+        ("log", None),
+        ("log", "a loss"),
+        ("differentiable", None),
+        ("in backward", None),
+    ],
 )
 def test_a_rank_may_leave_an_automatic_step_around_a_collective(collective, leaves_with):
     job = run_job(fit_automatically, collective, leaves_with, deadline_s=60)

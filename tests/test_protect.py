@@ -170,15 +170,26 @@ def test_a_closure_is_called_as_often_as_in_the_stock_run():
     assert same(fit([GOOD, BAD, GOOD], True), fit([GOOD, GOOD], False))
 
 
+class Wrapper:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
 @pytest.mark.parametrize("fault", [None, "loss", "overflow"])
-def test_a_fused_optimizer_under_a_scaler(fault):
+@pytest.mark.parametrize("kind", ["fused", "wrapped"])
+def test_a_fused_or_wrapped_optimizer_under_a_scaler(kind, fault):
     def fit(is_guarded):
         model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=12.0)
         try:
-            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            optimizer = torch.optim.AdamW(model.parameters(), fused=kind == "fused")
         except RuntimeError:
             pytest.skip("this torch has no fused optimizer for CPUs")
         check = safestep.protect(model, optimizer).check if is_guarded else lambda loss: loss
+        if kind == "wrapped":
+            optimizer = Wrapper(optimizer)
         for step in range(3):
             if (step, fault, is_guarded) == (1, "loss", False):
                 continue

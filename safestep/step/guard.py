@@ -15,7 +15,7 @@ from safestep import job
 from safestep.errors import SetupError
 from safestep.job import progress
 from safestep.policy import Policy, require_one_policy
-from safestep.step import clipping, vote
+from safestep.step import clipping, roll_call, vote
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.dropping import Dropper
 from safestep.step.gradients import Gradients
@@ -169,6 +169,8 @@ class Guard:
 
     def decide(self, gradients: Gradients, optimizer: Any = None) -> Outcome:
         """Vote on the window, on every rank. After a skip or a raise, nothing of it is left."""
+        if self.in_micro_batch:  # another guard's vote is not every rank's business
+            roll_call.attend()
         progress.phase = "vote"
         self.start()
         self.dropper.stop()

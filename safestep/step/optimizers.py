@@ -15,6 +15,7 @@ from safestep.patches import patch, wrap_method
 from safestep.step import clipping
 from safestep.step.gradients import Gradients, total_norm
 from safestep.step.outcome import Outcome, Skipped
+from safestep.step.roll_call import StepAbandoned
 
 if TYPE_CHECKING:
     from safestep.step.guard import Guard
@@ -125,11 +126,15 @@ class OptimizerGate:
             if self._shadowed is not None:
                 self.optimizer.step = self._shadowed
 
-    def scaled_step(self, scaler: Any, step: Any) -> Any:
+    def scaled_step(self, scaler: Any, stepped: Any, step: Any) -> Any:
         """The scaler does not call the optimizer after an overflow, so the vote comes first."""
         needs_norm = self.guard.policy.spike_factor is not None
-        gradients = _ScaledGradients(self.optimizer, scaler, needs_norm)
-        outcome = self.guard.decide(gradients, self.optimizer)
+        gradients = _ScaledGradients(stepped, scaler, needs_norm)
+        try:
+            outcome = self.guard.decide(gradients, self.optimizer)
+        except StepAbandoned:
+            scaler.update(scaler.get_scale())  # or the next step would count as unscaled already
+            raise
         if outcome is Outcome.SKIP:
             return None
         if outcome is Outcome.OVERFLOW:
@@ -174,9 +179,17 @@ class OptimizerGate:
 _gates: weakref.WeakValueDictionary[int, OptimizerGate] = weakref.WeakValueDictionary()
 
 
+def _gate_of(stepped: Any) -> OptimizerGate | None:
+    """The gate of an optimizer, or of the one that it wraps and shares its groups with."""
+    groups = getattr(stepped, "param_groups", None)
+    inner = (gate for gate in _gates.values() if gate.optimizer.param_groups is groups)
+    return _gates.get(id(stepped)) or next(inner, None)
+
+
 @patch("torch.amp.grad_scaler", "GradScaler.step", "Votes also when the scaler skips a step.")
 def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
-    gate = _gates.get(id(args[0] if args else kwargs.get("optimizer")))
+    stepped = args[0] if args else kwargs.get("optimizer")
+    gate = _gate_of(stepped)
     if gate is None or not scaler.is_enabled() or scaler._scale is None:
         return wrapped(*args, **kwargs)
-    return gate.scaled_step(scaler, lambda: wrapped(*args, **kwargs))
+    return gate.scaled_step(scaler, stepped, lambda: wrapped(*args, **kwargs))

@@ -75,3 +75,15 @@ def attend() -> None:
     """Before a collective within a step: go on only if no rank has left that step."""
     if _ask_within_step is not None and (answers := _ask_within_step()).has_left:
         raise StepAbandoned(answers)
+
+
+@contextlib.contextmanager
+def attending() -> Iterator[None]:
+    """Attend once for a whole call, since no rank can leave the step from within it."""
+    global _ask_within_step
+    attend()
+    ask, _ask_within_step = _ask_within_step, None
+    try:
+        yield
+    finally:
+        _ask_within_step = ask

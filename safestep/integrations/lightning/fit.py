@@ -49,8 +49,8 @@ class GuardedFit:
         )
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._backward_passes = self._updates = 0
-        # How often a manual training_step steps its optimizers, if that never varies.
-        self._usual_updates: set[int] = set()
+        # How far each manual training_step that was not abandoned has moved global_step.
+        self._usual_advances: set[int] = set()
         self._logged: dict[str, int] = {}
         require_attributes(module, "_param_requires_grad_state")
         require_attributes(trainer.fit_loop, "_data_fetcher")
@@ -112,20 +112,22 @@ class GuardedFit:
             return step(*args, **kwargs)
         guard, is_automatic = self.guard, self._module.automatic_optimization
         self._backward_passes = self._updates = 0
+        step_before = self._trainer.global_step
         replay = (lambda: self._replay(*args, **kwargs)) if is_automatic else None
         with guard.micro_batch(args[0] if args else None, replay):
             output, is_abandoned = self._run_together(lambda: step(*args, **kwargs))
         if is_automatic:
             return self._stand_in_loss() if is_abandoned else output
+        advance = self._trainer.global_step - step_before
         if is_abandoned or guard.skip_was_agreed:
-            self._finish_manual_step()
+            self._finish_manual_step(advance)
             return None
         if not self._backward_passes and not self._updates:
             # All ranks left early, perhaps after a NaN in the forward pass.
             guard.heal_buffers()
             self._untoggle()
         else:
-            self._usual_updates.add(self._updates)
+            self._usual_advances.add(advance)
         return output
 
     def _run_together(self, step: Callable[[], Any]) -> tuple[Any, bool]:
@@ -162,20 +164,19 @@ class GuardedFit:
             parameter.requires_grad = requires_grad
         self._module._param_requires_grad_state = {}
 
-    def _finish_manual_step(self) -> None:
+    def _finish_manual_step(self, advance: int) -> None:
         """Do what the rest of the user's step would have done, with the update left out."""
         self._untoggle()
-        made = self._updates
         if self._engine is None:
             self.guard.decide(OptimizerGradients(self.guard.optimizers))
-        elif not made:
+        elif not self._updates:
             if not self._backward_passes:
                 self._engine.backward(self._stand_in_loss())
             self._engine.step()
         # Lightning's global_step counts optimizer steps, and max_steps and checkpoints go by it.
-        usual = self._usual_updates or {len(self._trainer.optimizers)}
+        usual = self._usual_advances or {len(self._trainer.optimizers)}
         counter = self._epoch_loop.manual_optimization.optim_step_progress
-        for _ in range(min(usual) - made):
+        for _ in range(min(usual) - advance):
             counter.increment_completed()
         for tracker in (counter.total, counter.current):
             tracker.ready = tracker.completed
@@ -196,6 +197,7 @@ class GuardedFit:
 def _attended(method: Any, *args: Any, **kwargs: Any) -> Any:
     # A collective on a subgroup is not every rank's business.
     groups = [a for a in (*args, *kwargs.values()) if isinstance(a, dist.ProcessGroup)]
-    if all(group is dist.group.WORLD for group in groups):
-        roll_call.attend()
-    return method(*args, **kwargs)
+    if any(group is not dist.group.WORLD for group in groups):
+        return method(*args, **kwargs)
+    with roll_call.attending():
+        return method(*args, **kwargs)

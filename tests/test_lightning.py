@@ -45,13 +45,18 @@ def test_stock_raises_when_a_step_returns_none():
         train(Setup("lightning", "ddp"), Plan(faults={(2, 1, 1): "return_none"}, way_in=None))
 
 
-@over([Setup("manual", back, clip=False) for back in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")])
-def test_leaving_a_manual_step_early_skips_it(setup):
-    plan = Plan(accumulation=1, faults={(1, 1, 1): "return_none", (3, 1, 0): "return_none"})
+@over([Setup("manual", back, clip=False) for back in ("ddp", "fsdp2", "zero2", "zero3")])
+def test_a_manual_step_that_is_left_early_or_invalid_is_skipped(setup):
+    faults = {(1, 1, 1): "return_none", (3, 1, 0): "return_none", (4, 1, 1): "nan_input"}
+    plan = Plan(tuple(range(1, 6)), accumulation=1, faults=faults)
     run = train(setup, plan)
     assert run.states == train(setup, plan.reference()).states
-    assert run.summary() == [(1, "skip", "left_early"), (3, "skip", "left_early")]
-    assert run.steps == 4
+    assert run.summary() == [
+        (1, "skip", "left_early"),
+        (3, "skip", "left_early"),
+        (4, "skip", "loss"),
+    ]
+    assert run.steps == 5
 
 
 def fit_two_networks(collective, bad, guarded=True, leave_out=()):

@@ -128,7 +128,7 @@ def prepare_accelerate(setup):
             del os.environ[name]
     if setup.back.startswith("zero"):
         cpu_shims.accelerate_deepspeed_on_cpu()
-    if setup.back == "fsdp2":
+    if setup.back.startswith("fsdp"):
         cpu_shims.accelerate_fsdp_on_cpu()
     return setup.back in ("single", "ddp")
 
@@ -149,6 +149,10 @@ def accelerate(setup, plan, parts):
         options["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config=deepspeed_config(setup, plan))
     elif setup.back == "fsdp2":
         options["fsdp_plugin"] = FullyShardedDataParallelPlugin(fsdp_version=2)
+    elif setup.back == "fsdp1":
+        options["fsdp_plugin"] = FullyShardedDataParallelPlugin(
+            fsdp_version=1, use_orig_params=True
+        )
     elif setup.precision == "bf16":
         options["mixed_precision"] = "bf16"
     accelerator = Accelerator(gradient_accumulation_steps=plan.accumulation, **options)
@@ -217,8 +221,11 @@ def make_trainer(setup, plan, parts, loader=None, callbacks=None, **overrides):
         options["deepspeed"] = deepspeed_config(setup, plan)
     elif setup.precision == "bf16":
         options["bf16"] = True
-    if setup.back == "fsdp2":
-        options |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    if setup.back.startswith("fsdp"):
+        options |= {
+            "fsdp": True,
+            "fsdp_config": {"version": int(setup.back[-1]), "sync_module_states": False},
+        }
     arguments = transformers.TrainingArguments(**options | overrides)
     parts.model = Toy()
     policy = explicit_policy(plan)

@@ -87,6 +87,7 @@ def _on_rank(setup, plan, probe):
         error = raised
     # A framework may quietly fall back on DDP where it finds no GPU.
     assert is_sharded(parts.model) or setup.back not in ("fsdp2", "zero3")
+    assert setup.back != "fsdp1" or all(p._fsdp_flattened for p in parts.model.parameters())
     assert "DeepSpeed" in type(parts.optimizer).__name__ or setup.back not in ("zero1", "zero2")
     tensors = _tensors(parts)
     scale = _scale(parts)

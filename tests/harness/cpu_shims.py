@@ -4,6 +4,8 @@ import importlib
 import inspect
 import os
 
+import torch
+
 
 def deepspeed_on_cpu():
     import deepspeed
@@ -104,6 +106,7 @@ def accelerate_fsdp_on_cpu():
         initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            self.device = torch.device("cpu")  # FSDP1 takes "cpu:0" for another device
 
     accelerate_deepspeed_on_cpu()
     AcceleratorState.__init__ = with_fsdp
@@ -111,7 +114,6 @@ def accelerate_fsdp_on_cpu():
 
 def load_to_indexed_cpu():
     """Old Trainers resume with map_location="cpu:0", which torch does not know."""
-    import torch
 
     def restore(storage, location):
         return storage if location.startswith("cpu:") else None

@@ -13,7 +13,7 @@ from pathlib import Path
 from safestep.errors import SetupError
 from safestep.job import describe_ranks
 from safestep.policy import Policy
-from safestep.watch.records import printable
+from safestep.watch.records import list_some, printable
 from safestep.watch.story import Event, Run, Steps, read_runs
 
 FORMAT_VERSION = 1
@@ -69,7 +69,8 @@ def _tell(run: Run) -> Iterator[str]:
     for kind, count in run.other_incidents.items():
         yield f"  Incidents of kind {_one_line(kind)}: {count}"
     if run.unreadable:
-        yield f"  Damaged or of another version: {_one_line(_some(run.unreadable))}"
+        unreadable = list_some(run.unreadable, _MOST_LISTED)
+        yield f"  Damaged or of another version: {_one_line(unreadable)}"
 
 
 def _tell_steps(steps: Steps) -> str:
@@ -79,7 +80,7 @@ def _tell_steps(steps: Steps) -> str:
         span = "" if steps.first_step == steps.last_step else f" to {steps.last_step}"
         text += f" ({steps.first_step}{span})"
     by_rank = [f"{count} from rank {rank}" for rank, count in steps.by_rank.items()]
-    return f"{text}; {_some(by_rank)}" if by_rank else text
+    return f"{text}; {list_some(by_rank, _MOST_LISTED)}" if by_rank else text
 
 
 def _quote(title: str, event: Event) -> Iterator[str]:
@@ -90,11 +91,6 @@ def _quote(title: str, event: Event) -> Iterator[str]:
 
 def _message(event: Event) -> str:
     return event.message.removeprefix("safestep: ")
-
-
-def _some(items: list[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
 
 
 def _one_line(text: str) -> str:

@@ -27,6 +27,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def list_some(items: list[str], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "none"
+
+
 def describe_progress(step: int | None, phase: str) -> str:
     return "" if step is None and phase == "setup" else f" in step {step or 0} ({phase})"
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from safestep.machine import is_networked, memory_cgroups, mount_holding
+from safestep.watch.records import list_some
 
 _SHM = "/dev/shm"
 _FULL_SHARE = 0.98
@@ -73,16 +74,17 @@ class Evidence:
         used, total = max(list(self._shm)[recent], default=(0, 0))
         lines = [
             f"{_SHM}: {_size(used)} of {_size(total)} used" if total else f"{_SHM}: not readable",
-            f"Mapped files that shrank: {_some(shrunk)}",
-            f"Mapped files that vanished: {_some(vanished)}",
-            f"Mapped files on network filesystems: {_some(remote)}",
+            f"Mapped files that shrank: {list_some(shrunk, _MOST_NAMES)}",
+            f"Mapped files that vanished: {list_some(vanished, _MOST_NAMES)}",
+            f"Mapped files on network filesystems: {list_some(remote, _MOST_NAMES)}",
         ]
         if shrunk:
             cause = "A mapped file was cut short. Write a new file and rename it over the old one."
         elif total and used >= _FULL_SHARE * total:
             cause = f"{_SHM} is full. Enlarge it (docker run --shm-size), or use fewer workers."
         elif no_room:
-            cause = f"Files are mapped from a full filesystem: {_some(no_room)}. Make room there."
+            full = list_some(no_room, _MOST_NAMES)
+            cause = f"Files are mapped from a full filesystem: {full}. Make room there."
         elif remote:
             cause = f"{_UNSETTLED} A network filesystem can fail a read: try a local copy."
         else:
@@ -201,11 +203,6 @@ def _read(path: Path) -> str:
         return path.read_text(errors="surrogateescape")
     except OSError:
         return ""
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more or "none"
 
 
 def _size(nbytes: float) -> str:

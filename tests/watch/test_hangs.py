@@ -74,6 +74,35 @@ def test_a_rank_that_does_continue_is_named_at_the_default_pace(tmp_path):
     assert blamed["extraInfo"]["py_callstack"] + "\n" == report
 
 
+def guarded_loop_with_a_check_of_its_own(left_out, has_buffers):
+    layers = [torch.nn.Linear(4, 2), *([torch.nn.BatchNorm1d(2)] if has_buffers else [])]
+    model = DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    guard = safestep.protect(model, optimizer)
+    for step in range(5):
+        is_bad = step == 2 and dist.get_rank() == 2
+        loss = guard.check(model(torch.randn(2, 4)).sum() * (torch.nan if is_bad else 1))
+        if loss.isfinite() or left_out != "backward":
+            loss.backward()
+        if loss.isfinite() or left_out != "step":
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+@needs_recorder
+@pytest.mark.parametrize(
+    ("left_out", "has_buffers"), [("step", False), ("step", True), ("backward", False)]
+)
+def test_a_rank_that_keeps_its_nan_from_the_vote_is_told_to_step(tmp_path, left_out, has_buffers):
+    scene = guarded_loop_with_a_check_of_its_own
+    job = run_watched(scene, left_out, has_buffers, world=3, cwd=tmp_path)
+    assert all(job.exit_codes)
+    report = only_report(job)
+    assert "Call backward and step on all ranks, also after a NaN" in report
+    assert "another number of backward passes" not in report
+    assert incidents(tmp_path)[0]["ranks"] == [2]
+
+
 def test_the_default_pace_leaves_room_for_a_verdict_within_15_seconds():
     pace = watchdog._Pace()
     two_rounds = 2 * (pace.answer_s + pace.tick_s) + pace.confirm_s

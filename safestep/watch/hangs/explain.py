@@ -22,6 +22,7 @@ from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, Verdict
 
 _MOST_ROWS = 8
 _SHARE_THE_DECISION = "Make the decision shared: if safestep.should_skip(...)"
+_ALWAYS_STEP = "Call backward and step on all ranks, also after a NaN: the vote skips that update."
 
 
 class Report(NamedTuple):
@@ -199,6 +200,13 @@ def _advice(
             "The sizes differ. Pad to one length, reduce the same metric keys in the same order",
             "and train the same layers on all ranks, or use all_gather_object.",
         ]
+    voting = ranks(lambda each: each.phase == "vote" and each.waiting)
+    if voting and only_some_in("backward"):
+        # The snapshots cannot tell a step left out on one side from a backward pass on the other.
+        return culprits, [
+            f"{who(voting)} reached optimizer.step() while others are in a backward pass.",
+            _ALWAYS_STEP,
+        ]
     if only_some_in("backward"):
         elsewhere = ranks(lambda each: "backward" not in each.position.activities and each.waiting)
         if culprits := culprits or elsewhere:
@@ -211,7 +219,8 @@ def _advice(
         if culprits
         else "The ranks took different branches."
     )
-    return culprits, [f"{branch} Every rank must call each collective.", _SHARE_THE_DECISION]
+    advice = [f"{branch} Every rank must call each collective.", _SHARE_THE_DECISION]
+    return culprits, [*advice, _ALWAYS_STEP] if voting else advice
 
 
 def _advice_on_waiting(

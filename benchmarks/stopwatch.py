@@ -63,9 +63,9 @@ class Stopwatch:
         def unless_bypassed(function, instead=lambda *_: None):
             return lambda *args: (instead if self.bypasses_safestep else function)(*args)
 
-        def wrap_for_patch(patch, original):
+        def wrap_for_patch(patch, *site):
             patch.wrapper = around(patch.wrapper)
-            return wrap(patch, original)
+            return wrap(patch, *site)
 
         def wrap_method(proxy, owner, name, wrapper):
             initialize(proxy, owner, name, around(wrapper))

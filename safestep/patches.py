@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -75,16 +75,26 @@ class Patch:
                 return
             self.remove()
             raise unsupported(self.module, self.target) from None
-        self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(original))
+        self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(owner, original))
         setattr(owner, name, self._site[2])
 
-    def _wrap(self, original: Any) -> Any:
+    def _wrap(self, owner: Any, original: Any) -> Any:
         def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
             if not self.active:
                 return wrapped(*args, **kwargs)
             return self.wrapper(wrapped, instance, args, kwargs)
 
-        return wrapt.FunctionWrapper(original, call)
+        if not inspect.isfunction(original):
+            return wrapt.FunctionWrapper(original, call)
+
+        # Not a proxy, which torch.compile would take for the original function and look inside.
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return call(original, None, args, kwargs)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return call(MethodType(original, self), self, args, kwargs)
+
+        return functools.wraps(original)(method if isinstance(owner, type) else function)
 
 
 def patch(

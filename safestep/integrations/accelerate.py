@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from safestep.integrations.deepspeed import engine as deepspeed
@@ -149,14 +150,20 @@ def _guard_of(accelerator: Any) -> Guard | None:
 
 @patch("accelerate.accelerator", "Accelerator.backward", "Records each loss for the vote.")
 def _backward(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
-    guard = _guard_of(accelerator)
-    if guard is not None:
-        if not guard.has_started:
-            _start(accelerator, guard)
-        # An engine records for itself: there may be several, each with its own guard.
-        if accelerator.distributed_type.name != "DEEPSPEED":
-            guard.check(args[0] if args else kwargs["loss"])
+    _record(accelerator, args[0] if args else kwargs.get("loss"))
     return wrapped(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _record(accelerator: Any, loss: Any) -> None:
+    guard = _guard_of(accelerator)
+    if guard is None:
+        return
+    if not guard.has_started:
+        _start(accelerator, guard)
+    # An engine records for itself: there may be several, each with its own guard.
+    if accelerator.distributed_type.name != "DEEPSPEED":
+        guard.check(loss)
 
 
 def _start(accelerator: Any, guard: Guard) -> None:

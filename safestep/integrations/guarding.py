@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from safestep import job
 from safestep.incidents import warn, warn_once
 from safestep.integrations.preflight import run_preflight
@@ -21,6 +23,7 @@ STATE_FILE = "safestep_state.json"
 STATE_KEY = "safestep"
 
 
+@torch._disable_dynamo
 def start_training(
     guard: Guard,
     *,

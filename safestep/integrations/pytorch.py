@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from safestep import job
@@ -51,6 +52,7 @@ def protect(
     return guard
 
 
+@torch._disable_dynamo
 def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
     """Return True on every rank if ``value`` is a non-finite loss, or True, on any of them.
 

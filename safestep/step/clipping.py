@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from safestep.patches import Patch
+from safestep.patches import Patch, Wrapper
 from safestep.step.gradients import combined_norm, local_values
 
 
@@ -125,21 +125,32 @@ def _clip_flat_parameters(wrapped: Any, model: Any, args: Any, kwargs: Any) -> A
     return norm
 
 
-_REASON = "Reuses clipping's norm, and keeps one NaN from spreading to every gradient."
+def _eager_patch(module: str, name: str, wrapper: Wrapper, optional: bool = False) -> Patch:
+    """Compiled clipping stays the program that it was, and the guard takes the norm itself."""
+
+    def unless_compiling(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return wrapped(*args, **kwargs)
+        return uncompiled(wrapped, instance, args, kwargs)
+
+    uncompiled = torch._disable_dynamo(wrapper)
+    reason = "Reuses clipping's norm, and keeps one NaN from spreading to every gradient."
+    return Patch(module, name, unless_compiling, reason, optional)
+
+
 if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
     _PATCHES = [
-        Patch("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", _scale_gradients, _REASON),
-        Patch("torch.nn.utils", "clip_grads_with_norm_", _scale_gradients, _REASON),
-        Patch("torch.nn.utils", "get_total_norm", _measure_gradients, _REASON),
+        _eager_patch("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", _scale_gradients),
+        _eager_patch("torch.nn.utils", "clip_grads_with_norm_", _scale_gradients),
+        _eager_patch("torch.nn.utils", "get_total_norm", _measure_gradients),
     ]
 else:
-    _PATCHES = [Patch("torch.nn.utils", "clip_grad_norm_", _clip_in_one_piece, _REASON)]
+    _PATCHES = [_eager_patch("torch.nn.utils", "clip_grad_norm_", _clip_in_one_piece)]
 _PATCHES.append(
-    Patch(
+    _eager_patch(
         "torch.distributed.fsdp.fully_sharded_data_parallel",
         "FullyShardedDataParallel.clip_grad_norm_",
         _clip_flat_parameters,
-        "Reuses the norm of FSDP1's own clipping.",
         optional=True,
     )
 )

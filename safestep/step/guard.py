@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from safestep import job
@@ -67,6 +68,7 @@ class Guard:
         self.undo.callback(self.models.release)
         live_guards.add(self)
 
+    @torch._disable_dynamo
     def check(self, loss: Tensor) -> Tensor:
         """Record whether ``loss`` is finite, and return it. Call it before each backward pass.
 
@@ -167,6 +169,7 @@ class Guard:
         """Put back the buffers that went non-finite in a forward pass that was abandoned."""
         self.buffers.restore(only_non_finite=True)
 
+    @torch._disable_dynamo
     def decide(self, gradients: Gradients, optimizer: Any = None) -> Outcome:
         """Vote on the window, on every rank. After a skip or a raise, nothing of it is left."""
         if self.in_micro_batch:  # another guard's vote is not every rank's business

@@ -128,6 +128,16 @@ class OptimizerGate:
 
     def scaled_step(self, scaler: Any, stepped: Any, step: Any) -> Any:
         """The scaler does not call the optimizer after an overflow, so the vote comes first."""
+        if self._skips_scaled(scaler, stepped):
+            return None
+        self._has_voted = True
+        try:
+            return step()
+        finally:
+            self._has_voted = False
+
+    @torch._disable_dynamo
+    def _skips_scaled(self, scaler: Any, stepped: Any) -> bool:
         needs_norm = self.guard.policy.spike_factor is not None
         gradients = _ScaledGradients(stepped, scaler, needs_norm)
         try:
@@ -135,15 +145,9 @@ class OptimizerGate:
         except StepAbandoned:
             scaler.update(scaler.get_scale())  # or the next step would count as unscaled already
             raise
-        if outcome is Outcome.SKIP:
-            return None
         if outcome is Outcome.OVERFLOW:
             gradients.report_overflow()
-        self._has_voted = True
-        try:
-            return step()
-        finally:
-            self._has_voted = False
+        return outcome is Outcome.SKIP
 
     def _step(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._has_voted or not self._is_open:
@@ -170,7 +174,7 @@ class OptimizerGate:
         except Skipped:
             return losses[0]
 
-    @torch._disable_dynamo  # for torch.compile(optimizer.step)
+    @torch._disable_dynamo
     def _skips(self) -> bool:
         gradients = OptimizerGradients(self.guard.optimizers)
         return self.guard.decide(gradients, self.optimizer) is Outcome.SKIP
@@ -179,6 +183,7 @@ class OptimizerGate:
 _gates: weakref.WeakValueDictionary[int, OptimizerGate] = weakref.WeakValueDictionary()
 
 
+@torch._disable_dynamo
 def _gate_of(stepped: Any) -> OptimizerGate | None:
     """The gate of an optimizer, or of the one that it wraps and shares its groups with."""
     groups = getattr(stepped, "param_groups", None)
@@ -189,7 +194,6 @@ def _gate_of(stepped: Any) -> OptimizerGate | None:
 @patch("torch.amp.grad_scaler", "GradScaler.step", "Votes also when the scaler skips a step.")
 def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
     stepped = args[0] if args else kwargs.get("optimizer")
-    gate = _gate_of(stepped)
-    if gate is None or not scaler.is_enabled() or scaler._scale is None:
+    if not scaler.is_enabled() or scaler._scale is None or (gate := _gate_of(stepped)) is None:
         return wrapped(*args, **kwargs)
     return gate.scaled_step(scaler, stepped, lambda: wrapped(*args, **kwargs))

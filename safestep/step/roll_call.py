@@ -71,6 +71,7 @@ class RollCall:
 _ask_within_step: Callable[[], Answers] | None = None
 
 
+@torch._disable_dynamo
 def attend() -> None:
     """Before a collective within a step: go on only if no rank has left that step."""
     if _ask_within_step is not None and (answers := _ask_within_step()).has_left:

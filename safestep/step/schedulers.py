@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
+
 from safestep.patches import patch_class
 
 
@@ -42,5 +44,10 @@ _holds: weakref.WeakKeyDictionary[Any, SchedulerHold] = weakref.WeakKeyDictionar
 
 
 def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+    return None if _is_held(scheduler) else wrapped(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _is_held(scheduler: Any) -> bool:
     hold = _holds.get(scheduler)
-    return None if hold is not None and hold.holds() else wrapped(*args, **kwargs)
+    return hold is not None and hold.holds()

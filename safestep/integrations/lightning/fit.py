@@ -195,9 +195,13 @@ class GuardedFit:
 
 
 def _attended(method: Any, *args: Any, **kwargs: Any) -> Any:
+    with _attendance([*args, *kwargs.values()]):
+        return method(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _attendance(arguments: list[Any]) -> contextlib.AbstractContextManager[None]:
     # A collective on a subgroup is not every rank's business.
-    groups = [a for a in (*args, *kwargs.values()) if isinstance(a, dist.ProcessGroup)]
-    if any(group is not dist.group.WORLD for group in groups):
-        return method(*args, **kwargs)
-    with roll_call.attending():
-        return method(*args, **kwargs)
+    groups = [each for each in arguments if isinstance(each, dist.ProcessGroup)]
+    is_for_all = all(group is dist.group.WORLD for group in groups)
+    return roll_call.attending() if is_for_all else contextlib.nullcontext()

@@ -29,11 +29,6 @@ def batches(guarded):
     return data
 
 
-def compiled_if(guarded):
-    """This backend changes no bit, so the stock run can save the time of compiling."""
-    return torch.compile(backend="eager") if guarded else lambda unchanged: unchanged
-
-
 def state_of(model):
     return {name: digest(value) for name, value in model.state_dict().items()}
 
@@ -60,7 +55,7 @@ def hand_written(way_in, guarded):
         else None
     )
 
-    @compiled_if(guarded)
+    @torch.compile(backend="eager")
     def step(batch):
         loss = wrapped(batch).square().sum()
         if guard and way_in == "should_skip" and should_skip(loss):
@@ -93,7 +88,7 @@ def engine(stage, guarded):
     if guarded:
         safestep.wrap_engine(made)
 
-    @compiled_if(guarded)
+    @torch.compile(backend="eager")
     def step(batch):
         made.backward(made(batch).square().sum())
         made.step()
@@ -139,7 +134,7 @@ def lightning(way_in, guarded):
         enable_progress_bar=False,
         callbacks=[safestep.SafeStepCallback()] if guarded else [],
     ).fit(
-        compiled_if(guarded)(module),
+        torch.compile(module, backend="eager"),
         torch.utils.data.DataLoader(batches(guarded), batch_size=None),
     )
     return state_of(module)
@@ -155,7 +150,8 @@ def lightning(way_in, guarded):
     ],
 )
 def test_a_skip_in_a_compiled_step_equals_leaving_the_batch_out(loop, way_in):
-    expected = run_ranks(loop, way_in, False)
+    # Compiled too: on torch 2.3, compiling changes the last bits of an update.
+    expected = run_ranks(loop, way_in, False, deadline_s=120)
     job = run_job(loop, way_in, True, deadline_s=120)
     assert job.results == expected, job.output
     assert job.output.count("safestep: skipped") == 1, job.output

@@ -112,6 +112,8 @@ def signalled(number, handled):
     heard = []
     if handled:
         signal.signal(number, lambda *_: heard.append(number))
+    elif number == signal.SIGINT:  # a shell's background job starts with it ignored
+        signal.signal(number, signal.default_int_handler)
     watch()
     wait_until(lambda: len(sidecars(os.getpid())) == 1)
     dist.barrier()

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from safestep.cli.demos.stage import Performance, hang_after
+from safestep.cli.demos.stage import Performance, describe_hang, hang_after
 
 STEPS, FAULTY_STEP, PATIENCE_S = 8, 3, 15
 TITLE = f"A plain DDP loop: rank 1 does `continue` at step {FAULTY_STEP} of {STEPS}"
@@ -26,5 +26,5 @@ def play() -> None:
 
 def summarize(performance: Performance) -> str:
     if None in performance.exit_codes and not performance.messages():
-        return f"hung, with no message. The demo ended it after {PATIENCE_S} s without progress."
-    return "\n".join([*performance.messages(), f"exit codes: {performance.exit_codes}"])
+        return describe_hang(PATIENCE_S)
+    return performance.with_exit_codes(performance.messages())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safestep.cli.demos.stage import RANKS, Performance, hang_after, say
+from safestep.cli.demos.stage import RANKS, Performance, describe_hang, hang_after, say
 
 STEPS, FAULTY_STEP, PATIENCE_S = 8, 3, 8
 TITLE = f"Lightning: rank 1 returns early from step {FAULTY_STEP} of {STEPS}"
@@ -47,6 +47,5 @@ def play() -> None:
 
 def summarize(performance: Performance) -> str:
     if None in performance.exit_codes:
-        return f"hung, with no message. The demo ended it after {PATIENCE_S} s without progress."
-    codes = f"exit codes: {performance.exit_codes}"
-    return "\n".join([*performance.messages(), *performance.said(), codes])
+        return describe_hang(PATIENCE_S)
+    return performance.with_exit_codes(performance.messages() + performance.said())

@@ -21,5 +21,4 @@ def play() -> None:
 
 
 def summarize(performance: Performance) -> str:
-    codes = f"exit codes: {performance.exit_codes}"
-    return "\n".join([*performance.messages(), *performance.said(), codes])
+    return performance.with_exit_codes(performance.messages() + performance.said())

@@ -29,5 +29,4 @@ def summarize(performance: Performance) -> str:
     errors = re.findall(r"^\w+Error: .*?(Connection \w+ by peer)", performance.output, re.MULTILINE)
     stock = [f"rank 0: {error}" for error in errors]
     # The dead rank's report is in the later log.
-    told = performance.messages()[::-1] or stock
-    return "\n".join([*told, f"exit codes: {performance.exit_codes}"])
+    return performance.with_exit_codes(performance.messages()[::-1] or stock)

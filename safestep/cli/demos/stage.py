@@ -45,6 +45,9 @@ class Performance:
                 found.append(line[line.rindex("safestep: ") :])
         return list(dict.fromkeys(found))
 
+    def with_exit_codes(self, lines: list[str]) -> str:
+        return "\n".join([*lines, f"exit codes: {self.exit_codes}"])
+
 
 class Scene(Protocol):
     TITLE: str
@@ -68,6 +71,10 @@ def say(text: str) -> None:
 def hang_after(seconds: float) -> None:
     """Tell the stage, from a rank, to count the job as hung if it runs this much longer."""
     Path("deadline").write_text(str(time.time() + seconds))
+
+
+def describe_hang(seconds: float) -> str:
+    return f"hung, with no message. The demo ended it after {seconds} s without progress."
 
 
 def loopback_store(use_libuv: bool = False) -> Any:

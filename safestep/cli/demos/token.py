@@ -22,4 +22,4 @@ def play() -> None:
 def summarize(performance: Performance) -> str:
     errors = re.findall(r"^\w+Error: .{0,150}", performance.output, re.MULTILINE)
     ranks = [f"rank {rank}: {error}" for rank, error in enumerate(errors)]
-    return "\n".join([*(performance.messages() or ranks), f"exit codes: {performance.exit_codes}"])
+    return performance.with_exit_codes(performance.messages() or ranks)

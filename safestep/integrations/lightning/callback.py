@@ -7,6 +7,7 @@ import importlib.util
 from typing import Any
 
 from safestep.errors import require_framework
+from safestep.integrations.automatic import LIGHTNING_NAMESPACES
 from safestep.integrations.guarding import STATE_KEY
 from safestep.integrations.lightning.fit import GuardedFit, guard_fit
 from safestep.integrations.startup import start_job
@@ -18,9 +19,7 @@ from safestep.step.indices.functional import check_lookups
 def _callback_classes() -> list[type]:
     """The two namespaces' classes are unrelated, and each Trainer wants its own."""
     namespaces = [
-        name
-        for name in ("lightning.pytorch", "pytorch_lightning")
-        if importlib.util.find_spec(name.partition(".")[0])
+        name for name in LIGHTNING_NAMESPACES if importlib.util.find_spec(name.partition(".")[0])
     ]
     if not namespaces:
         require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")

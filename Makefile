@@ -25,7 +25,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 bench: .venv/ready
-	.venv/bin/python -m benchmarks.overhead --device $(DEVICE) $(ARGS)
+	TEST_DEVICE=$(DEVICE) .venv/bin/python -m benchmarks.overhead $(ARGS)
 
 soak: .venv/ready
 	.venv/bin/python -m benchmarks.soak $(ARGS)

@@ -10,6 +10,7 @@ import transformers
 
 import safestep
 from tests.harness import cpu_shims
+from tests.harness.devices import lightning_layout
 
 SHAPES = {"small": (4, 128), "distilgpt2": (1, 128)}
 
@@ -98,8 +99,7 @@ def lightning(variant, name, steps, device, step_ended):
             return torch.optim.AdamW(self.parameters(), lr=5e-5)
 
     pl.Trainer(
-        accelerator=device,
-        devices=dist.get_world_size(),
+        **lightning_layout(),
         strategy="ddp",
         max_epochs=1,
         gradient_clip_val=1.0,

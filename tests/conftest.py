@@ -1,7 +1,8 @@
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
-os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ.setdefault("DS_ACCELERATOR", os.environ.get("TEST_DEVICE", "cpu"))
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil a later fork
 for variable in [name for name in os.environ if name.startswith("SAFESTEP_")]:
     del os.environ[variable]
 

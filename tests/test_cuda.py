@@ -9,7 +9,7 @@ import safestep
 from tests.harness import run_job, run_ranks
 
 pytestmark = pytest.mark.cuda
-WORLD = min(2, torch.cuda.device_count())
+WORLD = 2
 
 
 def on_gpus(function, *args):
@@ -94,7 +94,7 @@ def make_nccl_groups():
     dist.new_group()
     safestep.patch_all()
     dist.new_group()
-    dist.group.WORLD.bound_device_id = torch.device("cuda", dist.get_rank())
+    dist.group.WORLD.bound_device_id = torch.device("cuda", torch.cuda.current_device())
     dist.barrier()
     if hasattr(dist, "split_group"):
         dist.split_group(split_ranks=[list(range(WORLD))])

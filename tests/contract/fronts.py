@@ -11,6 +11,7 @@ import torch.distributed as dist
 import safestep
 from tests.contract.toy import BATCH, Toy, fault_of, optimizer_and_scheduler
 from tests.harness import cpu_shims
+from tests.harness.devices import BACKEND, DEVICE, ON_CUDA, lightning_layout, own_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CLIP = 0.5
@@ -34,8 +35,13 @@ def explicit_policy(plan):
 
 def make_scaler(setup):
     if setup.precision == "fp16" and setup.zero_stage is None:
-        return torch.amp.GradScaler("cpu", init_scale=16.0, growth_interval=3)
+        return torch.amp.GradScaler(DEVICE, init_scale=16.0, growth_interval=3)
     return None
+
+
+def autocast(setup):
+    is_mixed = setup.precision != "fp32"
+    return torch.autocast(DEVICE, DTYPES[setup.precision]) if is_mixed else contextlib.nullcontext()
 
 
 def deepspeed_config(setup, plan):
@@ -57,12 +63,12 @@ def shard(model, back):
     if back == "fsdp1":
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        return FullyShardedDataParallel(model, device_id=own_device(), use_orig_params=True)
     return torch.nn.parallel.DistributedDataParallel(model) if back == "ddp" else model
 
 
 def plain(setup, plan, parts):
-    parts.model = Toy()
+    parts.model = Toy().to(own_device())
     model = shard(parts.model, setup.back)
     parts.optimizer, parts.scheduler = optimizer, scheduler = optimizer_and_scheduler(model)
     parts.scaler = scaler = make_scaler(setup)
@@ -75,7 +81,7 @@ def plain(setup, plan, parts):
     for index, batch in enumerate(batches, 1):
         is_last = index % plan.accumulation == 0 or index == len(batches)
         with model.no_sync() if setup.back == "ddp" and not is_last else contextlib.nullcontext():
-            with torch.autocast("cpu", torch.bfloat16, enabled=setup.precision == "bf16"):
+            with autocast(setup):
                 loss = model(**batch)["loss"] / plan.accumulation
             loss = guard.check(loss) if guard else loss
             (scaler.scale(loss) if scaler else loss).backward()
@@ -126,6 +132,8 @@ def prepare_accelerate(setup):
     if setup.back == "single":
         for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"):
             del os.environ[name]
+    if ON_CUDA:
+        return False
     if setup.back.startswith("zero"):
         cpu_shims.accelerate_deepspeed_on_cpu()
     if setup.back.startswith("fsdp"):
@@ -252,17 +260,21 @@ def trainer(setup, plan, parts):
 def lightning_strategy(pl, setup, plan):
     if setup.back == "single":
         return "auto"
-    options = {"process_group_backend": "gloo"}
+    options = {"process_group_backend": BACKEND}
     if setup.back == "ddp":
         return pl.strategies.DDPStrategy(**options)
-    options["parallel_devices"] = [torch.device("cpu")] * dist.get_world_size()
-    if setup.back == "fsdp1":
-        return cpu_shims.lightning_fsdp_on_cpu(pl)(auto_wrap_policy={torch.nn.Linear}, **options)
     if setup.back == "fsdp2":
-        return pl.strategies.ModelParallelStrategy(dist.get_world_size(), 1, False, "gloo")
-    options["parallel_devices"] = [torch.device("cpu", 0)] * dist.get_world_size()
+        return pl.strategies.ModelParallelStrategy(dist.get_world_size(), 1, False, BACKEND)
+    if setup.back == "fsdp1" and ON_CUDA:
+        return pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})
+    if setup.back == "fsdp1":
+        options["parallel_devices"] = [torch.device("cpu")] * dist.get_world_size()
+        return cpu_shims.lightning_fsdp_on_cpu(pl)(auto_wrap_policy={torch.nn.Linear}, **options)
     config = deepspeed_config(setup, plan)
     del config["gradient_accumulation_steps"]
+    if ON_CUDA:
+        return pl.strategies.DeepSpeedStrategy(config=config)
+    options["parallel_devices"] = [torch.device("cpu", 0)] * dist.get_world_size()
     return cpu_shims.lightning_deepspeed_on_cpu(pl)(config=config, **options)
 
 
@@ -312,15 +324,14 @@ def make_lightning(setup, plan, parts, callbacks=(), **overrides):
     options = {"precision": "bf16-mixed" if setup.precision == "bf16" else "32-true"}
     if scaler := make_scaler(setup):
         parts.scaler = scaler
-        options = {"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)]}
+        options = {"plugins": [pl.plugins.MixedPrecision("16-mixed", DEVICE, scaler)]}
     if not is_manual:
         options["accumulate_grad_batches"] = plan.accumulation
         options["gradient_clip_val"] = CLIP if setup.clip else None
     if policy := explicit_policy(plan):
         callbacks = [*callbacks, safestep.SafeStepCallback(policy)]
     options |= {
-        "accelerator": "cpu",
-        "devices": dist.get_world_size() if dist.is_initialized() else 1,
+        **lightning_layout(),
         "strategy": lightning_strategy(pl, setup, plan),
         "max_epochs": 2 if plan.resume_from else 1,
         "callbacks": list(callbacks),

@@ -13,6 +13,7 @@ import safestep
 from safestep.step.models import is_sharded
 from tests.contract.fronts import FRONTS, Parts
 from tests.harness import run_job
+from tests.harness.devices import BACKEND, ON_CUDA
 
 
 @dataclass
@@ -44,7 +45,7 @@ def train(setup, plan, world=2, may_raise=False, probe=None, cwd=None):
     world = 1 if setup.back == "single" else world
     with tempfile.TemporaryDirectory() as scratch:
         cwd = cwd or scratch
-        backend = None if setup.back == "single" else "gloo"
+        backend = None if setup.back == "single" else BACKEND
         job = run_job(_on_rank, setup, plan, probe, world=world, backend=backend, cwd=cwd)
         assert not job.timed_out, f"the job missed its deadline\n{job.output}"
         assert not any(job.exit_codes), f"exit codes {job.exit_codes}\n{job.output}"
@@ -96,7 +97,7 @@ def _on_rank(setup, plan, probe):
         | {"lr": parts.scheduler.get_last_lr(), "epoch": parts.scheduler.last_epoch}
         | {"scale": parts.scaler.state_dict() if parts.scaler else scale}
         | {"scaler steps": getattr(getattr(parts.optimizer, "loss_scaler", None), "cur_iter", 0)},
-        "random": (digest(torch.get_rng_state()), random.random()),
+        "random": [*map(digest, _generator_states()), random.random()],
         "finite": all(tensor.isfinite().all() for tensor in tensors.values()),
         "steps": parts.steps and parts.steps(),
         "scale": scale,
@@ -117,6 +118,10 @@ def _tensors(parts):
     return {name: getattr(tensor, "_local_tensor", tensor) for name, tensor in tensors.items()}
 
 
+def _generator_states():
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if ON_CUDA else [])]
+
+
 def _scale(parts):
     return (
         parts.scaler.get_scale() if parts.scaler else getattr(parts.optimizer, "loss_scale", None)
@@ -124,5 +129,5 @@ def _scale(parts):
 
 
 def digest(tensor):
-    values = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    values = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
     return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:12]

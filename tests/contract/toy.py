@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.harness.devices import own_device
+
 # Sizes that two and three ranks divide: old ZeRO-3 pads partitions with uninitialized memory.
 ROWS, WIDTH, CLASSES, BATCH = 11, 12, 6, 2
 _FAULTS = (
@@ -90,7 +92,7 @@ def _batch(key, fault, reseed):
         batch["labels"][0, 1] = CLASSES
     elif fault == "no_labels":
         batch["labels"][:] = -100
-    return batch
+    return {name: value.to(own_device()) for name, value in batch.items()}
 
 
 def fault_of(batch):

@@ -4,7 +4,10 @@ import contextlib
 import gc
 import importlib
 
+import torch
+
 from tests.harness.cpu_shims import deepspeed_on_cpu, load_to_indexed_cpu
+from tests.harness.devices import ON_CUDA
 
 # Besides the frameworks: what they would import on first use, in each rank anew.
 for module in (
@@ -25,9 +28,13 @@ for module in (
     "safestep.integrations.lightning.fit",
     "tests.contract.runs",
 ):
+    if ON_CUDA and module.startswith("deepspeed"):
+        continue  # its import starts CUDA, which does not survive a fork
     with contextlib.suppress(ImportError):  # older releases lack some
         importlib.import_module(module)
 
-deepspeed_on_cpu()
+assert not torch.cuda.is_initialized()
+if not ON_CUDA:
+    deepspeed_on_cpu()
 load_to_indexed_cpu()
 gc.freeze()  # a collection in a forked rank would copy every page

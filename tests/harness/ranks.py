@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 from safestep.cli.demos.stage import loopback_store
+from tests.harness.devices import ON_CUDA, placement
 from tests.harness.launchers import kill_tree
 
-# CUDA does not survive a fork.
-_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.harness.preload"])
 
 
@@ -61,9 +61,6 @@ def run_job(function, *args, world=2, deadline_s=120, backend="gloo", env=None, 
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(store.port),
             "WORLD_SIZE": str(world),
-            "LOCAL_WORLD_SIZE": str(world),
-            "LOCAL_SIZE": str(world),
-            "GROUP_RANK": "0",
             "TORCHELASTIC_RUN_ID": files.name,
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -124,13 +121,14 @@ def _rank_main(rank, function, args, backend, variables, cwd, files, deadline_s)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.chdir(cwd)
-    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
+    place = placement(rank, int(variables["WORLD_SIZE"]), ON_CUDA or backend == "nccl")
+    os.environ.update(place | variables, RANK=str(rank))
     multiprocessing.set_start_method("fork", force=True)  # as in a script, for loader workers
     faulthandler.dump_traceback_later(max(1, deadline_s - 1))
     outcome = files / f"{rank}.pickle"
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if backend:
             dist.init_process_group(backend, timeout=timedelta(seconds=613))
         outcome.write_bytes(pickle.dumps((function(*args), None)))

@@ -24,12 +24,10 @@ from tests.watch.support import (
 RECORDING = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 
 
-def on_backends(ranks):
-    enough = pytest.mark.skipif(torch.cuda.device_count() < ranks, reason=f"needs {ranks} GPUs")
-    gloo = pytest.param("gloo", marks=needs_recorder)
-    return pytest.mark.parametrize(
-        "backend", [gloo, pytest.param("nccl", marks=[pytest.mark.cuda, enough])]
-    )
+on_backends = pytest.mark.parametrize(
+    "backend",
+    [pytest.param("gloo", marks=needs_recorder), pytest.param("nccl", marks=pytest.mark.cuda)],
+)
 
 
 def ones(*shape):
@@ -53,7 +51,7 @@ def read_the_recorder():
     return [(call.operation, call.tensors, call.nbytes) for call in calls()]
 
 
-@on_backends(ranks=1)
+@on_backends
 def test_the_recorder_has_the_fields_that_snapshots_need(backend):
     (calls,) = run_ranks(read_the_recorder, world=1, backend=backend, env=RECORDING)
     assert calls == [("all_reduce", "float32[2, 3]", 24), ("broadcast", "float16[5]", 10)]
@@ -66,7 +64,7 @@ def call_different_collectives():
     total()
 
 
-@on_backends(ranks=2)
+@on_backends
 def test_a_mismatch_gets_its_verdict_before_the_backends_timeout(backend, tmp_path):
     job = run_watched(call_different_collectives, cwd=tmp_path, backend=backend, env=RECORDING)
     assert job.exit_codes == [1, 1], job.output
@@ -83,7 +81,7 @@ def lose_rank_one():
     total()
 
 
-@on_backends(ranks=2)
+@on_backends
 def test_a_dead_peer_ends_the_job_before_the_backends_timeout(backend, tmp_path):
     job = run_watched(lose_rank_one, cwd=tmp_path, backend=backend, env=RECORDING)
     assert job.exit_codes == [1, -signal.SIGKILL], job.output
@@ -98,7 +96,7 @@ def wait_for_a_slow_rank():
     return total()
 
 
-@on_backends(ranks=2)
+@on_backends
 def test_a_slow_rank_is_named_and_awaited(backend, tmp_path):
     options = {"cwd": tmp_path, "backend": backend, "env": RECORDING, "pace": IMPATIENT}
     job = run_watched(wait_for_a_slow_rank, **options)

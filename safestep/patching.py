@@ -7,9 +7,9 @@ from typing import Any
 
 from safestep.integrations import automatic, children
 from safestep.integrations.deepspeed import zero3_loading
-from safestep.integrations.startup import start_job, stop_job
 from safestep.patches import remove_all_patches
 from safestep.policy import policy_from_options, set_job_policy
+from safestep.runtime import start_job, stop_job
 
 
 def patch_all(**options: Any) -> None:

@@ -14,6 +14,10 @@ from typing import Any
 from safestep.errors import PolicyError
 
 _PREFIX = "SAFESTEP_"
+_SWITCH = "SAFESTEP_ENABLE"
+
+# These belong to the job. A guard's policy changes them only where it sets them.
+JOB_OPTIONS = ("timeout", "log_dir", "watchdog", "silence")
 
 # A parser takes an argument or a variable's text. Its ValueError says what is valid.
 _Parser = Callable[[Any], Any]
@@ -77,6 +81,10 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(sorted({name.strip() for name in names} - {""}))
 
 
+class _NotGiven(str):
+    """Marks a text that no argument gave. It stays marked through copies of the policy."""
+
+
 def _parsed(name: str, value: Any, parse: _Parser) -> Any:
     try:
         return parse(value)
@@ -88,7 +96,8 @@ def _option(name: str, default: Any, parse: _Parser) -> Any:
     def from_environment() -> Any:
         variable = _PREFIX + name.upper()
         text = os.environ.get(variable, "")
-        return _parsed(variable, text, parse) if text.strip() else default
+        value = _parsed(variable, text, parse) if text.strip() else default
+        return _NotGiven(value) if name in JOB_OPTIONS and isinstance(value, str) else value
 
     return field(default_factory=from_environment, metadata={"parse": parse})
 
@@ -129,12 +138,31 @@ class Policy:
     def __post_init__(self) -> None:
         _reject_misspelt_variables()
         for option in fields(self):
-            value = _parsed(option.name, getattr(self, option.name), option.metadata["parse"])
-            object.__setattr__(self, option.name, value)
+            value = getattr(self, option.name)
+            if not isinstance(value, _NotGiven):
+                value = _parsed(option.name, value, option.metadata["parse"])
+                object.__setattr__(self, option.name, value)
+
+
+def job_options_set_by(policy: Policy) -> dict[str, Any]:
+    values = {name: getattr(policy, name) for name in JOB_OPTIONS}
+    return {
+        name: value for name, value in values.items() if value and not isinstance(value, _NotGiven)
+    }
+
+
+def switch() -> bool | None:
+    """``SAFESTEP_ENABLE``: on for every script, off even for explicit calls, or unset."""
+    text = os.environ.get(_SWITCH, "")
+    return _parsed(_SWITCH, text, _flag) if text.strip() else None
+
+
+def is_switched_off() -> bool:
+    return switch() is False
 
 
 def _reject_misspelt_variables() -> None:
-    known = [_PREFIX + option.name.upper() for option in fields(Policy)]
+    known = [_PREFIX + option.name.upper() for option in fields(Policy)] + [_SWITCH]
     suffixes = [name.removeprefix(_PREFIX) for name in known]
     for variable in os.environ:
         # Only near misses: a cluster may define others, such as a service's SAFESTEP_PORT.

@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("DS_ACCELERATOR", os.environ.get("TEST_DEVICE", "cpu"))
@@ -10,6 +12,13 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from safestep.diagnostics import SWALLOWED_ERRORS_VARIABLE  # noqa: E402
+
+# One file for the whole run, since the fork server keeps the environment that it started with.
+_scratch = tempfile.TemporaryDirectory()
+_SWALLOWED = Path(_scratch.name, "swallowed-errors")
+os.environ[SWALLOWED_ERRORS_VARIABLE] = str(_SWALLOWED)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +26,20 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def swallowed_errors():
+    """Fails a test in which a diagnostic swallowed an error, unless the test takes it by a call."""
+
+    def take():
+        text = _SWALLOWED.read_text() if _SWALLOWED.exists() else ""
+        _SWALLOWED.unlink(missing_ok=True)
+        return text
+
+    yield take
+    if text := take():
+        pytest.fail(f"a diagnostic swallowed an error:\n{text}", pytrace=False)
 
 
 @pytest.fixture

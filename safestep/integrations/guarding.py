@@ -13,7 +13,7 @@ import torch
 from safestep import job
 from safestep.incidents import warn, warn_once
 from safestep.integrations.preflight import run_preflight
-from safestep.integrations.startup import start_job
+from safestep.runtime import start_job
 from safestep.step import out_of_memory
 from safestep.step.guard import Guard
 from safestep.step.indices import lookups

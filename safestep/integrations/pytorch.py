@@ -12,8 +12,8 @@ from safestep.errors import SetupError
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.deepspeed.engine import is_engine
 from safestep.integrations.guarding import start_training
-from safestep.integrations.startup import job_has_started, start_job
 from safestep.policy import Policy, effective_policy
+from safestep.runtime import job_has_started, start_job
 from safestep.step.guard import Guard, guard_for
 from safestep.step.models import wrapper_chain
 from safestep.step.should_skip import agree_to_skip

@@ -279,7 +279,7 @@ def test_exit_handlers_and_excepthooks_still_run_and_no_error_text_is_kept(tmp_p
 
 def test_starting_imports_no_framework(tmp_path):
     script = (
-        "import sys; from safestep.integrations.startup import start_job; import safestep;"
+        "import sys; from safestep.runtime import start_job; import safestep;"
         "start_job(safestep.Policy()); import safestep.watch.deaths.sidecar;"
         "print('torch' in sys.modules)"
     )

@@ -11,10 +11,10 @@ from torch import Tensor
 from safestep.errors import SetupError
 from safestep.integrations.deepspeed.gradients import gradients_kind
 from safestep.integrations.guarding import STATE_KEY, say_unguarded, start_training
-from safestep.integrations.startup import start_job
 from safestep.job import progress
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy, effective_policy
+from safestep.runtime import start_job
 from safestep.step.guard import Guard, guard_for
 from safestep.step.indices.functional import check_lookups
 from safestep.step.models import is_a

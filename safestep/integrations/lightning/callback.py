@@ -10,9 +10,9 @@ from safestep.errors import require_framework
 from safestep.integrations.automatic import LIGHTNING_NAMESPACES
 from safestep.integrations.guarding import STATE_KEY
 from safestep.integrations.lightning.fit import GuardedFit, guard_fit
-from safestep.integrations.startup import start_job
 from safestep.job import progress
 from safestep.policy import Policy, effective_policy
+from safestep.runtime import start_job
 from safestep.step.indices.functional import check_lookups
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from safestep.integrations.startup import start_job
 from safestep.integrations.trainer.evaluation import guarded_evaluation
 from safestep.integrations.trainer.run import declare_ddp_timeout, guarded_train
 from safestep.policy import Policy, effective_policy
+from safestep.runtime import start_job
 
 
 class SafeTrainerMixin:

@@ -18,12 +18,12 @@ from torch import Tensor
 from safestep import timeouts
 from safestep.integrations import accelerate
 from safestep.integrations.guarding import load_state, save_state, start_training
-from safestep.integrations.startup import start_job
 from safestep.integrations.trainer.evaluation import tokenizer_of
 from safestep.integrations.trainer.together import share_decisions
 from safestep.job import progress
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy, effective_policy
+from safestep.runtime import start_job
 from safestep.step import out_of_memory
 from safestep.step.guard import Guard, live_guards
 from safestep.step.indices import lookups

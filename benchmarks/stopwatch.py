@@ -86,7 +86,7 @@ class Stopwatch:
         ]:
             setattr(owner, name, unless_bypassed(self.timed(getattr(owner, name))))
         for owner, name, part in [
-            (Voters, "add_up", COLLECTIVES),
+            (Voters, "all_reduce_sum", COLLECTIVES),
             (OptimizerGradients, "norm", NORM),
             (vote, "ballot", BALLOT),
             (Guard, "decide", REST),

@@ -6,7 +6,8 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,7 @@ _PREFIX = "SAFESTEP_"
 _SWITCH = "SAFESTEP_ENABLE"
 
 # These belong to the job. A guard's policy changes them only where it sets them.
-JOB_OPTIONS = ("timeout", "log_dir", "watchdog", "silence")
+JOB_OPTIONS = ("timeout", "log_dir", "watchdog", "stall_limit", "silence", "alert_command")
 
 # A parser takes an argument or a variable's text. Its ValueError says what is valid.
 _Parser = Callable[[Any], Any]
@@ -81,6 +82,13 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(sorted({name.strip() for name in names} - {""}))
 
 
+def _command(value: Any) -> tuple[str, ...]:
+    words = shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(words, list | tuple) or not words:
+        raise ValueError
+    return tuple(map(os.fspath, words))
+
+
 class _NotGiven(str):
     """Marks a text that no argument gave. It stays marked through copies of the policy."""
 
@@ -92,14 +100,30 @@ def _parsed(name: str, value: Any, parse: _Parser) -> Any:
         raise PolicyError(f"safestep: {name}={value!r} is not valid. Use {expected}.") from None
 
 
-def _option(name: str, default: Any, parse: _Parser) -> Any:
+def _parsed_secret(name: str, value: Any, parse: _Parser) -> Any:
+    try:
+        return parse(value)
+    except (TypeError, ValueError):
+        raise PolicyError(
+            f"safestep: {name} is not valid. Use a program and its arguments: a list of words, "
+            "or one text with its quotes closed."
+        ) from None
+
+
+def _option(name: str, default: Any, parse: _Parser, is_secret: bool = False) -> Any:
+    check = _parsed_secret if is_secret else _parsed
+
     def from_environment() -> Any:
         variable = _PREFIX + name.upper()
         text = os.environ.get(variable, "")
-        value = _parsed(variable, text, parse) if text.strip() else default
+        value = check(variable, text, parse) if text.strip() else default
         return _NotGiven(value) if name in JOB_OPTIONS and isinstance(value, str) else value
 
-    return field(default_factory=from_environment, metadata={"parse": parse})
+    return field(
+        default_factory=from_environment,
+        repr=not is_secret,
+        metadata={"check": lambda value: check(name, value, parse)},
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +143,9 @@ class Policy:
         timeout: Seconds, for every process group made without a timeout. ``None``: the job's.
         log_dir: Where incidents and crash records go. A healthy run leaves nothing there.
         watchdog: On a proven hang, ``"stop"`` the job or only ``"warn"``; or ``"off"``.
-        silence: Names of preflight findings to leave out.
+        stall_limit: Seconds without progress, after which the job is ended without proof.
+        silence: Names of the warnings and notices to leave out.
+        alert_command: A program and its arguments, which gets each incident on its input.
     """
 
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
@@ -133,15 +159,18 @@ class Policy:
     timeout: float | None = _option("timeout", None, _optional(_seconds))
     log_dir: str = _option("log_dir", "safestep-logs", _path)
     watchdog: str = _option("watchdog", "stop", _one_of("stop", "warn", "off"))
+    stall_limit: float | None = _option("stall_limit", None, _optional(_seconds))
     silence: tuple[str, ...] = _option("silence", (), _names)
+    alert_command: str | Sequence[str] | None = _option(
+        "alert_command", None, _optional(_command), is_secret=True
+    )
 
     def __post_init__(self) -> None:
         _reject_misspelt_variables()
         for option in fields(self):
             value = getattr(self, option.name)
             if not isinstance(value, _NotGiven):
-                value = _parsed(option.name, value, option.metadata["parse"])
-                object.__setattr__(self, option.name, value)
+                object.__setattr__(self, option.name, option.metadata["check"](value))
 
 
 def job_options_set_by(policy: Policy) -> dict[str, Any]:
@@ -149,6 +178,15 @@ def job_options_set_by(policy: Policy) -> dict[str, Any]:
     return {
         name: value for name, value in values.items() if value and not isinstance(value, _NotGiven)
     }
+
+
+def compared_options(policy: Policy) -> dict[str, Any]:
+    """What ranks send each other, to see that they have one policy.
+
+    Hosts may mount ``log_dir`` differently, and ``alert_command`` may hold a secret.
+    """
+    names = (option.name for option in fields(policy))
+    return {n: getattr(policy, n) for n in names if n not in ("log_dir", "alert_command")}
 
 
 def switch() -> bool | None:
@@ -209,8 +247,7 @@ def require_one_policy(by_rank: list[tuple[int, dict[str, Any]]]) -> None:
     first_rank, first = by_rank[0]
     for rank, theirs in by_rank:
         for name in first:
-            # Only rank 0's log_dir matters to the vote, and hosts may mount it differently.
-            if name != "log_dir" and theirs.get(name) != first[name]:
+            if theirs.get(name) != first[name]:
                 raise PolicyError(
                     f"safestep: ranks have different policies: {name} is {first[name]!r} on "
                     f"rank {first_rank} and {theirs.get(name)!r} on rank {rank}. Give all "

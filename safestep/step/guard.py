@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from safestep import job
 from safestep.errors import SetupError
 from safestep.job import progress
-from safestep.policy import Policy, require_one_policy
+from safestep.policy import Policy, compared_options, require_one_policy
 from safestep.step import clipping, roll_call, vote
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.dropping import Dropper
@@ -138,10 +137,10 @@ class Guard:
         if self.has_started:
             return
         self.has_started = True
-        require_one_policy(self.gather([job.rank(), dataclasses.asdict(self.policy)]))
+        require_one_policy(self.gather([job.rank(), compared_options(self.policy)]))
 
     def gather(self, value: Any) -> list[Any]:
-        return self.voters.gather(value, self.models.device())
+        return self.voters.all_gather_json(value, self.models.device())
 
     @contextlib.contextmanager
     def micro_batch(self, batch: Any, replay: Callable[[], Tensor] | None = None) -> Iterator[None]:

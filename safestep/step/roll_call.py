@@ -39,7 +39,7 @@ class RollCall:
         self._places = [(word, digit * bits) for word, digit in digits]
 
     def ask(self, mine: Answers) -> Answers:
-        return self._unpack(self._voters.add_up(self._pack(mine)))
+        return self._unpack(self._voters.all_reduce_sum(self._pack(mine)))
 
     def tally(self, *flags: bool) -> list[int]:
         """Where all ranks ask the same: up to five questions of the caller's own."""

@@ -24,7 +24,7 @@ _budget = Budget()
 def agree_to_skip(value: Any, voters: Voters) -> bool:
     objects, cause, what_happened = _objection(value)
     roll_call.attend()
-    if not voters.add_up(objects.float()):
+    if not voters.all_reduce_sum(objects.float()):
         _budget.count_update()
         return False
 
@@ -35,7 +35,9 @@ def agree_to_skip(value: Any, voters: Voters) -> bool:
         guard.skip_was_agreed = True
         return True
 
-    answers = voters.gather([job.rank(), bool(objects), cause, what_happened], objects.device)
+    answers = voters.all_gather_json(
+        [job.rank(), bool(objects), cause, what_happened], objects.device
+    )
     ranks = [rank for rank, objected, *_ in answers if objected]
     cause, what_happened = next(answer[2:] for answer in answers if answer[1])
     for guard in live_guards:

@@ -31,13 +31,13 @@ def ballot(window: Window, norm: Tensor | None, objects: bool, device: torch.dev
 
 def is_quiet(mine: Tensor, voters: Voters) -> bool:
     """Whether no rank's ballot shows anything amiss."""
-    return 0 < voters.add_up(mine) < math.inf
+    return 0 < voters.all_reduce_sum(mine) < math.inf
 
 
 def quiet_norm(mine: Tensor, norm: Tensor | None, voters: Voters) -> float | None:
     """Like :func:`is_quiet`, and in the same collective the ranks' mean gradient norm."""
     square = torch.zeros_like(mine) if norm is None else norm.to(mine).square()
-    total, squares = voters.add_up(torch.stack([mine, square]))
+    total, squares = voters.all_reduce_sum(torch.stack([mine, square]))
     return math.sqrt(squares / voters.size) if total > 0 and total + squares < math.inf else None
 
 

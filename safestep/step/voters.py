@@ -1,8 +1,9 @@
-"""The ranks that decide together, and the two ways in which they talk."""
+"""The ranks that decide together, and the two collectives through which they talk."""
 
 from __future__ import annotations
 
 import json
+import math
 import weakref
 from typing import Any
 
@@ -18,50 +19,59 @@ _device_types: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictio
 
 
 class Voters:
-    """A process group, or this process alone. Every member must make the same calls in order."""
+    """The world, some process groups, or this process alone.
 
-    def __init__(self, group: Any = None, *, alone: bool = False) -> None:
-        if isinstance(group, int):  # what new_group() gives the ranks that it leaves out
+    Several groups are the dimensions of a device mesh, and stand for all of its ranks. Every
+    member must make the same calls in the same order.
+    """
+
+    def __init__(self, *groups: Any, alone: bool = False) -> None:
+        if any(isinstance(group, int) for group in groups):  # as new_group() gives to outsiders
             raise SetupError(f"safestep: rank {job.rank()} is not a member of the given group.")
-        self._group = group
+        self._groups = [weakref.ref(group) for group in groups if group is not None]
         self._alone = alone
 
     @property
     def size(self) -> int:
-        group = self._process_group()
-        return 1 if group is None else group.size()
+        return math.prod(group.size() for group in self._process_groups())
 
     @property
     def is_first(self) -> bool:
-        group = self._process_group()
-        return group is None or group.rank() == 0
+        return all(group.rank() == 0 for group in self._process_groups())
 
-    def add_up(self, values: Tensor) -> Any:
-        """Sum a number or a vector over the ranks: one all_reduce, one read. Overwrites it."""
-        group = self._process_group()
-        if group is not None and group.size() > 1:
+    def all_reduce_sum(self, values: Tensor) -> Any:
+        """Sum a number or a vector over the ranks, and read the result. Overwrites ``values``."""
+        for group in self._process_groups():
             values = values.to(_device_for(group, values.device))
             dist.all_reduce(values, group=group)
         return values.tolist()
 
-    def gather(self, value: Any, device: torch.device | None = None) -> list[Any]:
+    def all_gather_json(self, value: Any, device: torch.device | None = None) -> list[Any]:
         """Return each rank's ``value``. It travels as JSON, so nothing is unpickled."""
-        text = json.dumps(value).encode()
-        if self.size == 1:
-            return [json.loads(text)]
-        device = _device_for(self._process_group(), device)
-        longest = torch.tensor([len(text)], device=device)
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
-        padded = bytearray(text.ljust(int(longest)))
-        mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
-        rows = mine.new_empty(self.size, len(padded))
-        dist.all_gather(list(rows.unbind()), mine, group=self._group)
-        return [json.loads(bytes(row)) for row in rows.tolist()]
+        values = [json.loads(json.dumps(value))]
+        for group in self._process_groups():
+            values = [each for theirs in _all_gather(values, group, device) for each in theirs]
+        return values
 
-    def _process_group(self) -> Any:
-        # Read at each use: a guard may be older than the world group.
+    def _process_groups(self) -> list[Any]:
+        # Read at each use: a guard may be older than the world group, or outlive it.
         world = None if self._alone else job.world_group()
-        return world and (self._group or world)
+        if world is None:
+            return []
+        groups = [reference() for reference in self._groups] or [world]
+        return [group for group in groups if group is not None and group.size() > 1]
+
+
+def _all_gather(value: Any, group: Any, preferred: torch.device | None) -> list[Any]:
+    text = json.dumps(value).encode()
+    device = _device_for(group, preferred)
+    longest = torch.tensor([len(text)], device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+    padded = bytearray(text.ljust(int(longest)))
+    mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
+    rows = mine.new_empty(group.size(), len(padded))
+    dist.all_gather(list(rows.unbind()), mine, group=group)
+    return [json.loads(bytes(row)) for row in rows.tolist()]
 
 
 def _device_for(group: Any, preferred: torch.device | None) -> torch.device:

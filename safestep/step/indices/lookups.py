@@ -106,8 +106,8 @@ def checked_together(voters: Voters, device: torch.device) -> Iterator[None]:
     with recorded_in(ledger):
         yield
     alarm = ledger.alarm(device)
-    if voters.add_up(torch.zeros((), device=device) if alarm is None else alarm.float()):
-        reports = voters.gather([job.rank(), ledger.first_fault()], device)
+    if voters.all_reduce_sum(torch.zeros((), device=device) if alarm is None else alarm.float()):
+        reports = voters.all_gather_json([job.rank(), ledger.first_fault()], device)
         rank, fault = next(report for report in reports if report[1])
         raise BadIndexError(error_message(fault, f"rank {rank}, in evaluation"))
 

@@ -49,7 +49,7 @@ class Diagnosis:
                 incidents.warn_once(f"could not replay the step: {error!r}", "replay")
             buffers.restore()
         mine = {"rank": job.rank(), "source": next(filter(None, findings), None)}
-        found = [entry for entry in voters.gather(mine, device) if entry["source"]]
+        found = [entry for entry in voters.all_gather_json(mine, device) if entry["source"]]
         if not found:
             fault.text += "; a replay found nothing that was not finite"
             return

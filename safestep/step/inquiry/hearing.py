@@ -32,7 +32,7 @@ class Inquiry:
     def hold(self, own_norm: Tensor | None) -> Outcome:
         history, policy = self.guard.history, self.guard.policy
         report = self._report(0.0 if own_norm is None else float(own_norm))
-        reports = self.voters.gather(report, self.guard.models.device())
+        reports = self.voters.all_gather_json(report, self.guard.models.device())
         # With the first rank's counters, no rank can reach the end of the budget alone.
         history.load(reports[0]["state"], is_shared=True)
         if faults.total(reports, "inherits_skip"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safestep.step.voters import Voters
+from safestep.step.side_channel import Channel
 
 
 class Answers(NamedTuple):
@@ -31,15 +31,15 @@ class StepAbandoned(BaseException):
 
 
 class RollCall:
-    def __init__(self, voters: Voters) -> None:
-        self._voters = voters
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         # The counts share an int64 as its digits, because gloo takes twice as long to add up two.
-        self._bits = bits = voters.size.bit_length()
+        self._bits = bits = channel.size.bit_length()
         digits = (divmod(index, 63 // bits) for index in range(len(Answers._fields)))
         self._places = [(word, digit * bits) for word, digit in digits]
 
     def ask(self, mine: Answers) -> Answers:
-        return self._unpack(self._voters.all_reduce_sum(self._pack(mine)))
+        return self._unpack(self._channel.all_reduce_sum(self._pack(mine)))
 
     def tally(self, *flags: bool) -> list[int]:
         """Where all ranks ask the same: up to five questions of the caller's own."""

@@ -39,10 +39,21 @@ class Voters:
     def is_first(self) -> bool:
         return all(group.rank() == 0 for group in self._process_groups())
 
-    def all_reduce_sum(self, values: Tensor) -> Any:
+    @property
+    def ranks(self) -> list[int]:
+        """The members' global ranks, in the order of :meth:`all_gather_json`'s result."""
+        own = job.rank()
+        ranks = [own]
+        for group in self._process_groups():
+            # A mesh is a grid, so a step along one dimension is as long from any of its ranks.
+            steps = [member - own for member in dist.get_process_group_ranks(group)]
+            ranks = [rank + step for step in steps for rank in ranks]
+        return ranks
+
+    def all_reduce_sum(self, values: Tensor, device: torch.device | None = None) -> Any:
         """Sum a number or a vector over the ranks, and read the result. Overwrites ``values``."""
         for group in self._process_groups():
-            values = values.to(_device_for(group, values.device))
+            values = values.to(_device_for(group, device or values.device))
             dist.all_reduce(values, group=group)
         return values.tolist()
 

@@ -14,7 +14,7 @@ from safestep.errors import SetupError
 from safestep.job import describe_ranks
 from safestep.policy import Policy
 from safestep.watch.records import list_some, printable
-from safestep.watch.story import Event, Run, Steps, read_runs
+from safestep.watch.run_log import Event, Run, Steps, read_runs
 
 FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ from safestep import incidents
 from safestep.policy import Policy
 from safestep.watch import records
 from safestep.watch.deaths.endings import Ending, current_ending, failure_record
-from safestep.watch.deaths.witness import Witness
+from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs.observer import Stack, position_of, stack_of
 from safestep.watch.hangs.snapshot import FAILED, LEFT
 from safestep.watch.hangs.watchdog import Watchdog
@@ -23,13 +23,13 @@ from safestep.watch.hangs.watchdog import Watchdog
 class Session:
     def __init__(self) -> None:
         self._watchdog: Watchdog | None = None
-        self._witness: Witness | None = None
+        self._sidecar: SidecarClient | None = None
         self._rank, self._world_size = 0, 1
         self._given_log_dir = self._log_dir = ""
         self._handled: int | None = None
         if sys.platform == "linux":
             try:
-                self._witness = Witness()
+                self._sidecar = SidecarClient()
             except OSError as error:
                 incidents.warn_once(f"this rank's death would go unexplained: {error}", "sidecar")
 
@@ -41,7 +41,7 @@ class Session:
         if self._watchdog is None:
             self._rank, self._world_size = group.rank(), group.size()
             self._watchdog = Watchdog(
-                self._rank, self._world_size, since_ns, self._log_dir, self._witness
+                self._rank, self._world_size, since_ns, self._log_dir, self._sidecar
             )
             self._watchdog.start(c10d._world.pg_map[group][1])
         self._watchdog.log_dir = self._log_dir
@@ -79,13 +79,13 @@ class Session:
     def stop(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._witness is not None:
-            self._witness.dismiss()
+        if self._sidecar is not None:
+            self._sidecar.dismiss()
 
     def disown(self) -> None:
         """In a forked child, which has neither the threads nor a part in the job."""
-        if self._witness is not None:
-            self._witness.disown()
+        if self._sidecar is not None:
+            self._sidecar.disown()
 
     def _record(self, ending: Ending, stack: Stack, watchdog: Watchdog | None) -> None:
         failure = failure_record(ending, position_of(stack), self._rank, self._world_size)
@@ -101,5 +101,5 @@ class Session:
             records.say(f"{failure['message']}\n  {records.FIRST_TO_FAIL}")
 
     def _tell(self, **news: Any) -> None:
-        if self._witness is not None:
-            self._witness.tell(**news)
+        if self._sidecar is not None:
+            self._sidecar.tell(**news)

@@ -47,7 +47,7 @@ def report(capsys, *words):
     return capsys.readouterr().out
 
 
-def test_the_story_of_each_run(two_runs, capsys):
+def test_what_happened_in_each_run(two_runs, capsys):
     crashed, mismatched = report(capsys, two_runs).split("\n\nRun ")
     assert "Skipped for loss: 3 steps (2 to 5); 2 from rank 1, 1 from rank 0" in crashed
     assert "awaiting rank 0" in crashed

@@ -22,8 +22,8 @@ from typing import Any
 
 from safestep.watch import records
 from safestep.watch.deaths.evidence import Evidence
+from safestep.watch.run_log import read_runs
 from safestep.watch.source import Line, user_line, without_bootstrap
-from safestep.watch.story import read_runs
 
 # The rank's step (-1 for none) and phase, in memory that the two share.
 PROGRESS = struct.Struct("q32s")

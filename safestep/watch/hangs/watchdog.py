@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from safestep import incidents, job
 from safestep.watch import records
-from safestep.watch.deaths.witness import Witness
+from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs.exchange import Exchange, StoreUnreachable
 from safestep.watch.hangs.explain import Report, explain
 from safestep.watch.hangs.neighbours import Neighbours, with_the_silent
@@ -47,14 +47,14 @@ class Watchdog:
     """Watches one rank for the life of one world group."""
 
     def __init__(
-        self, rank: int, world_size: int, since_ns: int, log_dir: str, witness: Witness | None
+        self, rank: int, world_size: int, since_ns: int, log_dir: str, sidecar: SidecarClient | None
     ) -> None:
         self.log_dir = log_dir
         self.may_stop = True
         self.is_ending_process = False
         self._rank = rank
         self._world_size = world_size
-        self._witness = witness
+        self._sidecar = sidecar
         self._pace = _pace
         # Larger jobs poll less often, so that the store's load has a bound.
         scale = max(1.0, world_size / _RANKS_PER_TICK)
@@ -120,8 +120,8 @@ class Watchdog:
 
     def _tick(self) -> None:
         self._observer.look()
-        if self._witness is not None and self._witness.is_held():
-            self._explain_abort(self._witness)
+        if self._sidecar is not None and self._sidecar.is_held():
+            self._explain_abort(self._sidecar)
         if self._world_size == 1:
             return
         idle_s, now = self._observer.idle_s, time.monotonic()
@@ -168,8 +168,8 @@ class Watchdog:
                 job.set_run_name(self._exchange.run)
                 self._round = 0
                 self._neighbours.forget()
-                if self._witness is not None:
-                    self._witness.tell(run_dir=str(incidents.run_dir(self.log_dir)))
+                if self._sidecar is not None:
+                    self._sidecar.tell(run_dir=str(incidents.run_dir(self.log_dir)))
                 return False
             if not self._exchange.open_round(self._round + 1):
                 return False
@@ -224,12 +224,12 @@ class Watchdog:
             records.say(report.message)
             self._record(report, "stall", verdict)
 
-    def _explain_abort(self, witness: Witness) -> None:
+    def _explain_abort(self, sidecar: SidecarClient) -> None:
         """gloo aborts on a size mismatch, and NCCL at its timeout. The sidecar holds the abort."""
-        witness.tell(busy=True)
+        sidecar.tell(busy=True)
         snapshot = self._observer.snapshot(main_stack(), ABORTING)
         verdict = self._last_words(snapshot) if snapshot.waiting else None
-        witness.tell(release=True, explained=verdict is not None and verdict.kind == MISMATCH)
+        sidecar.tell(release=True, explained=verdict is not None and verdict.kind == MISMATCH)
 
     def _last_words(self, own: Snapshot) -> Verdict | None:
         """This rank is about to go down over a collective. One such rank says why."""
@@ -311,8 +311,8 @@ class Watchdog:
     def _end_process(self, headline: str, judged_here: bool) -> NoReturn:
         self.is_ending_process = True
         exit_after(4 * self._answer_s)
-        if self._witness is not None:
-            self._witness.tell(quit=True)
+        if self._sidecar is not None:
+            self._sidecar.tell(quit=True)
         if not judged_here:
             records.write_error_file(headline, time.time() + 1)
         # Stay until all have heard, for this rank may host the store.

@@ -54,7 +54,7 @@ def _share_progress() -> None:
         PROGRESS.pack_into(_shared_progress, 0, step if type(step) is int else -1, phase.encode())
 
 
-class Witness:
+class SidecarClient:
     """Linux only. Raises ``OSError`` if the sidecar cannot be started."""
 
     def __init__(self) -> None:

@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 import json
-import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safestep import job
+from safestep.log import inform, logger, warn, warn_once
+
+__all__ = ["inform", "logger", "record", "run_dir", "warn", "warn_once", "warn_unwritable"]
 
 FORMAT_VERSION = 1
 INCIDENT_FILE = "incidents.jsonl"
 MAX_INCIDENT_FILE_BYTES = 64 * 2**20
-
-# With no handler configured, Python prints warnings to stderr as they are.
-logger = logging.getLogger("safestep")
-
-_warned: set[str] = set()
-
-
-def warn(message: str) -> None:
-    logger.warning("safestep: %s", message)
-
-
-def warn_once(message: str, key: str | None = None) -> None:
-    """Warn unless this process has already warned under ``key`` (by default, the message)."""
-    if (key or message) not in _warned:
-        _warned.add(key or message)
-        warn(message)
 
 
 def run_dir(log_dir: str) -> Path:

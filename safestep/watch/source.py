@@ -38,8 +38,20 @@ def user_line(stack: Sequence[Line]) -> str:
         line for line in candidates if line.file.startswith(_SAFESTEP) or not _installed(line.file)
     ]
     for line in (own or candidates or stack)[:1]:
-        return str(line._replace(file=os.path.basename(line.file)))
+        return _short(line)
     return ""
+
+
+def framework_line(stack: Sequence[Line]) -> str:
+    """The innermost line of a library that the user's code has called, but for the plumbing."""
+    for line in stack:
+        if not _is_plumbing(line.file):
+            return _short(line) if _installed(line.file) else ""
+    return ""
+
+
+def _short(line: Line) -> str:
+    return str(line._replace(file=os.path.basename(line.file)))
 
 
 def without_bootstrap(stack: Sequence[Line]) -> list[Line]:

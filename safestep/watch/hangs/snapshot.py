@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from safestep.watch.hangs.evidence.model import Evidence, evidence_from_json
+
 FORMAT_VERSION = 1
 
 # How a rank's part in the job ended.
@@ -86,6 +88,8 @@ class Snapshot(NamedTuple):
     cause: str = ""
     # (rank, DIED or STOPPED)
     neighbours: tuple[tuple[int, str], ...] = ()
+    # For the advice alone. No verdict may rest on it.
+    evidence: Evidence = Evidence()
 
     def pending(self) -> list[tuple[Channel, Collective]]:
         return [(on, each) for on in self.channels for each in on.recent if each.pending]
@@ -127,6 +131,7 @@ def decode(data: bytes | str) -> Snapshot | None:
             channels=tuple(_channel(Channel(*each)) for each in raw.channels),
             blocked_on=tuple((index, number) for index, number in raw.blocked_on),
             neighbours=tuple((rank, state) for rank, state in raw.neighbours),
+            evidence=evidence_from_json(raw.evidence),
         )
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from safestep import incidents, job
 from safestep.watch import records
 from safestep.watch.deaths.sidecar_client import SidecarClient
+from safestep.watch.hangs.evidence.reader import with_evidence
 from safestep.watch.hangs.exchange import Exchange, StoreUnreachable
 from safestep.watch.hangs.explain import Report, explain
 from safestep.watch.hangs.neighbours import Neighbours, with_the_silent
@@ -41,6 +42,8 @@ _RANKS_PER_TICK = 1024
 _BUSY_TICKS_PER_POLL = 10
 _ROUNDS_A_POSITION_HOLDS = 3
 _FAILURES_IN_A_ROW = 3
+# Claimed by a judge that expects to report, so that the next snapshots carry their evidence.
+_EVIDENCE_WANTED = "evidence wanted"
 
 
 class Watchdog:
@@ -88,10 +91,11 @@ class Watchdog:
             if ending in (LEFT, FAILED):
                 snapshot = self._observer.brief_snapshot(stack)._replace(ending=ending, cause=cause)
                 with contextlib.suppress(StoreUnreachable):
-                    self._exchange.publish(snapshot)
+                    self._exchange.publish(with_evidence(snapshot, stack, doomed=False))
             else:
                 self._observer.look()
-                self._last_words(self._observer.snapshot(stack, ending))
+                snapshot = self._observer.snapshot(stack, ending)
+                self._last_words(with_evidence(snapshot, stack, doomed=True))
         finally:
             self._exchange.close()
 
@@ -186,6 +190,7 @@ class Watchdog:
         if not verdict.proven:
             self._warn(verdict, snapshots)
             return
+        self._claim(_EVIDENCE_WANTED)
         # Snapshots are not taken at one instant. Equal ones, twice over, are as good.
         if self._closing.wait(self._pace.confirm_s):
             return
@@ -227,7 +232,10 @@ class Watchdog:
     def _explain_abort(self, sidecar: SidecarClient) -> None:
         """gloo aborts on a size mismatch, and NCCL at its timeout. The sidecar holds the abort."""
         sidecar.tell(busy=True)
-        snapshot = self._observer.snapshot(main_stack(), ABORTING)
+        stack = main_stack()
+        snapshot = self._observer.snapshot(stack, ABORTING)
+        if snapshot.waiting:
+            snapshot = with_evidence(snapshot, stack, doomed=True)
         verdict = self._last_words(snapshot) if snapshot.waiting else None
         sidecar.tell(release=True, explained=verdict is not None and verdict.kind == MISMATCH)
 
@@ -241,6 +249,7 @@ class Watchdog:
             self._round, stop_reason = self._exchange.read_round()
             if stop_reason is not None:
                 return None
+            self._exchange.claim(_EVIDENCE_WANTED)
             self._open_round()
         snapshots = self._collect(own._replace(neighbours=self._neighbours.look()))
         verdict = judge(snapshots)
@@ -264,7 +273,13 @@ class Watchdog:
     def _snapshot(self) -> Snapshot:
         self._observer.look()
         take = self._observer.snapshot if self._observer.idle_s else self._observer.brief_snapshot
-        return take(main_stack())._replace(round=self._round, neighbours=self._neighbours.look())
+        stack = main_stack()
+        snapshot = take(stack)._replace(round=self._round, neighbours=self._neighbours.look())
+        doomed = False
+        with contextlib.suppress(StoreUnreachable):
+            doomed = self._exchange.is_claimed(_EVIDENCE_WANTED)
+        warning_is_near = snapshot.idle_s >= self._pace.warn_s - self._pace.stall_s
+        return with_evidence(snapshot, stack, doomed) if doomed or warning_is_near else snapshot
 
     def _collect(self, own: Snapshot) -> dict[int, Snapshot]:
         found, late = {self._rank: own}, {}

@@ -44,6 +44,11 @@ endef
 .venv-middle/ready: tests/stacks/middle.txt pyproject.toml
 	$(install)
 
+# A CUDA build of torch, for the stand-in. It takes 6 GB, and needs no GPU.
+.venv-cuda/ready: override TORCH = torch==2.14.1
+.venv-cuda/ready: tests/stacks/current.txt pyproject.toml
+	$(install)
+
 # conda-forge has a small CPU build of this torch. PyPI's brings gigabytes of CUDA.
 .venv-oldest/ready: tests/stacks/oldest.txt pyproject.toml
 	rm -rf $(@D)

@@ -57,7 +57,7 @@ def group_timeouts() -> dict[str, float]:
     return {
         "default" if group is world else group.group_name: timeout.total_seconds()
         for group in _groups()
-        if (timeout := _timeout_of(group)) is not None
+        if (timeout := timeout_of(group)) is not None
     }
 
 
@@ -70,7 +70,7 @@ def inherit_timeouts(seconds: float | None = None) -> None:
         timeout_patch.apply()
     timeout = job_timeout()
     for group in _groups():
-        current = _timeout_of(group)
+        current = timeout_of(group)
         if group not in _follows_job:
             _follows_job[group] = _is_stock(group, current)
         if _follows_job[group] and timeout is not None and current != timeout:
@@ -95,7 +95,7 @@ def job_timeout() -> timedelta | None:
     world = world_group()
     if _chosen or _declared or world is None:
         return _chosen or _declared
-    return None if _timeout_of(world) == _default_of(world) else _timeout_of(world)
+    return None if timeout_of(world) == _default_of(world) else timeout_of(world)
 
 
 @patch(C10D, "_get_default_timeout", "A group made without a timeout gets the job's.")
@@ -129,7 +129,7 @@ def _groups() -> list[ProcessGroup]:
     return list(getattr(c10d_world(), "pg_map", ()))
 
 
-def _timeout_of(group: ProcessGroup) -> timedelta | None:
+def timeout_of(group: ProcessGroup) -> timedelta | None:
     options = [getattr(backend, "options", None) for backend in job.backends_of(group)]
     return min(filter(None, (getattr(each, "_timeout", None) for each in options)), default=None)
 

@@ -279,8 +279,8 @@ def fit_with_timeout():
 
 
 def test_groups_inherit_the_strategys_timeout():
-    # The world group, that of the roll calls, and the user's.
-    assert run_ranks(fit_with_timeout, backend=None) == [[3600] * 3] * 2
+    # The world group and the user's.
+    assert run_ranks(fit_with_timeout, backend=None) == [[3600] * 2] * 2
 
 
 def fit_toy(plan, change):

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
-from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from safestep import job
 from safestep.incidents import warn_once
+from safestep.step import pairwise
 from safestep.step.voters import Voters
-
-# The ranks have just met, so a longer wait means that gloo cannot reach them.
-_CONNECT_TIMEOUT = timedelta(seconds=120)
-
-_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Channel(Protocol):
@@ -30,26 +22,37 @@ class Channel(Protocol):
 
 def side_channel(voters: Voters, device: torch.device) -> Channel:
     """Every voter must call this. The first call is a collective, and connects them."""
-    if voters.size == 1:
-        return voters
-    if dist.group.WORLD not in _side_groups:
-        _side_groups[dist.group.WORLD] = _connect(voters, device)
-    return Voters(_side_groups[dist.group.WORLD])
-
-
-def _connect(voters: Voters, device: torch.device) -> Any:
-    # A trial first: the real group needs the job's timeout, and old gloo cannot change its own.
-    failure = None
-    try:
-        trial = dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
-    except (RuntimeError, ValueError) as error:
-        failure = str(error)[:200]
-    if failure := next(filter(None, voters.all_gather_json(failure, device)), None):
-        if job.rank() == 0:
+    channel = _SideChannel(voters, device)
+    for group in voters.process_groups():
+        failure = channel.connection_of(group).failure
+        if failure and group.rank() == 0:
             warn_once(
-                f"gloo could not connect the ranks ({failure}), so roll calls use the default "
+                f"gloo could not connect the ranks ({failure}), so roll calls use the job's own "
                 "group and wait for the device. Setting GLOO_SOCKET_IFNAME may mend this."
             )
-        return None
-    dist.destroy_process_group(trial)
-    return dist.new_group(backend="gloo")
+    return channel
+
+
+class _SideChannel:
+    """Looks its connections up at each use, so that they end with their process groups."""
+
+    def __init__(self, voters: Voters, device: torch.device) -> None:
+        self._voters = voters
+        self._device = device
+
+    @property
+    def size(self) -> int:
+        return self._voters.size
+
+    def all_reduce_sum(self, values: Tensor) -> list[int]:
+        for group in self._voters.process_groups():
+            if channel := self.connection_of(group).channel:
+                channel.all_reduce(values, pairwise.timeout_for(group))
+            else:
+                values = values.new_tensor(Voters(group).all_reduce_sum(values, self._device))
+        return values.tolist()
+
+    def connection_of(self, group: Any) -> pairwise.Connection:
+        return pairwise.connection_of(
+            group, "roll call", lambda value: Voters(group).all_gather_json(value, self._device)
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import weakref
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from safestep import job
 from safestep.errors import SetupError
+from safestep.step import json_gather, pairwise, routes
 
-_CPU = torch.device("cpu")
-_device_types: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+# Up to this size gloo's own ring is short, and is not worth more sockets and threads.
+_LONGEST_RING = 16
 
 
 class Voters:
@@ -33,39 +35,46 @@ class Voters:
 
     @property
     def size(self) -> int:
-        return math.prod(group.size() for group in self._process_groups())
+        return math.prod(group.size() for group in self.process_groups())
 
     @property
     def is_first(self) -> bool:
-        return all(group.rank() == 0 for group in self._process_groups())
+        return all(group.rank() == 0 for group in self.process_groups())
 
     @property
     def ranks(self) -> list[int]:
         """The members' global ranks, in the order of :meth:`all_gather_json`'s result."""
         own = job.rank()
         ranks = [own]
-        for group in self._process_groups():
+        for group in self.process_groups():
             # A mesh is a grid, so a step along one dimension is as long from any of its ranks.
             steps = [member - own for member in dist.get_process_group_ranks(group)]
             ranks = [rank + step for step in steps for rank in ranks]
         return ranks
 
     def all_reduce_sum(self, values: Tensor, device: torch.device | None = None) -> Any:
-        """Sum a number or a vector over the ranks, and read the result. Overwrites ``values``."""
-        for group in self._process_groups():
-            values = values.to(_device_for(group, device or values.device))
-            dist.all_reduce(values, group=group)
+        """Sum a number or a vector over the ranks, and read the result. Overwrites ``values``.
+
+        ``device`` is where this rank trains, in case ``values`` is on the CPU.
+        """
+        for group in self.process_groups():
+            values = _all_reduce(values, group, device)
         return values.tolist()
 
     def all_gather_json(self, value: Any, device: torch.device | None = None) -> list[Any]:
-        """Return each rank's ``value``. It travels as JSON, so nothing is unpickled."""
+        """Return each rank's ``value``. It travels as JSON, so nothing is unpickled.
+
+        Ranks with equal values may share one object in the result, so do not change it.
+        """
         values = [json.loads(json.dumps(value))]
-        for group in self._process_groups():
-            values = [each for theirs in _all_gather(values, group, device) for each in theirs]
+        for group in self.process_groups():
+            all_reduce = functools.partial(_all_reduce, group=group, hint=device)
+            gathered = json_gather.all_gather_json(values, group.rank(), group.size(), all_reduce)
+            values = [each for theirs in gathered for each in theirs]
         return values
 
-    def _process_groups(self) -> list[Any]:
-        # Read at each use: a guard may be older than the world group, or outlive it.
+    def process_groups(self) -> list[Any]:
+        """Those with more than one rank. Do not keep them: a guard may outlive its groups."""
         world = None if self._alone else job.world_group()
         if world is None:
             return []
@@ -73,29 +82,38 @@ class Voters:
         return [group for group in groups if group is not None and group.size() > 1]
 
 
-def _all_gather(value: Any, group: Any, preferred: torch.device | None) -> list[Any]:
-    text = json.dumps(value).encode()
-    device = _device_for(group, preferred)
-    longest = torch.tensor([len(text)], device=device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
-    padded = bytearray(text.ljust(int(longest)))
-    mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
-    rows = mine.new_empty(group.size(), len(padded))
-    dist.all_gather(list(rows.unbind()), mine, group=group)
-    return [json.loads(bytes(row)) for row in rows.tolist()]
+def _all_reduce(values: Tensor, group: Any, hint: torch.device | None) -> Tensor:
+    route = routes.route_of(group)
+    if route.device_type != "cpu":
+        return _on_group(values.to(routes.accelerator_for(group, hint, values.device)), group)
+    values = values.to("cpu")
+    if not route.has_nccl:
+        return _on_cpu(values, group)
+    # One more number counts the ranks that do not use NCCL, so all move to it at the same call.
+    stays = values.new_tensor([not routes.uses_nccl(group)])
+    summed = _on_cpu(torch.cat([values.flatten(), stays]), group)
+    if not summed[-1]:
+        route.device_type = "cuda"
+    return summed[:-1].view_as(values)
 
 
-def _device_for(group: Any, preferred: torch.device | None) -> torch.device:
-    # The group alone picks the device type. If tensors did, ranks could pick different backends
-    # of one group and wait for each other forever.
-    types = _device_types.get(group)
-    if types is None:
-        types = _device_types[group] = [device.type for device in group._device_types]
-    if "cpu" in types or not types:
-        return _CPU
-    if preferred is not None and preferred.type in types:
-        return preferred
-    return torch.device(types[0], getattr(torch, types[0]).current_device())
+def _on_cpu(values: Tensor, group: Any) -> Tensor:
+    if group.size() > _LONGEST_RING and routes.route_of(group).has_gloo:
+        connection = pairwise.connection_of(group, "vote", functools.partial(_by_ring, group))
+        if connection.channel:
+            connection.channel.all_reduce(values, pairwise.timeout_for(group))
+            return values
+    return _on_group(values, group)
+
+
+def _by_ring(group: Any, value: Any) -> list[Any]:
+    all_reduce = functools.partial(_on_group, group=group)
+    return json_gather.all_gather_json(value, group.rank(), group.size(), all_reduce)
+
+
+def _on_group(values: Tensor, group: Any) -> Tensor:
+    dist.all_reduce(values, group=group)
+    return values
 
 
 ALONE = Voters(alone=True)

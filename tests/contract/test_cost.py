@@ -25,7 +25,7 @@ def counting():
         def counted(*args, **kwargs):
             caller = sys._getframe(1)
             if caller.f_globals["__name__"].startswith("safestep."):
-                is_roll_call = caller.f_back.f_globals["__name__"].endswith("roll_call")
+                is_roll_call = caller.f_globals["__name__"].endswith(("pairwise", "side_channel"))
                 counts["roll call " * is_roll_call + kind] += 1
             return original(*args, **kwargs)
 
@@ -35,6 +35,7 @@ def counting():
         count(torch.Tensor, name, "host read")
     for name in ("all_reduce", "all_gather", "broadcast", "barrier"):
         count(dist, name, "collective")
+    count(dist.ProcessGroupGloo, "allreduce", "collective")
     count(torch, "_foreach_norm", "gradient pass")
     yield counts
 

@@ -13,6 +13,7 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from safestep.job import backends_of
+from safestep.step import pairwise
 from safestep.watch.hangs.snapshot import Channel, Collective, spans_of
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
@@ -58,11 +59,15 @@ def sequence_numbers() -> dict[Name, int]:
     return {
         (group_label(group), kind): backend._get_sequence_number_for_group()
         for group, kind, backend in _backends()
-    }
+    } | {(each.name, "gloo"): each.progress.issued for each in pairwise.open_channels()}
 
 
 def bare_channels() -> list[Channel]:
     """The channels with their sequence numbers alone, which costs no dump."""
+    return _torch_channels() + [each._replace(recent=()) for each in _pairwise_channels()]
+
+
+def _torch_channels() -> list[Channel]:
     return [
         Channel(
             group_label(group),
@@ -103,13 +108,29 @@ def recorded_channels(since_ns: int) -> list[Channel]:
             earlier.append(entry)
     default_name = c10d._get_default_group().group_name
     channels = []
-    for channel in bare_channels():
+    for channel in _torch_channels():
         name = default_name if channel.group == "default" else channel.group
         channel = channel._replace(recorded=channel.backend in recorded)
         if channel.issued and (own := entries.get((name, channel.backend))):
             channel = _with_entries(channel, own)
         channels.append(channel)
-    return channels
+    return channels + _pairwise_channels()
+
+
+def _pairwise_channels() -> list[Channel]:
+    """Our own, which torch does not know. They keep their own record, on any torch."""
+    return [
+        Channel(
+            each.name,
+            "gloo",
+            spans_of(each.ranks),
+            issued=issued,
+            recent=(Collective(issued, "all_reduce", True),) if pending else (),
+            threaded=each.threads != {threading.main_thread().ident},
+        )
+        for each in pairwise.open_channels()
+        for issued, pending in [each.progress]
+    ]
 
 
 def collective(

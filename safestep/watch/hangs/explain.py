@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from safestep.job import describe_ranks
+from safestep.step.pairwise import NAME_PREFIX
 from safestep.watch.hangs.snapshot import (
     CUT_OFF,
     DIED,
@@ -98,6 +99,8 @@ def _headline(verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> str:
 
 
 def _group(channel: Channel) -> str:
+    if channel.group.startswith(NAME_PREFIX):
+        return channel.group[:48]
     return "the default group" if channel.group == "default" else f"group {channel.group[:12]}"
 
 

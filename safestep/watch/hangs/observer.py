@@ -20,6 +20,7 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from safestep import job
+from safestep.step import pairwise
 from safestep.watch import frameworks
 from safestep.watch.hangs import collectives
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT, Channel, Position, Snapshot
@@ -56,7 +57,8 @@ class Observer:
     def look(self) -> None:
         """Read the counters that the job keeps anyway."""
         numbers, recorded = collectives.sequence_numbers(), collectives.recorder_progress()
-        marks = (numbers, recorded, job.progress.step, job.progress.phase)
+        ours = [each.progress for each in pairwise.open_channels()]
+        marks = (numbers, recorded, ours, job.progress.step, job.progress.phase)
         self._looked_at = now = time.monotonic()
         then, cpu_then_s = self._cpu_sample
         if now - then >= _SHORTEST_CPU_SAMPLE_S:
@@ -104,6 +106,8 @@ class Observer:
     def _call_name(self, stack: Stack) -> str:
         if call := _distributed_call(stack):
             return call.f_code.co_name
+        if _pairwise_call(stack):
+            return "all_reduce"
         # Under NCCL the host waits at its next read. With no recorder, that is the only sign.
         blind = not self._has_recorder and any(kind == "nccl" for _, kind in self.sequence_numbers)
         return "device sync" if blind and stack and _DEVICE_READ.search(_text_of(*stack[0])) else ""
@@ -116,6 +120,8 @@ class Observer:
         self, channels: list[Channel], stack: Stack, failed: bool
     ) -> list[tuple[int, int]]:
         """Also completes ``channels`` with what only the stack knows."""
+        if name := _pairwise_call(stack):
+            return [(i, on.issued) for i, on in enumerate(channels) if on.group == name]
         call = _distributed_call(stack)
         if call is not None and not _COLLECTIVE_CALL.match(call.f_code.co_name):
             return []
@@ -220,6 +226,12 @@ def position_of(stack: Stack) -> Position:
 
 def _distributed_call(stack: Stack) -> FrameType | None:
     return stack[0][0] if stack and stack[0][0].f_code.co_filename == c10d.__file__ else None
+
+
+def _pairwise_call(stack: Stack) -> str:
+    """The name of our own channel that the thread is within, if any."""
+    within = stack and stack[0][0].f_code is pairwise.PairwiseChannel.all_reduce.__code__
+    return stack[0][0].f_locals["self"].name if within else ""
 
 
 def _text_of(frame: FrameType, number: int) -> str:

@@ -1,0 +1,180 @@
+"""An all_reduce on the CPU by recursive doubling: log2(N) sockets, and as many exchanges.
+
+A gloo group of all N ranks has a socket for each peer, and its ring makes 2(N-1) hops in series.
+The pairs here are gloo back ends that torch's registry never hears of, because torch names a
+script's later groups by how many it knows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from safestep import job, timeouts
+
+# The ranks have just met, so a longer wait means that gloo cannot reach them.
+_CONNECT_TIMEOUT = timedelta(seconds=120)
+
+# Tells our channels from process groups, wherever the watchdog names one.
+NAME_PREFIX = "safestep's "
+
+Gather = Callable[[Any], list[Any]]
+
+
+class Exchange(NamedTuple):
+    """One all_reduce between two members. One that does not contribute sends zeros."""
+
+    partner: int
+    contributes: bool = True
+
+
+def exchanges_of(member: int, size: int) -> list[Exchange]:
+    """After these, in this order, each of ``size`` members has the sum of all."""
+    doublings = size.bit_length() - 1
+    core = 2**doublings
+    # Members past the largest power of two hand their values in first, and get the sum last.
+    if member >= core:
+        return [Exchange(member - core), Exchange(member - core, contributes=False)]
+    guest = [Exchange(member + core)] if member + core < size else []
+    return [*guest, *(Exchange(member ^ 2**bit) for bit in range(doublings)), *guest]
+
+
+class Progress(NamedTuple):
+    """One value, so that the watchdog's thread never reads half of a change."""
+
+    issued: int = 0
+    pending: bool = False  # stays set if that call failed
+
+
+class PairwiseChannel:
+    """To the watchdog, one all_reduce of ``ranks`` for each call, whatever the pairs do."""
+
+    def __init__(
+        self, name: str, ranks: list[int], exchanges: list[Exchange], pairs: dict[int, Any]
+    ) -> None:
+        self.name = name
+        self.ranks = ranks
+        self.progress = Progress()
+        self.threads = {threading.get_ident()}  # all that have used it
+        self._exchanges = exchanges
+        self._pairs = pairs
+
+    def all_reduce(self, values: Tensor, timeout: timedelta) -> None:
+        options = dist.AllreduceOptions()
+        options.timeout = timeout  # old gloo goes by the one that the pair was made with
+        self.threads.add(threading.get_ident())
+        number = self.progress.issued + 1
+        self.progress = Progress(number, pending=True)
+        for partner, contributes in self._exchanges:
+            if not contributes:
+                values.zero_()
+            self._pairs[partner].allreduce([values], options).wait()
+        self.progress = Progress(number)
+
+
+class Connection(NamedTuple):
+    """A channel, or why there is none. All members have the same outcome."""
+
+    channel: PairwiseChannel | None
+    failure: str = ""
+
+
+# By the group's store, which torch drops on destroying the group. A model may hold the group on.
+_connections: weakref.WeakKeyDictionary[Any, dict[str, Connection]] = weakref.WeakKeyDictionary()
+
+
+def connection_of(group: Any, purpose: str, gather: Gather) -> Connection:
+    """The first call for a group and a purpose is a collective, which uses ``gather``.
+
+    Each purpose has its own sockets, or a vote on one rank could pair with a roll call on another.
+    """
+    backend, store = job.c10d_world().pg_map.get(group, (None, None))
+    if store is None or backend == "fake":  # which is one process posing as many
+        return Connection(None)
+    known = _connections.setdefault(store, {})
+    name = f"{NAME_PREFIX}{purpose} in group {group.group_name}"
+    if name not in known:
+        known[name] = _connect(name, group, store, gather)
+    return known[name]
+
+
+def open_channels() -> list[PairwiseChannel]:
+    """Those of the groups that torch still knows. Safe to call from another thread."""
+    stores = [store for _, store in list(job.c10d_world().pg_map.values()) if store is not None]
+    known = (list(_connections.get(store, {}).values()) for store in stores)
+    return list(dict.fromkeys(channel for each in known for channel, _ in each if channel))
+
+
+def timeout_for(group: Any) -> timedelta:
+    """The job's, unless the script gave this group a longer one."""
+    timeout = timeouts.job_timeout() or dist.default_pg_timeout
+    return max(timeout, timeouts.timeout_of(group) or timeout)
+
+
+def _connect(name: str, group: Any, store: Any, gather: Gather) -> Connection:
+    member, exchanges = group.rank(), exchanges_of(group.rank(), group.size())
+    failures: list[str] = []
+
+    # Agreed on first, so that nobody waits for a partner that has no network interface.
+    with _noting(failures):
+        device = _gloo_device()
+    # A store may outlive a restart of the job, and still hold the addresses of the last one.
+    nonces, reported = zip(*gather(["" if member else os.urandom(8).hex(), failures]), strict=True)
+    if failure := _first(reported):
+        return Connection(None, failure)
+
+    def connect_pairs(attempt: str, timeout: timedelta) -> dict[int, Any]:
+        keys = dist.PrefixStore(f"safestep/{nonces[0]}/{attempt}", store)
+        partners = dict.fromkeys(partner for partner, _ in exchanges)
+        return {each: _connect_pair(keys, member, each, device, timeout) for each in partners}
+
+    # A trial first: the real pairs need the job's timeout, and old gloo cannot change its own.
+    # The trial must end before ranks that wait for its outcome run into the group's own timeout.
+    timeout, trial = timeout_for(group), {}
+    patience = min(_CONNECT_TIMEOUT, (timeouts.timeout_of(group) or timeout) / 2)
+    with _noting(failures):
+        trial = connect_pairs("trial", patience)
+    if failure := _first(gather(failures)):
+        return Connection(None, failure)
+    trial.clear()  # only now, when no partner is still using them
+    pairs = connect_pairs("pairs", timeout)
+    return Connection(PairwiseChannel(name, dist.get_process_group_ranks(group), exchanges, pairs))
+
+
+def _first(failures_by_member: Iterable[list[str]]) -> str:
+    return next((theirs[0] for theirs in failures_by_member if theirs), "")
+
+
+@contextlib.contextmanager
+def _noting(failures: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        failures.append(f"rank {job.rank()}: {str(error)[:200]}")
+
+
+def _gloo_device() -> Any:
+    """The interface that torch would pick. All pairs share its listening socket and thread."""
+    if not dist.is_gloo_available():
+        raise RuntimeError("this build of torch has no gloo")
+    alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, _CONNECT_TIMEOUT)
+    return alone.options._devices[0]
+
+
+def _connect_pair(store: Any, member: int, partner: int, device: Any, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [device], 1, timeout
+    keys = dist.PrefixStore(f"{min(member, partner)}-{max(member, partner)}", store)
+    pair = gloo(keys, int(member > partner), 2, options)
+    pair.allreduce([torch.zeros(1, device="cpu")]).wait()  # with lazy connections, this connects
+    return pair

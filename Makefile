@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest test-middle test-gpu lint bench soak
+.PHONY: demo test test-oldest test-middle test-nccl test-gpu lint bench soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -15,9 +15,12 @@ test: .venv/ready
 test-oldest test-middle: test-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -m "not tooling" $(ARGS)
 
+test-nccl: .venv-cuda/ready
+	TEST_DEVICE=stand-in .venv-cuda/bin/python -m pytest -m "nccl or stand_in" $(ARGS)
+
 test-gpu: .venv/ready
 	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	.venv/bin/python -m pytest -m cuda $(ARGS)
+	.venv/bin/python -m pytest -m "nccl or cuda" $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

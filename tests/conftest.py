@@ -3,7 +3,6 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
-os.environ.setdefault("DS_ACCELERATOR", os.environ.get("TEST_DEVICE", "cpu"))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil a later fork
 for variable in [name for name in os.environ if name.startswith("SAFESTEP_")]:
     del os.environ[variable]
@@ -13,19 +12,30 @@ import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from safestep.diagnostics import SWALLOWED_ERRORS_VARIABLE  # noqa: E402
+from tests.harness import stand_in  # noqa: E402
+from tests.harness.devices import DEVICE, ON_STAND_IN  # noqa: E402
+
+os.environ.setdefault("DS_ACCELERATOR", DEVICE)
 
 # One file for the whole run, since the fork server keeps the environment that it started with.
 _scratch = tempfile.TemporaryDirectory()
 _SWALLOWED = Path(_scratch.name, "swallowed-errors")
 os.environ[SWALLOWED_ERRORS_VARIABLE] = str(_SWALLOWED)
+if ON_STAND_IN:  # for the ranks only: this process has already loaded torch
+    os.environ.update(stand_in.variables(_scratch.name))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    has_gpu = not ON_STAND_IN and torch.cuda.is_available()
+    if item.get_closest_marker("cuda") and not has_gpu:
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("stand_in") and not ON_STAND_IN:
+        pytest.skip("needs the stand-in: make test-nccl")
+    if item.get_closest_marker("nccl") and not (has_gpu or ON_STAND_IN):
+        pytest.skip("needs a GPU or the stand-in: make test-nccl")
 
 
 @pytest.fixture(autouse=True)

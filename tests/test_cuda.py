@@ -8,7 +8,7 @@ from torch import nn
 import safestep
 from tests.harness import run_job, run_ranks
 
-pytestmark = pytest.mark.cuda
+pytestmark = pytest.mark.nccl
 WORLD = 2
 
 
@@ -29,7 +29,7 @@ def set_up(guarded=True, **options):
 def batch(step, fault=None):
     ids = (torch.arange(8).view(4, 2) + step) % 10
     labels = torch.arange(4)
-    if dist.get_rank() == WORLD - 1:
+    if dist.get_rank() == dist.get_world_size() - 1:
         ids[1, 1] = 15 if fault == "index" else ids[1, 1]
         labels[2] = 4 if fault == "label" else labels[2]
     factor = torch.nan if fault == "loss" and dist.get_rank() == WORLD - 1 else 1.0
@@ -57,13 +57,14 @@ def test_faults_are_skipped_without_a_trace_and_the_context_survives(amp):
     assert on_gpus(train, range(6), faults, True, amp) == on_gpus(train, (0, 4, 5), {}, False, amp)
 
 
+@pytest.mark.cuda
 def test_a_compiled_model_survives_a_bad_index():
     guarded = on_gpus(train, range(3), {1: "index"}, True, False, True)
     assert guarded == on_gpus(train, (0, 2), {}, True, False, True)
 
 
 def test_stock_loses_the_context_to_a_bad_index():
-    job = run_job(train, (0, 1), {1: "index"}, False, False, world=WORLD, backend="nccl")
+    job = run_job(train, (0, 1), {1: "index"}, False, False, world=1, backend="nccl")
     assert "device-side assert" in job.output
 
 

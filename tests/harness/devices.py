@@ -1,10 +1,11 @@
-"""Where the ranks train: on the CPU over gloo or, with TEST_DEVICE=cuda, over NCCL."""
+"""Where the ranks train. TEST_DEVICE is `cpu` (over gloo), `cuda` or `stand-in` (over NCCL)."""
 
 import os
 
 import torch
 
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+ON_STAND_IN = os.environ.get("TEST_DEVICE") == "stand-in"
+DEVICE = "cuda" if ON_STAND_IN else os.environ.get("TEST_DEVICE", "cpu")
 ON_CUDA = DEVICE == "cuda"
 BACKEND = "nccl" if ON_CUDA else "gloo"
 

@@ -3,11 +3,20 @@
 import contextlib
 import gc
 import importlib
+from unittest import mock
 
 import torch
 
 from tests.harness.cpu_shims import deepspeed_on_cpu, load_to_indexed_cpu
-from tests.harness.devices import ON_CUDA
+from tests.harness.devices import ON_CUDA, ON_STAND_IN
+
+if ON_STAND_IN:
+    importlib.import_module("tests.harness.stand_in.kernels")
+
+if ON_CUDA:
+    # Its import would start CUDA, which does not survive a fork, only to see what it can compile.
+    with contextlib.suppress(ImportError), mock.patch("torch.cuda.is_available", lambda: False):
+        importlib.import_module("deepspeed")
 
 # Besides the frameworks: what they would import on first use, in each rank anew.
 for module in (
@@ -28,8 +37,6 @@ for module in (
     "safestep.integrations.lightning.fit",
     "tests.contract.runs",
 ):
-    if ON_CUDA and module.startswith("deepspeed"):
-        continue  # its import starts CUDA, which does not survive a fork
     with contextlib.suppress(ImportError):  # older releases lack some
         importlib.import_module(module)
 

@@ -26,7 +26,7 @@ RECORDING = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 
 on_backends = pytest.mark.parametrize(
     "backend",
-    [pytest.param("gloo", marks=needs_recorder), pytest.param("nccl", marks=pytest.mark.cuda)],
+    [pytest.param("gloo", marks=needs_recorder), pytest.param("nccl", marks=pytest.mark.nccl)],
 )
 
 

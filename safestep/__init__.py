@@ -4,12 +4,52 @@ The names in ``__all__`` are the public surface. They load on first use, so that
 ``import safestep`` imports no framework.
 """
 
-from __future__ import annotations
-
-import importlib
-from typing import Any
+import sys
 
 __version__ = "0.1.0"
+
+# Type checkers know this name. Importing typing would slow every process under SAFESTEP_ENABLE.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from safestep.alerts.hooks import on_incident
+    from safestep.errors import (
+        BadIndexError,
+        InvalidStepError,
+        PolicyError,
+        SafeStepError,
+        SetupError,
+        SkipBudgetError,
+    )
+    from safestep.integrations.deepspeed.engine import wrap_engine
+    from safestep.integrations.lightning.callback import SafeStepCallback
+    from safestep.integrations.pytorch import protect, should_skip
+    from safestep.integrations.trainer.mixin import SafeTrainerMixin
+    from safestep.integrations.trainer.safe_trainer import SafeTrainer
+    from safestep.patching import patch_all, unpatch_all
+    from safestep.policy import Policy
+    from safestep.timeouts import group_timeouts, set_timeout
+
+# Written out, since type checkers and editors read it without running it.
+__all__ = [
+    "BadIndexError",
+    "InvalidStepError",
+    "Policy",
+    "PolicyError",
+    "SafeStepCallback",
+    "SafeStepError",
+    "SafeTrainer",
+    "SafeTrainerMixin",
+    "SetupError",
+    "SkipBudgetError",
+    "group_timeouts",
+    "on_incident",
+    "patch_all",
+    "protect",
+    "set_timeout",
+    "should_skip",
+    "unpatch_all",
+    "wrap_engine",
+]
 
 _HOMES = {
     "Policy": "policy",
@@ -29,17 +69,23 @@ _HOMES = {
     "wrap_engine": "integrations.deepspeed.engine",
     "set_timeout": "timeouts",
     "group_timeouts": "timeouts",
+    "on_incident": "alerts.hooks",
 }
 
-__all__ = list(_HOMES)
+# Hidden from type checkers, for which it would make every misspelt name valid.
+if not TYPE_CHECKING:
 
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'safestep' has no attribute {name!r}")
+        import importlib
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'safestep' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"safestep.{_HOMES[name]}"), name)
-    globals()[name] = value
-    return value
+        # Under SAFESTEP_ENABLE=1, the script's own calls come after the implied patch_all().
+        if autostart := sys.modules.get("safestep.autostart"):
+            autostart.start_if_armed()
+        value = getattr(importlib.import_module(f"safestep.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
 
 
 def __dir__() -> list[str]:

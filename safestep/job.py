@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import time
 from collections.abc import Iterable
@@ -10,6 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 C10D = "torch.distributed.distributed_c10d"
+
+# Slurm, PBS, LSF, Flux, AWS Batch, SageMaker, Vertex AI, Azure ML and Grid Engine.
+_JOB_ID_VARIABLES = (
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "FLUX_JOB_ID",
+    "AWS_BATCH_JOB_ID",
+    "TRAINING_JOB_NAME",
+    "CLOUD_ML_JOB_ID",
+    "AZUREML_RUN_ID",
+    "JOB_ID",
+)
 
 
 @dataclass(slots=True)
@@ -66,6 +80,29 @@ def set_run_name(name: str) -> None:
     """Adopt the name that the job's ranks agreed on."""
     global _run_name
     _run_name = name
+
+
+def identity() -> dict[str, str | None]:
+    """What lets a person recognize this run. No arguments, since they may hold secrets."""
+    return {"script": _script(), "job_id": _job_id(), "host": socket.gethostname()}
+
+
+def _script() -> str | None:
+    main = sys.modules.get("__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "__main__")
+    if module != "__main__":
+        return f"-m {module.removesuffix('.__main__')}"
+    # Python removes __file__ before the exit handlers run.
+    loader = getattr(main, "__loader__", None)
+    path = getattr(main, "__file__", None) or getattr(loader, "path", None)
+    return path if isinstance(path, str) else None
+
+
+def _job_id() -> str | None:
+    array, task = (os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))
+    if array and task:
+        return f"{array}_{task}"  # as squeue shows it
+    return next(filter(None, map(os.environ.get, _JOB_ID_VARIABLES)), None)
 
 
 def describe_ranks(ranks: Iterable[int], most_spans: int = 8) -> str:

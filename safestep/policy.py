@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
+from safestep.alerts.secret import SecretCommand
 from safestep.errors import PolicyError
 
 _PREFIX = "SAFESTEP_"
@@ -86,7 +87,7 @@ def _command(value: Any) -> tuple[str, ...]:
     words = shlex.split(value) if isinstance(value, str) else value
     if not isinstance(words, list | tuple) or not words:
         raise ValueError
-    return tuple(map(os.fspath, words))
+    return SecretCommand(map(os.fsdecode, words))
 
 
 class _NotGiven(str):

@@ -39,6 +39,18 @@ def start_watching(policy: Policy) -> None:
     _watch_world()
 
 
+def watch_lone_process() -> None:
+    """Call when training starts. With no world group, only ``alert_command`` is worth a sidecar."""
+    global _session
+    if _policy is not None and _policy.alert_command and world_group() is None:
+        with _quietly():
+            from safestep.watch.session import Session
+
+            _hook_exit()
+            _session = _session or Session()
+            _session.watch_alone(_policy)
+
+
 def stop_watching() -> None:
     global _policy, _session
     session, _session, _policy = _session, None, None

@@ -1,4 +1,4 @@
-"""Where reports go: stderr, torchrun's error file, and one failure record for each rank."""
+"""Where reports go: stderr, torchrun's error file, and the failure records and the ending."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 FAILURE_FILES = "failure-rank-*.json"
+ENDING_FILE = "ending.json"
 FIRST_TO_FAIL = (
     'No earlier failure is known. Ranks that now see "Connection closed by peer" are its victims.'
 )
@@ -70,19 +71,34 @@ def write_failure(run_dir: Path, failure: Mapping[str, Any]) -> None:
     _write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **failure})
 
 
-def read_failure(path: Path) -> dict[str, Any] | None:
+def as_incident(failure: Mapping[str, Any]) -> dict[str, Any]:
+    """A failure record with the keys that every incident has."""
+    cause = failure.get("signal") or failure.get("error") or "exit"
+    common = {"kind": "failure", "cause": cause, "ranks": [failure["rank"]]}
+    return {"version": FORMAT_VERSION, "time": time.time(), **failure, **common}
+
+
+def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
+    """Only into a folder that exists: a healthy run leaves nothing behind."""
+    with contextlib.suppress(OSError):
+        stamp = {"version": FORMAT_VERSION, "time": time.time()}
+        _write_whole(run_dir / ENDING_FILE, {**stamp, **ending})
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
     """``None`` for a file that is damaged, or of another version."""
     try:
         with path.open("rb") as file:
-            failure = json.loads(file.read(_MAX_RECORD_BYTES))
-        valid = (
-            failure["version"] == FORMAT_VERSION
-            and type(failure["rank"]) is int
-            and 0 <= failure["time"] < 1e11
-        )
+            record = json.loads(file.read(_MAX_RECORD_BYTES))
+        valid = record["version"] == FORMAT_VERSION and 0 <= record["time"] < 1e11
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
-    return failure if valid else None
+    return record if valid else None
+
+
+def read_failure(path: Path) -> dict[str, Any] | None:
+    failure = read_record(path)
+    return failure if failure is not None and type(failure.get("rank")) is int else None
 
 
 def read_failures(run_dir: Path) -> list[dict[str, Any]]:

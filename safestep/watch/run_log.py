@@ -72,7 +72,7 @@ def _read_run(folder: Path) -> Run:
     steps: dict[tuple[str, str], list[Event]] = defaultdict(list)
     others: Counter[str] = Counter()
     failures = []
-    for incident in _incidents(folder / incidents.INCIDENT_FILE, run.unreadable):
+    for incident in read_incidents(folder / incidents.INCIDENT_FILE, run.unreadable):
         run.world_size = _integer(incident.get("world_size")) or run.world_size
         event = _event(incident)
         if event.kind == "step":
@@ -121,7 +121,7 @@ def _tally(action: str, cause: str, events: list[Event]) -> Steps:
     return Steps(action, cause, len(events), first, last, dict(by_rank.most_common()))
 
 
-def _incidents(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
+def read_incidents(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
     damaged = 0
     try:
         if path.is_file():

@@ -35,9 +35,7 @@ class Session:
 
     def watch(self, group: Any, policy: Policy, since_ns: int) -> None:
         """Start on this world group, or just take up a new policy."""
-        if policy.log_dir != self._given_log_dir:
-            # The script may change its directory later, and the sidecar would not follow.
-            self._given_log_dir, self._log_dir = policy.log_dir, os.path.abspath(policy.log_dir)
+        self._set_log_dir(policy.log_dir)
         if self._watchdog is None:
             self._rank, self._world_size = group.rank(), group.size()
             self._watchdog = Watchdog(
@@ -46,11 +44,25 @@ class Session:
             self._watchdog.start(c10d._world.pg_map[group][1])
         self._watchdog.log_dir = self._log_dir
         self._watchdog.may_stop = policy.watchdog == "stop"
+        self._brief_sidecar(policy)
+
+    def watch_alone(self, policy: Policy) -> None:
+        """Without a world group nothing can hang, but the process can still die."""
+        self._set_log_dir(policy.log_dir)
+        self._brief_sidecar(policy)
+
+    def _set_log_dir(self, log_dir: str) -> None:
+        if log_dir != self._given_log_dir:
+            # The script may change its directory later, and the sidecar would not follow.
+            self._given_log_dir, self._log_dir = log_dir, os.path.abspath(log_dir)
+
+    def _brief_sidecar(self, policy: Policy) -> None:
         self._tell(
             rank=self._rank,
             world_size=self._world_size,
             host=socket.gethostname(),
             run_dir=str(incidents.run_dir(self._log_dir)),
+            alert_command=policy.alert_command,
             watched=True,
             erred=False,
         )
@@ -99,6 +111,9 @@ class Session:
             self._tell(worker=ending.worker)
         elif first:
             records.say(f"{failure['message']}\n  {records.FIRST_TO_FAIL}")
+        has_no_peers = watchdog is None or self._world_size == 1
+        if ending.kind == FAILED and ending.worker is None and (first or has_no_peers):
+            incidents.alert_of_failure(self._log_dir, failure)
 
     def _tell(self, **news: Any) -> None:
         if self._sidecar is not None:

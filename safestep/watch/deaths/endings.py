@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import signal
-import socket
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -61,7 +60,8 @@ def failure_record(
     ending: Ending, position: Position, rank: int, world_size: int
 ) -> dict[str, Any]:
     """Holds the error's type but not its text, which may quote a batch or a secret."""
-    step, phase, host = job.progress.step, job.progress.phase, socket.gethostname()
+    identity = job.identity()
+    step, phase, host = job.progress.step, job.progress.phase, identity["host"]
     what = {CUT_OFF: "lost its connection to a peer", TIMED_OUT: "timed out"}.get(
         ending.kind, f"raised {ending.cause}"
     )
@@ -69,7 +69,8 @@ def failure_record(
     return {
         "rank": rank,
         "world_size": world_size,
-        "host": host,
+        "run": job.run_name(),
+        **identity,
         "step": step,
         "phase": phase,
         "error": type(ending.error).__name__,

@@ -20,6 +20,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from safestep.alerts.hooks import alert_by_command
+from safestep.diagnostics import note_swallowed_error
 from safestep.watch import records
 from safestep.watch.deaths.evidence import Evidence
 from safestep.watch.run_log import read_runs
@@ -33,6 +35,7 @@ _SAMPLING_CPU_SHARE = 0.01
 # An abort is held for the watchdog's first word, and then for its verdict.
 _FIRST_WORD_S, _VERDICT_S = 3.0, 10.0
 _ALARM_S = 20
+_ALERT_PATIENCE_S = 2.0
 _MAX_DUMP_BYTES = 2**18
 _WIDE_PIPE_BYTES = 2**20
 _STACK_DEPTH = 12
@@ -60,6 +63,7 @@ def main(setup: str) -> None:
             _Sidecar(**json.loads(setup)).run()
         except Exception as error:
             records.say(f"safestep: a rank's death will not be explained: {error!r}")
+            note_swallowed_error()
     os._exit(0)
 
 
@@ -78,6 +82,7 @@ class _Sidecar:
         self._failed_at: float | None = None
         self._alive = True
         self._asked_to_stop_at = float("-inf")
+        self._stop_signal = 0
         # It stays in the rank's process group, and so hears what the rank is told.
         for number in _NOT_CRASHES:
             signal.signal(number, self._hear if number in _REQUESTS_TO_STOP else signal.SIG_IGN)
@@ -111,8 +116,8 @@ class _Sidecar:
         if not self._news.get("quit") and "rank" in self._news:
             self._conclude(status)
 
-    def _hear(self, *_: Any) -> None:
-        self._asked_to_stop_at = time.monotonic()
+    def _hear(self, number: int, _: Any) -> None:
+        self._asked_to_stop_at, self._stop_signal = time.monotonic(), number
 
     def _listen(self) -> None:
         while _readable([self._line.fileno()], 0):
@@ -193,6 +198,7 @@ class _Sidecar:
             status = fault or (signal.SIGKILL if killed else 0)
         elif fault and os.WTERMSIG(status) == signal.SIGSEGV:
             status = fault  # faulthandler itself can trip over a thread that runs
+        self._record_stop(status)
         if os.WIFSIGNALED(status):
             number = os.WTERMSIG(status)
             # Launchers and schedulers follow a request to stop, or an error, with SIGKILL.
@@ -204,6 +210,16 @@ class _Sidecar:
                 f"safestep: {self._who()} exited with code {os.WEXITSTATUS(status)}{self._when()}"
             )
             self._record({"exit_code": os.WEXITSTATUS(status), "message": message})
+
+    def _record_stop(self, status: int) -> None:
+        """A request to stop is no failure, but a run that has a folder should tell of it."""
+        number = os.WTERMSIG(status)
+        if number == signal.SIGKILL:
+            number = self._stop_signal
+        if self._news["rank"] == 0 and number in _NOT_CRASHES and not self._news.get("erred"):
+            ending = {"how": "stopped", "cause": signal.Signals(number).name}
+            step, _ = self._read_progress()
+            records.write_ending(Path(self._news["run_dir"]), {**ending, "step": step})
 
     def _report(self, number: int, worker: str, stack: list[Line]) -> None:
         name = signal.Signals(number).name if number < signal.SIGRTMIN else f"signal {number}"
@@ -256,12 +272,18 @@ class _Sidecar:
 
     def _record(self, details: dict[str, Any]) -> None:
         step, phase = self._read_progress()
-        failure = {key: self._news[key] for key in ("rank", "world_size", "host")}
+        run_dir = Path(self._news["run_dir"])
+        known = ("rank", "world_size", "host", "script", "job_id")
+        failure = {"run": run_dir.name, **{key: self._news.get(key) for key in known}}
         failure |= {"time": self._failed_at or time.time(), "step": step, "phase": phase, **details}
         try:
-            records.write_failure(Path(self._news["run_dir"]), failure)
+            records.write_failure(run_dir, failure)
         except OSError as error:
-            records.say(f"safestep: cannot write to {self._news['run_dir']} ({error}).")
+            records.say(f"safestep: cannot write to {run_dir} ({error}).")
+        if (command := self._news.get("alert_command")) and not failure.get("victim"):
+            incident = records.as_incident(failure)
+            if warning := alert_by_command(command, incident, run_dir, _ALERT_PATIENCE_S):
+                records.say(f"safestep: {warning}")
 
     def _read_progress(self) -> tuple[int | None, str]:
         step, phase = PROGRESS.unpack(os.pread(self._progress, PROGRESS.size, 0))

@@ -87,6 +87,7 @@ class SidecarClient:
         self._reaper = threading.Thread(target=starter.wait, name="safestep-reaper", daemon=True)
         self._reaper.start()
         self._line.setblocking(False)
+        self.tell(**job.identity())
         job.progress.__class__ = _SharedProgress
         if self._has_faulthandler:
             faulthandler.enable(self._faults, all_threads=True)

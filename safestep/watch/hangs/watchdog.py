@@ -330,5 +330,6 @@ class Watchdog:
             self._sidecar.tell(quit=True)
         if not judged_here:
             records.write_error_file(headline, time.time() + 1)
+            incidents.hear_of_hang(self.log_dir)
         # Stay until all have heard, for this rank may host the store.
         end_process(linger_s=3 * self._tick_s)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 
 from safestep.errors import SetupError, require_framework
 
@@ -25,6 +26,9 @@ def main(arguments: argparse.Namespace) -> int:
     for name in arguments.scenes:
         if name not in SCENES:
             raise SetupError(f"safestep: there is no demo {name!r}. Use {', '.join(SCENES)}.")
+    # The ranks would inherit these: no run would be without safestep, and people would be alerted.
+    for variable in ("SAFESTEP_ENABLE", "SAFESTEP_ALERT_COMMAND"):
+        os.environ.pop(variable, None)
     console = Console()
     for name in arguments.scenes or SCENES:
         scene = load_scene(name)

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
-import sys
+import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from safestep.cli.output import show
 from safestep.errors import SetupError
 from safestep.job import describe_ranks
 from safestep.policy import Policy
-from safestep.watch.records import list_some, printable
-from safestep.watch.run_log import Event, Run, Steps, read_runs
+from safestep.watch.records import list_some
+from safestep.watch.run_log import End, Event, Run, Steps, event_of, read_runs
 
 FORMAT_VERSION = 1
 
 _ACTIONS = {"skip": "Skipped", "drop": "Dropped a micro-batch", "raise": "Raised"}
 _MOST_LISTED = 5
+_MOST_UNASKED = 50
+# The report gives these keys of an incident in its own words, or once for the run.
+_TOLD_KEYS = (
+    *("version", "time", "kind", "step", "action", "cause", "ranks", "message", "stacks"),
+    *("run", "script", "job_id", "host", "world_size"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,29 +44,53 @@ def main(arguments: argparse.Namespace) -> int:
         hint = " A healthy run leaves no folder." if isinstance(error, FileNotFoundError) else ""
         raise SetupError(f"safestep: cannot read {folder}: {error.strerror}.{hint}") from None
     if arguments.json:
-        told = [dataclasses.asdict(run) for run in runs]
-        text = json.dumps({"version": FORMAT_VERSION, "runs": told}, indent=2)
+        show(json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2, default=vars))
+    elif len(runs) == 1 and (
+        runs[0].name == folder.resolve().name or len(runs[0].incidents) <= _MOST_UNASKED
+    ):
+        show("\n".join(_tell(runs[0], most_incidents=None)))
+    elif runs:
+        # The table comes last, so that it is what stays on the screen.
+        parts = [*(_tell(run, _MOST_LISTED) for run in runs), _table(runs, folder)]
+        show("\n\n".join("\n".join(lines) for lines in parts))
     else:
-        text = "\n\n".join("\n".join(_tell(run)) for run in runs)
-    text = printable(text or f"No run has left a record in {folder}.")
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+        show(f"No run has left a record in {folder}.")
     return 0
 
 
-def _tell(run: Run) -> Iterator[str]:
+def _table(runs: list[Run], folder: Path) -> Iterator[str]:
+    rows = [["Started (UTC), id", "Job", "Ranks", "Incidents", "End", "Script"]]
+    for run in runs:
+        cells = [run.name, run.job_id, run.world_size, len(run.incidents)]
+        cells += [_tell_end(run.end), run.script]
+        rows.append(["-" if cell is None else _one_line(str(cell)) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    last = shlex.quote(str(folder / runs[-1].name))
+    yield f"\nFor all of one run's incidents, name its folder: safestep report {_one_line(last)}"
+
+
+def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
     size = f", world size {run.world_size}" if run.world_size else ""
     yield f"Run {_one_line(run.name)}{size}"
+    for label, value in (("Script", run.script), ("Job", run.job_id), ("Host", run.host)):
+        if value:
+            yield f"  {label}: {_one_line(value)}"
+    if run.end.time is None:
+        yield "  End: unknown. It may still be running, or have been killed."
+    else:
+        yield f"  End: {_one_line(_tell_end(run.end))}, at {_clock(run.end.time)}"
     for steps in run.steps:
         yield f"  {_one_line(_tell_steps(steps))}"
     if run.stalls:
         awaited = {rank for stall in run.stalls for rank in stall.ranks}
         about = f", awaiting {describe_ranks(awaited)}" if awaited else ""
         yield from _quote(f"Stall warnings: {len(run.stalls)}{about}. The last", run.stalls[-1])
-    if run.first_failure is None:
-        yield "  No first failure is on record."
-    else:
+    if run.first_failure is not None:
         yield from _quote("First failure", run.first_failure)
+    elif run.victims:
+        yield "  No first failure is on record."
     for later in run.later_failures[:_MOST_LISTED]:
         yield "  Also: " + _message(later).partition("\n")[0]
     if len(run.later_failures) > _MOST_LISTED:
@@ -71,6 +102,39 @@ def _tell(run: Run) -> Iterator[str]:
     if run.unreadable:
         unreadable = list_some(run.unreadable, _MOST_LISTED)
         yield f"  Damaged or of another version: {_one_line(unreadable)}"
+    if run.batches:
+        yield f"  Saved batches: {_one_line(list_some(run.batches, _MOST_LISTED))}"
+    shown = run.incidents[:most_incidents]
+    if shown:
+        is_whole = len(shown) == len(run.incidents)
+        yield "  Incidents:" if is_whole else f"  Incidents, {len(shown)} of {len(run.incidents)}:"
+    quoted = [run.first_failure, *run.stalls[-1:]]
+    for incident in shown:
+        yield from (f"    {line}" for line in _tell_incident(incident, quoted))
+
+
+def _tell_end(end: End) -> str:
+    how = {"failed": "failed:", "stopped": "stopped by"}.get(end.how, end.how)
+    step = None if end.step is None else f"in step {end.step}"
+    return " ".join(filter(None, [how, end.cause, step]))
+
+
+def _tell_incident(incident: dict[str, Any], quoted: list[Event | None]) -> Iterator[str]:
+    event = event_of(incident)
+    headline, *rest = _message(event).split("\n")
+    yield f"{_clock(event.time)}  {headline}"
+    if event not in quoted:
+        yield from (f"  {line}" for line in rest)
+    for key, value in incident.items():
+        if key not in _TOLD_KEYS:
+            for item in value if isinstance(value, list) else [value]:
+                yield _one_line(f"  {key}: {_tell_value(item)}")
+
+
+def _tell_value(value: Any) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    return ", ".join(f"{key}={each}" for key, each in value.items() if each not in ([], {}, None))
 
 
 def _tell_steps(steps: Steps) -> str:
@@ -84,9 +148,13 @@ def _tell_steps(steps: Steps) -> str:
 
 
 def _quote(title: str, event: Event) -> Iterator[str]:
-    yield f"  {title}, at {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(event.time))}:"
+    yield f"  {title}, at {_clock(event.time)}:"
     for line in _message(event).split("\n"):
         yield f"    {line}"
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
 def _message(event: Event) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,6 +39,16 @@ class Event:
 
 
 @dataclass
+class End:
+    """``how`` is "failed", "unknown", or one of those in the ending's file."""
+
+    how: str = "unknown"
+    cause: str | None = None
+    step: int | None = None
+    time: float | None = None
+
+
+@dataclass
 class Run:
     name: str
     world_size: int | None = None
@@ -48,6 +59,18 @@ class Run:
     victims: list[int] = field(default_factory=list)
     other_incidents: dict[str, int] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
+    script: str | None = None
+    job_id: str | None = None
+    host: str | None = None
+    end: End = field(default_factory=End)
+    incidents: list[dict[str, Any]] = field(default_factory=list)
+    batches: list[str] = field(default_factory=list)
+
+    def learn_from(self, record: dict[str, Any]) -> None:
+        self.world_size = _integer(record.get("world_size")) or self.world_size
+        self.script = self.script or _text(record.get("script"))
+        self.job_id = self.job_id or _text(record.get("job_id"))
+        self.host = self.host or _text(record.get("host"))
 
 
 def read_runs(folder: Path) -> list[Run]:
@@ -72,16 +95,17 @@ def _read_run(folder: Path) -> Run:
     steps: dict[tuple[str, str], list[Event]] = defaultdict(list)
     others: Counter[str] = Counter()
     failures = []
-    for incident in read_incidents(folder / incidents.INCIDENT_FILE, run.unreadable):
-        run.world_size = _integer(incident.get("world_size")) or run.world_size
-        event = _event(incident)
+    run.incidents = list(read_incidents(folder / incidents.INCIDENT_FILE, run.unreadable))
+    for incident in run.incidents:
+        run.learn_from(incident)
+        event = event_of(incident)
         if event.kind == "step":
             steps[str(incident.get("action")), event.cause].append(event)
         elif event.kind == "stall":
             run.stalls.append(event)
         elif event.kind != "hang":
             others[event.kind] += 1
-        if event.kind == "hang" or (event.kind == "step" and incident.get("action") == "raise"):
+        if event.kind == "hang" or incident.get("action") == "raise":
             failures.append(event)
 
     for path in _failure_files(folder):
@@ -89,21 +113,36 @@ def _read_run(folder: Path) -> Run:
         if failure is None:
             run.unreadable.append(path.name)
             continue
-        run.world_size = _integer(failure.get("world_size")) or run.world_size
+        run.learn_from(failure)
         if failure.get("victim"):
             run.victims.append(failure["rank"])
         else:
-            cause = failure.get("signal") or failure.get("error") or "exit"
-            failures.append(
-                _event({**failure, "kind": "failure", "cause": cause, "ranks": [failure["rank"]]})
-            )
+            failures.append(event_of(records.as_incident(failure)))
 
     run.victims.sort()
     run.steps = [_tally(*key, events) for key, events in steps.items()]
     run.other_incidents = dict(others)
     if failures:
         run.first_failure, *run.later_failures = sorted(failures, key=_causes_first)
+    run.end = _end(folder / records.ENDING_FILE, run)
+    run.batches = sorted(path.name for path in folder.glob("batch-*.safetensors"))
     return run
+
+
+def _end(path: Path, run: Run) -> End:
+    end = End()
+    if (ending := records.read_record(path)) is not None:
+        cause, step = _text(ending.get("cause")), _integer(ending.get("step"))
+        end = End(str(ending.get("how")), cause, step, ending["time"])
+    elif os.path.exists(path):
+        run.unreadable.append(path.name)
+    failures = [run.first_failure, *run.later_failures] if run.first_failure else []
+    if end.how == "exited":  # so the script has caught whatever safestep raised
+        failures = [failure for failure in failures if failure.kind in ("hang", "failure")]
+    if not failures:
+        return end
+    first = failures[0]
+    return End("failed", "hang" if first.kind == "hang" else first.cause, first.step, first.time)
 
 
 def _causes_first(failure: Event) -> tuple[int, float]:
@@ -146,7 +185,7 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     return incident if known else None
 
 
-def _event(fields: dict[str, Any]) -> Event:
+def event_of(fields: dict[str, Any]) -> Event:
     when, ranks = fields.get("time"), fields.get("ranks")
     return Event(
         time=when if isinstance(when, int | float) and 0 <= when < 1e11 else 0.0,
@@ -160,3 +199,7 @@ def _event(fields: dict[str, Any]) -> Event:
 
 def _integer(value: Any) -> int | None:
     return value if type(value) is int else None
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None

@@ -1,8 +1,13 @@
 """`safestep report`, on the files of real jobs and on damaged ones."""
 
+import contextlib
+import importlib.machinery
 import json
 import math
+import os
 import shutil
+import signal
+import sys
 
 import pytest
 import torch
@@ -14,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import safestep
 from safestep.cli import main
 from tests.watch.support import IMPATIENT, incidents, place, run_watched, wait_until
-from tests.watch.test_deaths import read_truncated
+from tests.watch.test_deaths import needs_exit_status, read_truncated
 from tests.watch.test_hangs import uneven_gather
 
 
@@ -69,6 +74,57 @@ def test_as_json_and_for_one_runs_folder(two_runs, capsys):
     assert json.loads(report(capsys, two_runs / crashed["name"], "--json"))["runs"] == [crashed]
 
 
+def skip_and_end(how):
+    sys.modules["__main__"].__spec__ = importlib.machinery.ModuleSpec("my.train", None)
+    sys.argv.append("--token=hunter2")
+    safestep.should_skip(True)
+    if how == "exception":
+        raise KeyError("hunter2")
+    if how == "Ctrl-C":
+        raise KeyboardInterrupt
+    if how == "SIGTERM":
+        os.kill(os.getpid(), signal.SIGTERM)
+    if how == "caught":
+        safestep.patch_all(max_consecutive_skips=0)
+        with contextlib.suppress(safestep.SkipBudgetError):
+            safestep.should_skip(True)
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("return", "exited"),
+        ("caught", "exited"),
+        ("exception", "failed: KeyError"),
+        ("Ctrl-C", "raised KeyboardInterrupt"),
+        pytest.param("SIGTERM", "stopped by SIGTERM", marks=needs_exit_status),
+    ],
+)
+def test_whose_run_it_was_and_how_it_ended(tmp_path, capsys, how, words):
+    variables = {"SLURM_ARRAY_JOB_ID": "40", "SLURM_ARRAY_TASK_ID": "2", "HF_TOKEN": "hunter2"}
+    run_watched(skip_and_end, how, world=1, cwd=tmp_path, env=variables)
+    text = report(capsys, tmp_path / "safestep-logs")
+    host = os.uname().nodename
+    assert f"  Script: -m my.train\n  Job: 40_2\n  Host: {host}\n  End: {words}" in text
+    assert not any("hunter2" in path.read_text() for path in tmp_path.glob("*/*/*"))
+
+
+def test_one_run_among_fifty(tmp_path, capsys):
+    for number in range(50):
+        run = tmp_path / f"20260101-0000{number:02}-abcdef"
+        run.mkdir()
+        incident = {"version": 1, "kind": "step", "script": f"s{number}.py", "job_id": f"j{number}"}
+        lines = [{**incident, "message": f"skip {n}", "parameter": f"w{n}"} for n in range(9)]
+        (run / "incidents.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    text = report(capsys, tmp_path)
+    *_, table, hint = text.split("\n\n")
+    rows = [row.split() for row in table.splitlines()[1:]]
+    assert len(rows) == 50
+    assert rows[17] == ["20260101-000017-abcdef", "j17", "-", "9", "unknown", "s17.py"]
+    assert "Incidents, 5 of 9" in text and "skip 8" not in text
+    assert "skip 8\n      parameter: w8" in report(capsys, hint.split()[-1])
+
+
 def test_half_written_files_and_missing_ranks(two_runs, tmp_path, capsys):
     run = shutil.copytree(min(two_runs.iterdir()), tmp_path / "run")
     for name in ("incidents.jsonl", "failure-rank-1.json"):
@@ -99,6 +155,7 @@ values = st.recursive(
     max_leaves=4,
 )
 KEYS = ["time", "action", "cause", "ranks", "step", "message", "world_size", "signal", "victim"]
+KEYS += ["script", "job_id", "how", "losses"]
 odd_records = st.fixed_dictionaries(
     {"version": st.just(1), "kind": st.sampled_from(["step", "stall", "hang"]), "rank": values},
     optional=dict.fromkeys(KEYS, values),
@@ -110,6 +167,7 @@ odd_records = st.fixed_dictionaries(
 def test_any_values_give_a_report(tmp_path, capsys, records):
     (tmp_path / "incidents.jsonl").write_text("\n".join(map(json.dumps, records)))
     (tmp_path / "failure-rank-0.json").write_text(json.dumps(records[0]))
+    (tmp_path / "ending.json").write_text(json.dumps(records[-1]))
     assert report(capsys, tmp_path).startswith("Run ")
     assert len(json.loads(report(capsys, tmp_path, "--json"))["runs"]) == 1
 

@@ -8,11 +8,16 @@ import dataclasses
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from safestep.errors import require_framework
+from safestep.cli.output import displayable
+from safestep.diagnostics import note_swallowed_error
+from safestep.doctor.job_setup import MAX_RANKS
+from safestep.errors import SafeStepError, SetupError, require_framework
 from safestep.policy import Policy
+from safestep.watch.records import printable
 
 if TYPE_CHECKING:
     from safestep.doctor.examination import Report
@@ -28,9 +33,11 @@ _SUPPORT = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--deepspeed", metavar="CONFIG", help="a DeepSpeed config, or an Accelerate config with one"
+    config = parser.add_mutually_exclusive_group()
+    config.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a DeepSpeed config, or any Accelerate config"
     )
+    config.add_argument("--deepspeed", metavar="CONFIG", help="the same")
     parser.add_argument(
         "--model", metavar="NAME_OR_DIR", help="a transformers model; no weights are read"
     )
@@ -45,31 +52,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _rank_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 10**7:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_RANKS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks, such as 8")
     return int(text)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from safestep.doctor.examination import examine
-
-    if arguments.deepspeed is not None:
-        require_framework("deepspeed", extra="deepspeed", needed_by="doctor --deepspeed")
     if arguments.model is not None or arguments.tokenizer is not None:
         require_framework("transformers", extra="transformers", needed_by="doctor --model")
-    with _stdout_to_stderr():
-        report = examine(
-            Policy(),
-            deepspeed=arguments.deepspeed,
-            model=arguments.model,
-            tokenizer=arguments.tokenizer,
-            ranks=arguments.ranks,
-        )
+    report = _examine(arguments)
     if arguments.json:
         print(json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(report)}, indent=2))
     else:
         _print_report(report)
     return int(any(finding.severity == "error" for finding in report.findings))
+
+
+def _examine(arguments: argparse.Namespace) -> Report:
+    try:
+        with _stdout_to_stderr():
+            from safestep.doctor.examination import examine
+
+            return examine(
+                Policy(),
+                config_path=arguments.deepspeed if arguments.config is None else arguments.config,
+                model=arguments.model,
+                tokenizer=arguments.tokenizer,
+                ranks=arguments.ranks,
+            )
+    except SafeStepError:
+        raise
+    except Exception as error:  # a framework that fails on import, say
+        note_swallowed_error()
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        cause = f"{type(error).__name__}: {error} (at {frame.f_code.co_filename}:{line})"
+        raise SetupError(f"safestep: the doctor could not finish: {printable(cause)}") from None
 
 
 @contextlib.contextmanager
@@ -101,7 +118,7 @@ def _print_report(report: Report) -> None:
             console.print()
 
     def say(text: str, style: str | None = None) -> None:
-        console.print(text, style=style, soft_wrap=True)
+        console.print(displayable(text), style=style, soft_wrap=True)
 
     table(
         ["Library", "Version", "Integration"],
@@ -126,7 +143,9 @@ def _print_report(report: Report) -> None:
             f"{finding.severity}: {finding.name}",
             "red" if finding.severity == "error" else "yellow",
         )
-        say(f"  {finding.problem}.\n  {finding.fix}\n")
+        for text in (f"{finding.problem}.", finding.fix):
+            say("  " + text.replace("\n", "\\n"))
+        say("")
     for gap in report.not_checked:
         say(f"Not checked: {gap}.")
     if report.silenced:

@@ -1,9 +1,9 @@
-"""Reads a DeepSpeed config as DeepSpeed does, or through the Accelerate config that names it."""
+"""Reads a DeepSpeed config or an Accelerate config, as those libraries do."""
 
 from __future__ import annotations
 
-import codecs
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from safestep.doctor.findings import Finding
+from safestep.doctor.job_setup import MAX_RANKS
 from safestep.doctor.zero import ZeroSettings, zero_settings
-from safestep.errors import SetupError
+from safestep.errors import SetupError, require_framework
 
 # Real configs have a few kilobytes, four levels and no alias.
-_MAX_BYTES = 256 * 2**10
+_MAX_CHARACTERS = 2**18
 _MAX_DEPTH = 32
 _MAX_YAML_ALIASES = 8
 
+_ACCELERATE_KEYS = ("compute_environment", "distributed_type", "deepspeed_config", "num_processes")
 _ACCELERATE_KEY = re.compile(
-    r"""^[ \t{]*["']?(compute_environment|distributed_type|deepspeed_config)["']?\s*:""", re.M
+    rf"""^\ufeff?[ \t{{]*["']?({"|".join(_ACCELERATE_KEYS)})["']?\s*:""", re.M
 )
+# Accelerate adds a MULTI_ type for each new accelerator. The last two are SageMaker's.
+_DISTRIBUTED_TYPE = re.compile(
+    r"NO|MULTI_[A-Z]+|DEEPSPEED|FSDP|MEGATRON_LM|TP|XLA|TPU|MPS|DATA_PARALLEL|MODEL_PARALLEL"
+)
+_WITHOUT_NCCL = ("MULTI_CPU", "XLA", "TPU")
 
 
 class ConfigError(SetupError):
@@ -33,13 +40,16 @@ class ConfigError(SetupError):
 
 @dataclass(frozen=True)
 class ConfigFile:
-    zero: ZeroSettings
+    # None in an Accelerate config without DeepSpeed.
+    zero: ZeroSettings | None
     # The stage is "auto", for the launcher to fill in.
     stage_unknown: bool = False
     findings: tuple[Finding, ...] = ()
-    # Only an Accelerate config knows these two.
+    # Only an Accelerate config knows the rest.
     ranks: int | None = None
     nodes: int | None = None
+    fsdp: bool = False
+    nccl: bool = True
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -52,27 +62,30 @@ def read_config(path: Path) -> ConfigFile:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+        with path.open(encoding="utf-8") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise ConfigError(path, error.strerror or str(error)) from None
-    if len(data) > _MAX_BYTES:
-        raise ConfigError(path, f"it is over {_MAX_BYTES // 2**10} KiB, too large for a config")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
-        raise ConfigError(path, "it is UTF-16 or binary, and DeepSpeed reads UTF-8")
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-8"))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(path, f"byte {data[error.start]:#x} is not UTF-8", line) from None
+    except UnicodeDecodeError:
+        raise ConfigError(path, "it is not UTF-8, which DeepSpeed and Accelerate read") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise ConfigError(
+            path, f"it has over {_MAX_CHARACTERS:,} characters: too large for a config"
+        )
+    return text
 
 
 def _read_deepspeed(path: Path, text: str, through_accelerate: bool) -> ConfigFile:
+    _require_deepspeed()
     config = _parse_hjson(path, text)
     findings = tuple(_check_strict_json(path, text, through_accelerate))
     zero = _interpret(path, text, config)
     section = config.get("zero_optimization")
     return ConfigFile(zero, isinstance(section, dict) and section.get("stage") == "auto", findings)
+
+
+def _require_deepspeed() -> None:
+    require_framework("deepspeed", extra="deepspeed", needed_by="the doctor, for this config,")
 
 
 def _parse_hjson(path: Path, text: str) -> dict[str, Any]:
@@ -153,7 +166,7 @@ def _interpret(path: Path, text: str, config: dict[str, Any], inline: bool = Fal
     _require(path, text, config, ["optimizer", "type"], str, "a name")
     try:
         return zero_settings(config)
-    except (ValueError, AssertionError, TypeError) as error:
+    except (ValueError, AssertionError, TypeError, ArithmeticError, AttributeError) as error:
         # pydantic's errors, in either major version, have a location.
         detail: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
         keys = ["zero_optimization", *map(str, detail["loc"])]
@@ -175,26 +188,57 @@ def _require(path: Path, text: str, value: Any, keys: Sequence[str], kind: Any, 
 
 
 def _read_accelerate(path: Path, text: str) -> ConfigFile:
-    launch = _parse_yaml(path, text)
-    section = launch.get("deepspeed_config") if isinstance(launch, dict) else None
-    if not section or not isinstance(section, dict):
-        raise ConfigError(path, "it is read as an Accelerate config, and has no deepspeed_config")
+    # Accelerate too goes by the file's name.
+    launch = _parse_json(path, text) if path.suffix == ".json" else _parse_yaml(path, text)
+    if not isinstance(launch, dict) or not launch.keys() & set(_ACCELERATE_KEYS):
+        cause = "it is read as an Accelerate config, and has no such key as distributed_type"
+        raise ConfigError(path, cause)
+    kind = _distributed_type(path, text, launch)
+    ranks, nodes = (_count(path, text, launch, key) for key in ("num_processes", "num_machines"))
+    config = _deepspeed_section(path, text, launch) if kind == "DEEPSPEED" else ConfigFile(None)
+    return replace(
+        config,
+        ranks=1 if kind == "NO" else ranks,
+        nodes=1 if kind == "NO" else nodes,
+        fsdp=kind == "FSDP",
+        nccl=kind not in _WITHOUT_NCCL and launch.get("use_cpu") is not True,
+    )
+
+
+def _distributed_type(path: Path, text: str, launch: dict[str, Any]) -> str:
+    default = "DEEPSPEED" if launch.get("deepspeed_config") else "MULTI_GPU"
+    kind = launch.get("distributed_type", default)
+    if kind is False:  # what YAML makes of a bare NO
+        return "NO"
+    if not isinstance(kind, str) or not _DISTRIBUTED_TYPE.fullmatch(kind):
+        cause = f"distributed_type is {kind!r:.60}. Use one such as MULTI_GPU, FSDP or DEEPSPEED"
+        raise ConfigError(path, cause, _line_of(text, ["distributed_type"]))
+    return kind
+
+
+def _count(path: Path, text: str, launch: dict[str, Any], key: str) -> int | None:
+    """``None`` if it is absent, or Accelerate's -1 for "as many as there are"."""
+    count = launch.get(key)
+    if count is not None and (type(count) is not int or count > MAX_RANKS):
+        cause = f"{key} must be a whole number, such as 8, and is {count!r:.60}"
+        raise ConfigError(path, cause, _line_of(text, [key]))
+    return count if count and count > 0 else None
+
+
+def _deepspeed_section(path: Path, text: str, launch: dict[str, Any]) -> ConfigFile:
+    _require_deepspeed()
+    _require(path, text, launch, ["deepspeed_config"], dict | None, "a section")
+    section = launch.get("deepspeed_config") or {}
+    named = section.get("deepspeed_config_file")
+    if named in (None, "none"):
+        return ConfigFile(_interpret(path, text, _inline_config(section), inline=True))
     pointer = ["deepspeed_config", "deepspeed_config_file"]
-    _require(path, text, launch, pointer, str | None, "a path")
-    for key in ("num_processes", "num_machines"):
-        _require(path, text, launch, [key], int | None, "a whole number")
-    if section.get("deepspeed_config_file") in (None, "none"):
-        config = ConfigFile(_interpret(path, text, _inline_config(section), inline=True))
-    else:
-        named = Path(section["deepspeed_config_file"])
-        # Accelerate looks in the working directory, which may not be this one yet.
-        target = next((each for each in (named, path.parent / named) if each.is_file()), None)
-        if target is None:
-            raise ConfigError(path, f"there is no file {named}", _line_of(text, pointer))
-        config = _read_deepspeed(target, _read_text(target), through_accelerate=True)
-    # Accelerate writes -1 for "as many as there are".
-    ranks, nodes = (max(launch.get(key) or 0, 0) for key in ("num_processes", "num_machines"))
-    return replace(config, ranks=ranks or None, nodes=nodes or None)
+    _require(path, text, launch, pointer, str, "a path")
+    # Accelerate looks in the working directory, which may not be this one yet.
+    target = next(filter(os.path.isfile, (Path(named), path.parent / named)), None)
+    if target is None:
+        raise ConfigError(path, f"there is no file {named}", _line_of(text, pointer))
+    return _read_deepspeed(target, _read_text(target), through_accelerate=True)
 
 
 def _inline_config(section: dict[str, Any]) -> dict[str, Any]:
@@ -206,6 +250,17 @@ def _inline_config(section: dict[str, Any]) -> dict[str, Any]:
             "offload_param": {"device": section.get("offload_param_device") or "none"},
         }
     }
+
+
+def _parse_json(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            path, f"Accelerate reads strict JSON: {error.msg}", error.lineno
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(path, str(error)) from None
 
 
 def _parse_yaml(path: Path, text: str) -> Any:
@@ -226,5 +281,7 @@ def _parse_yaml(path: Path, text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         raise ConfigError(path, str(error.problem), mark.line + 1 if mark else None) from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(path, str(error).splitlines()[0]) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        # All but the first come from a value that does not fit its tag, such as `!!bool maybe`.
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(path, f"YAML's parser fails on it: {cause}") from None

@@ -37,13 +37,14 @@ class Report:
 def examine(
     policy: Policy,
     *,
-    deepspeed: str | None,
+    config_path: str | None,
     model: str | None,
     tokenizer: str | None,
     ranks: int | None,
 ) -> Report:
-    report = Report(libraries=_libraries(), timeouts=_timeouts(policy, deepspeed is not None))
-    config = None if deepspeed is None else _config(deepspeed, report)
+    report = Report(libraries=_libraries())
+    config = None if config_path is None else _config(config_path, report)
+    report.timeouts = _timeouts(policy, uses_deepspeed=bool(config and config.zero))
     ranks, local_ranks = _ranks(ranks, config)
     structure = None if model is None else _model(model, report)
     setup = Setup(
@@ -52,7 +53,8 @@ def examine(
         zero=None if config is None or config.stage_unknown else config.zero,
         ranks=ranks,
         local_ranks=local_ranks,
-        nccl=True,
+        fsdp=config is not None and config.fsdp,
+        nccl=config is None or config.nccl,
         batches_in_flight=_ASSUMED_BATCHES_IN_FLIGHT,
         dataset_folders=_dataset_cache(),
         silence=policy.silence,
@@ -67,7 +69,7 @@ def examine(
 
 def _config(path: str, report: Report) -> ConfigFile | None:
     try:
-        config = read_config(Path(path).expanduser())
+        config = read_config(Path(os.path.expanduser(path)))
     except ConfigError as error:
         where = {"path": str(error.path), "line": error.line}
         fix = "Correct the file, or its path."
@@ -155,8 +157,11 @@ def _gaps(setup: Setup, config: ConfigFile | None) -> list[str]:
         missing = [f"--{flag}" for flag, value in inputs.items() if value is None]
         return [f"{subject}: needs {', '.join(missing)}"] if missing else []
 
+    tokens = needs("token ids and positions", model=setup.model, tokenizer=setup.tokenizer)
+    if config is not None and config.zero is None:
+        return tokens + (needs("LayerDrop under FSDP", model=setup.model) if config.fsdp else [])
     return [
-        *needs("token ids and positions", model=setup.model, tokenizer=setup.tokenizer),
+        *tokens,
         *needs(
             "ZeRO's buffers and offload", deepspeed=config, model=setup.model, ranks=setup.ranks
         ),
@@ -183,8 +188,8 @@ def _timeouts(policy: Policy, uses_deepspeed: bool) -> list[dict[str, Any]]:
     """What the groups will get, unless the script asks for a timeout itself."""
     stock, source = _FRAMEWORK_TIMEOUT_S, "the frameworks' default"
     minutes = os.environ.get("DEEPSPEED_TIMEOUT", "").strip()
-    if uses_deepspeed and minutes.isdecimal():
-        stock, source = 60.0 * int(minutes), "DEEPSPEED_TIMEOUT"
+    if uses_deepspeed and minutes.isdecimal() and math.isfinite(60 * float(minutes)):
+        stock, source = 60 * float(minutes), "DEEPSPEED_TIMEOUT"
     seconds = stock
     if policy.timeout is not None:
         seconds, source = policy.timeout, "SAFESTEP_TIMEOUT"

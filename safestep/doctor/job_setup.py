@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     from safestep.doctor.zero import ZeroSettings
 
+MAX_RANKS = 10**7
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:

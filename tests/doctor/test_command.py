@@ -88,6 +88,34 @@ def test_ranks_come_from_the_flag_or_else_the_accelerate_config(doctor, tmp_path
     assert doctor("--deepspeed", "a.yaml", "--ranks", 64)["setup"]["ranks"] == 64
 
 
+def test_the_checks_that_apply_run_on_a_config_that_accelerate_wrote(doctor, tmp_path):
+    from accelerate.commands.config.config_args import ClusterConfig
+
+    samples.bart_config(encoder_layerdrop=0.1).save_pretrained(tmp_path / "bart")
+    samples.tokenizer(32).save_pretrained(tmp_path / "bart")
+    for kind, findings in (("FSDP", ["layerdrop-diverges"]), ("MULTI_GPU", [])):
+        config = ClusterConfig("LOCAL_MACHINE", kind, "bf16", False, False, 16, num_machines=4)
+        config.to_yaml_file(tmp_path / "launch.yaml")
+        report = doctor("launch.yaml", "--model", "bart")
+        assert (list(report["findings"]), report["not_checked"]) == (findings, [])
+        assert (report["setup"]["ranks"], report["setup"]["ranks_per_node"]) == (16, 4)
+        assert doctor("--deepspeed", "launch.yaml", "--model", "bart") == report
+
+
+def test_an_odd_path_stays_text(capsys):
+    assert main(["doctor", "~nobody-at-all/\x1b[2J[red]\n\udcff"]) == 1
+    assert "~nobody-at-all/\\x1b[2J[red]\\n\\udcff: No such file" in capsys.readouterr().out
+
+
+def test_a_broken_framework_is_named_without_a_traceback(tmp_path, swallowed_errors):
+    (tmp_path / "deepspeed.py").write_text("raise OSError('CUDA_HOME does not exist')")
+    (tmp_path / "a.yaml").write_text("distributed_type: DEEPSPEED")
+    done = launch([sys.executable, "-m", "safestep", "doctor", "a.yaml"], tmp_path)
+    assert done.returncode == 2
+    assert done.stdout.startswith("safestep: the doctor could not finish: OSError: CUDA_HOME")
+    assert "CUDA_HOME" in swallowed_errors()
+
+
 def test_the_timeouts_follow_the_environment(doctor, tmp_path, monkeypatch):
     def timeouts():
         report = doctor("--deepspeed", samples.write_config(tmp_path))

@@ -1,7 +1,9 @@
 import contextlib
 import json
+import sys
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,6 +84,26 @@ def test_an_accelerate_config_may_hold_the_settings_itself(tmp_path):
     assert essentials(read(tmp_path, inline, "launch.yml")) == (3, 10**9, "cpu")
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("distributed_type: MULTI_GPU\ndeepspeed_config: {}\nfsdp_config: {}", (8, False, True)),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}", (8, True, True)),
+        ("distributed_type: FSDP\ndeepspeed_config: {zero_stage: 3}", (8, True, True)),
+        ("distributed_type: MULTI_CPU", (8, False, False)),
+        ("distributed_type: 'NO'", (1, False, True)),
+        ("distributed_type: NO\nuse_cpu: true", (1, False, False)),
+    ],
+)
+@pytest.mark.parametrize("name", ["launch.yaml", "launch.json"])
+def test_an_accelerate_config_needs_no_deepspeed(tmp_path, monkeypatch, lines, expected, name):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)  # how Python marks a module as absent
+    text = f"compute_environment: LOCAL_MACHINE\n{lines}\nnum_processes: 8"
+    as_json = json.dumps(yaml.safe_load(text), indent="\t")
+    config = read(tmp_path, as_json if name.endswith("json") else text, name)
+    assert (config.zero, (config.ranks, config.fsdp, config.nccl)) == (None, expected)
+
+
 BROKEN = {
     "unclosed": (PLAIN.replace('"cpu"', '"cpu'), "ds.json", "line 6: a string lacks its closing"),
     "twice": (PLAIN.replace("1e12,", '1e12,\n"stage": 2,'), "ds.json", "line 6: 'stage' is given"),
@@ -92,15 +114,23 @@ BROKEN = {
     "not a section": ('{\n"optimizer": "Adam"}', "ds.json", "line 2: optimizer must be a section"),
     "a list": ("[1]", "ds.json", "holds no settings"),
     "empty": ("", "ds.json", "holds no settings"),
-    "latin-1": (b'{\n"a": "\xe9"}', "ds.json", "line 2: byte 0xe9 is not UTF-8"),
-    "utf-16": (PLAIN.encode("utf-16"), "ds.json", "UTF-16"),
+    "latin-1": (b'{\n"a": "\xe9"}', "ds.json", "is not UTF-8"),
+    "utf-16": (PLAIN.encode("utf-16"), "ds.json", "is not UTF-8"),
     "large": (PLAIN + " " * 2**20, "ds.json", "too large"),
     "deep": ('{"a":' * 40 + "1" + "}" * 40, "ds.json", "nested more than 32"),
     "very deep": ("[" * 200_000, "ds.json", "nested more than 32"),
     "deep yaml": ("[" * 200_000, "a.yaml", "nested more than 32"),
     "aliases": ("a: &a [1]\nb: [" + "*a," * 99 + "]", "a.yaml", "aliases"),
     "tab": ("deepspeed_config:\n\tzero_stage: 3", "a.yaml", "line 2: found character"),
-    "no deepspeed": ("distributed_type: FSDP", "a.yaml", "has no deepspeed_config"),
+    "other yaml": ("learning_rate: 1", "a.yaml", "has no such key as distributed_type"),
+    "no such type": ("\ndistributed_type: fsdp", "a.yaml", "line 2: distributed_type is 'fsdp'"),
+    "template": ("num_processes: $GPUS", "a.yaml", "line 1: num_processes must be a whole"),
+    "endless ranks": (f"num_processes: {10**400}", "a.yaml", "must be a whole number"),
+    "bad tag": ("use_cpu: !!bool maybe", "a.yaml", "parser fails on it: 'maybe'"),
+    "bad date": ("a: !!timestamp x", "a.yaml", "parser fails"),
+    "null in a path": (LAUNCH.format('"\\0"'), "a.yaml", "there is no file"),
+    "long path": (LAUNCH.format("x" * 5000), "a.yaml", "there is no file"),
+    "loose json": ('{"distributed_type": "NO",\n}', "a.json", "strict JSON"),
     "dangling": (LAUNCH.format("gone.json"), "a.yaml", "line 3: there is no file gone.json"),
     "inline stage": ("deepspeed_config:\n  zero_stage: 7", "a.yaml", "line 2: .*stage"),
 }
@@ -131,4 +161,22 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(
     text, name = sample
     damaged = text[:start] + inserted + text[start + length :]
     with contextlib.suppress(ConfigError):
-        assert read(tmp_path_factory.getbasetemp(), damaged, name).zero.stage in range(4)
+        zero = read(tmp_path_factory.getbasetemp(), damaged, name).zero
+        assert name == "a.yaml" if zero is None else zero.stage in range(4)
+
+
+values = st.sampled_from([None, True, -1, 0.5, 1e999, 10**400, "", "auto", "cpu", [], [1], {}])
+ZERO_KEYS = ["stage", "sub_group_size", "offload_optimizer", "cpu_offload", "reduce_bucket_size"]
+sections = values | st.dictionaries(
+    st.sampled_from([*ZERO_KEYS, "type", "params", "enabled"]),
+    values | st.dictionaries(st.sampled_from(["device", "ratio", "torch_adam"]), values),
+    max_size=2,
+)
+
+
+@given(
+    config=st.dictionaries(st.sampled_from(["zero_optimization", "fp16", "optimizer"]), sections)
+)
+def test_any_value_is_read_or_refused(tmp_path_factory, config):
+    with contextlib.suppress(ConfigError):
+        assert read(tmp_path_factory.getbasetemp(), json.dumps(config)).zero.stage in range(4)

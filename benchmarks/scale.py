@@ -95,7 +95,7 @@ def padded_gather(texts: list[bytes]) -> list[Any]:
 
 
 def incident_reports(size: int, faulty: int) -> list[Any]:
-    """300 bytes from each rank, 5 kB from a faulty one, and 10 kB of counters from the first."""
+    """300 bytes from each rank, 5 kB from a faulty one, and 55 kB from the first."""
     reports: list[dict[str, Any]] = [
         {"rank": rank, "step": 412, "loss": rank / 7, "note": os.urandom(120).hex()}
         for rank in range(size)
@@ -105,7 +105,7 @@ def incident_reports(size: int, faulty: int) -> list[Any]:
             {"name": f"model.layers.{layer}.{os.urandom(8).hex()}.weight", "bad": layer, "of": 4096}
             for layer in range(70)
         ]
-    reports[0]["counters"] = [[step, step / 7] for step in range(420)]
+    reports[0]["counters"] = [[step, step / 7] for step in range(2350)]
     return reports
 
 

@@ -1,5 +1,6 @@
 """Our control traffic in large jobs: sockets, hops, bytes, and the back end that it takes."""
 
+import contextlib
 import gc
 import json
 import os
@@ -36,6 +37,20 @@ def connections():
     """The remote port of each open TCP connection."""
     found = psutil.Process().net_connections("tcp")
     return [each.raddr.port for each in found if each.status == psutil.CONN_ESTABLISHED]
+
+
+@contextlib.contextmanager
+def descriptors_left(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # The limit is on a descriptor's number, and the lowest free numbers are given out first.
+    free = [os.dup(1) for _ in range(count + 1)]
+    for each in free:
+        os.close(each)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (free[-1], limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def roll_call(*values):
@@ -84,20 +99,16 @@ def train_under_a_low_limit():
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     dist.barrier()
-    # Room for the channel's 3 sockets and its listener and poller, and for 3 files. A gloo group
-    # of all ranks needs 9, and 18 with its trial.
     safestep.protect(model, optimizer, policy=safestep.Policy(watchdog="off"))
-    limit = descriptors() + 8
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     counts = []
-    for step in range(3):
-        counts += roll_call(int(rank >= step))
-        inputs = torch.full((1, 2), torch.nan if (step, rank) == (1, 5) else 1.0)
-        model(inputs).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A gloo group of all ranks needs 9: a socket for each peer, a listener and a poller.
+    with descriptors_left(8):
+        for step in range(3):
+            counts += roll_call(int(rank >= step))
+            inputs = torch.full((1, 2), torch.nan if (step, rank) == (1, 5) else 1.0)
+            model(inputs).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
     after, store = connections(), int(os.environ["MASTER_PORT"])
     dist.barrier()
     is_finite = bool(model.module.weight.isfinite().all())
@@ -187,9 +198,32 @@ def test_the_channel_ends_with_the_world_group_and_a_new_world_gets_a_new_one(tm
     assert results == [[(0, [])] * 2] * 2
 
 
+def connect_with(variable, value):
+    os.environ[variable] = value
+    dist.init_process_group("gloo")
+    return roll_call(1), len(pairwise.open_channels())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "TORCH_GLOO_LAZY_INIT=1",
+        "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER=1",
+        "GLOO_SOCKET_IFNAME=lo,lo",
+    ],
+)
+def test_the_pairs_connect_under_gloos_own_settings(setting):
+    assert run_ranks(connect_with, *setting.split("="), world=4, backend=None) == [([4], 1)] * 4
+
+
 def call_the_roll_with_rank_2_cut_off(how):
     if how == "no interface" and dist.get_rank() == 2:
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    if how == "no descriptors" and dist.get_rank() == 2:
+        with descriptors_left(2):
+            roll_call(0)
+    elif how == "no descriptors":
+        roll_call(0)
     if how == "unreachable":
         pairwise._CONNECT_TIMEOUT = timedelta(seconds=1)
         if dist.get_rank() == 2:  # it leaves its address where nobody looks
@@ -198,11 +232,12 @@ def call_the_roll_with_rank_2_cut_off(how):
     return roll_call(1, dist.get_rank()), roll_call(2), pairwise.open_channels()
 
 
-@pytest.mark.parametrize("how", ["no interface", "unreachable"])
+@pytest.mark.parametrize("how", ["no interface", "unreachable", "no descriptors"])
 def test_if_one_rank_cannot_connect_all_use_the_jobs_own_group(how):
     job = run_job(call_the_roll_with_rank_2_cut_off, how, world=3)
     assert job.results == [([3, 3], [6], [])] * 3, job.output
     assert job.output.count("gloo could not connect the ranks") == 1
+    assert ("ulimit -n" if how == "no descriptors" else "GLOO_SOCKET_IFNAME") in job.output
 
 
 def wait_for_a_late_rank(gives_up):
@@ -303,3 +338,18 @@ def test_a_rank_that_leaves_after_its_last_roll_call_is_not_taken_to_have_missed
     job = run_watched(finish_a_roll_call_late, cwd=tmp_path)
     assert (job.results, job.exit_codes) == ([[2], [2]], [0, 0]), job.output
     assert "safestep:" not in job.output
+
+
+def count_store_connections_after_the_end():
+    port, before = int(os.environ["MASTER_PORT"]), connections()
+    gc.disable()
+    dist.init_process_group("gloo")
+    channel = side_channel(Voters(), CPU)
+    total = channel.all_reduce_sum(torch.tensor([1]))
+    dist.barrier()
+    dist.destroy_process_group()
+    return total, connections().count(port) - before.count(port), channel.size
+
+
+def test_a_channel_that_outlives_its_group_does_not_keep_the_store_alive():
+    assert run_ranks(count_store_connections_after_the_end, backend=None) == [([2], 0, 1)] * 2

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -23,6 +23,8 @@ from safestep import job, timeouts
 
 # The ranks have just met, so a longer wait means that gloo cannot reach them.
 _CONNECT_TIMEOUT = timedelta(seconds=120)
+# Besides a socket for each partner: gloo's listener and poller, and a few left for the script.
+_OTHER_DESCRIPTORS = 5
 
 # Tells our channels from process groups, wherever the watchdog names one.
 NAME_PREFIX = "safestep's "
@@ -122,10 +124,12 @@ def timeout_for(group: Any) -> timedelta:
 
 def _connect(name: str, group: Any, store: Any, gather: Gather) -> Connection:
     member, exchanges = group.rank(), exchanges_of(group.rank(), group.size())
+    partners = list(dict.fromkeys(partner for partner, _ in exchanges))
     failures: list[str] = []
 
-    # Agreed on first, so that nobody waits for a partner that has no network interface.
+    # Agreed on first, so that nobody waits for a partner that cannot even try.
     with _noting(failures):
+        _check_descriptors(len(partners) + _OTHER_DESCRIPTORS)
         device = _gloo_device()
     # A store may outlive a restart of the job, and still hold the addresses of the last one.
     nonces, reported = zip(*gather(["" if member else os.urandom(8).hex(), failures]), strict=True)
@@ -134,7 +138,6 @@ def _connect(name: str, group: Any, store: Any, gather: Gather) -> Connection:
 
     def connect_pairs(attempt: str, timeout: timedelta) -> dict[int, Any]:
         keys = dist.PrefixStore(f"safestep/{nonces[0]}/{attempt}", store)
-        partners = dict.fromkeys(partner for partner, _ in exchanges)
         return {each: _connect_pair(keys, member, each, device, timeout) for each in partners}
 
     # A trial first: the real pairs need the job's timeout, and old gloo cannot change its own.
@@ -158,16 +161,27 @@ def _first(failures_by_member: Iterable[list[str]]) -> str:
 def _noting(failures: list[str]) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         failures.append(f"rank {job.rank()}: {str(error)[:200]}")
+
+
+def _check_descriptors(count: int) -> None:
+    """Raise if fewer are free. gloo would run out on its own thread, and abort the process."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.enter_context(socket.socket())
 
 
 def _gloo_device() -> Any:
     """The interface that torch would pick. All pairs share its listening socket and thread."""
     if not dist.is_gloo_available():
         raise RuntimeError("this build of torch has no gloo")
-    alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, _CONNECT_TIMEOUT)
-    return alone.options._devices[0]
+    gloo: Any = dist.ProcessGroupGloo
+    # A device that connects lazily (TORCH_GLOO_LAZY_INIT) can serve one group only.
+    eager = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return gloo.create_device(interface=interface, **eager)
+    return gloo.create_default_device(**eager)
 
 
 def _connect_pair(store: Any, member: int, partner: int, device: Any, timeout: timedelta) -> Any:
@@ -175,6 +189,4 @@ def _connect_pair(store: Any, member: int, partner: int, device: Any, timeout: t
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [device], 1, timeout
     keys = dist.PrefixStore(f"{min(member, partner)}-{max(member, partner)}", store)
-    pair = gloo(keys, int(member > partner), 2, options)
-    pair.allreduce([torch.zeros(1, device="cpu")]).wait()  # with lazy connections, this connects
-    return pair
+    return gloo(keys, int(member > partner), 2, options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from typing import Any, Protocol
 
 import torch
@@ -26,9 +28,11 @@ def side_channel(voters: Voters, device: torch.device) -> Channel:
     for group in voters.process_groups():
         failure = channel.connection_of(group).failure
         if failure and group.rank() == 0:
+            lacks_descriptors = os.strerror(errno.EMFILE) in failure
+            fix = "Raising `ulimit -n`" if lacks_descriptors else "Setting GLOO_SOCKET_IFNAME"
             warn_once(
                 f"gloo could not connect the ranks ({failure}), so roll calls use the job's own "
-                "group and wait for the device. Setting GLOO_SOCKET_IFNAME may mend this."
+                f"group and wait for the device. {fix} may fix this."
             )
     return channel
 

@@ -105,7 +105,7 @@ def incident_reports(size: int, faulty: int) -> list[Any]:
             {"name": f"model.layers.{layer}.{os.urandom(8).hex()}.weight", "bad": layer, "of": 4096}
             for layer in range(70)
         ]
-    reports[0]["counters"] = [[step, step / 7] for step in range(2350)]
+    reports[0]["counters"] = [[step, step / 7] for step in range(2160)]
     return reports
 
 

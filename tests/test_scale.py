@@ -1,6 +1,7 @@
 """Our control traffic in large jobs: sockets, hops, bytes, and the back end that it takes."""
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -323,10 +324,8 @@ def finish_a_roll_call_late():
         pair = channel._pairs[0]
 
         def slowly(*args):
-            work = pair.allreduce(*args)
-            work.wait()
-            time.sleep(3)
-            return work
+            pair.allreduce(*args).wait()
+            return types.SimpleNamespace(wait=functools.partial(time.sleep, 3))
 
         channel._pairs[0] = types.SimpleNamespace(allreduce=slowly)
     total = roll_call(1)

@@ -219,6 +219,8 @@ def _distributed_type(path: Path, text: str, launch: dict[str, Any]) -> str:
 def _count(path: Path, text: str, launch: dict[str, Any], key: str) -> int | None:
     """``None`` if it is absent, or Accelerate's -1 for "as many as there are"."""
     count = launch.get(key)
+    if isinstance(count, str) and re.fullmatch(r"[0-9]{1,8}", count):  # a template's quotes
+        count = int(count)
     if count is not None and (type(count) is not int or count > MAX_RANKS):
         cause = f"{key} must be a whole number, such as 8, and is {count!r:.60}"
         raise ConfigError(path, cause, _line_of(text, [key]))

@@ -3,9 +3,13 @@
 import contextlib
 import http.server
 import json
+import re
+import shlex
+import sys
 import threading
 from pathlib import Path
 
+from tests.harness.launchers import ROOT
 from tests.watch.support import wait_until
 
 SECRET = "hunter2"
@@ -15,6 +19,13 @@ def appending_command(folder):
     """Its last word is a secret, which it also prints."""
     script = 'cat >> "$0"; echo "$1"; echo "$1" >&2'
     return ["sh", "-c", script, str(Path(folder, "alerts.jsonl")), SECRET]
+
+
+def slack_command(folder):
+    """The manual's script, which posts to SLACK_WEBHOOK_URL."""
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "alerts.md").read_text(), re.DOTALL)
+    (folder / "notify_slack.py").write_text(code)
+    return shlex.join([sys.executable, str(folder / "notify_slack.py")])
 
 
 def alerts(folder, name="alerts.jsonl"):
@@ -40,7 +51,7 @@ def called(folder):
 
 @contextlib.contextmanager
 def webhook():
-    """Yields its address, and the list of JSON bodies that were posted to it."""
+    """Yields the variables that lead to it, and the list of JSON bodies that were posted."""
     bodies = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -52,6 +63,7 @@ def webhook():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/{SECRET}", bodies
+            address = f"http://127.0.0.1:{server.server_port}/{SECRET}"
+            yield {"SLACK_WEBHOOK_URL": address, "no_proxy": "127.0.0.1"}, bodies
         finally:
             server.shutdown()

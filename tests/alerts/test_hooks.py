@@ -18,7 +18,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safestep
 from safestep.alerts import bursts, command, hooks
-from tests.alerts.support import SECRET, alerts, append, appending_command, await_alerts, called
+from tests.alerts.support import (
+    SECRET,
+    alerts,
+    append,
+    appending_command,
+    await_alerts,
+    called,
+    slack_command,
+    webhook,
+)
 from tests.harness import run_job, run_ranks
 from tests.watch.support import incidents, run_watched, wait_until
 from tests.watch.test_deaths import kill, needs_exit_status
@@ -157,6 +166,15 @@ def test_no_shell_reads_the_command(tmp_path):
     run_ranks(train, [2], world=1, cwd=tmp_path, env=variables)
     for name in ("$HOME one", ">", "two"):
         assert alerts(tmp_path, name) == incidents(tmp_path) != []
+
+
+def test_the_manuals_slack_script_posts_plain_text(tmp_path):
+    with webhook() as (variables, bodies):
+        variables |= {"SAFESTEP_ALERT_COMMAND": slack_command(tmp_path), "JOB_ID": "<!channel>"}
+        run_ranks(train, [2], cwd=tmp_path, env=variables)
+        wait_until(lambda: bodies)
+    (body,) = bodies
+    assert "(job &lt;!channel&gt;): skipped step 2 on all 2 ranks" in body["text"]
 
 
 def mismatch(ranks_with_hooks):

@@ -81,6 +81,7 @@ def test_an_accelerate_config_gives_its_file_and_its_ranks(tmp_path, name):
 
 def test_an_accelerate_config_may_hold_the_settings_itself(tmp_path):
     inline = "deepspeed_config:\n  zero_stage: 3\n  offload_optimizer_device: cpu\n"
+    assert read(tmp_path, f"{inline}num_processes: '8'", "launch.yml").ranks == 8
     assert essentials(read(tmp_path, inline, "launch.yml")) == (3, 10**9, "cpu")
 
 

@@ -34,7 +34,7 @@ MISUSES = [
     "safestep.group_timeouts().upper()",
 ]
 USES = """
-import datetime, pathlib, torch, safestep
+import datetime, torch, safestep
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 policy = safestep.Policy(on_invalid="drop", alert_command=["notify"], timeout=60)

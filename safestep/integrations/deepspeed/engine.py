@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -20,10 +20,11 @@ from safestep.step.indices.functional import check_lookups
 from safestep.step.models import is_a
 from safestep.step.voters import Voters
 
+_Engine = TypeVar("_Engine")
 _guarded_engines: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def wrap_engine(engine: Any, *, policy: Policy | None = None) -> Any:
+def wrap_engine(engine: _Engine, *, policy: Policy | None = None) -> _Engine:
     """Guard a DeepSpeed engine, and return it. Every rank must call this."""
     if not is_engine(engine):
         raise SetupError(

@@ -18,6 +18,7 @@ from safestep.step import out_of_memory
 from safestep.step.guard import Guard
 from safestep.step.indices import lookups
 from safestep.step.models import is_sharded
+from safestep.watch.lifecycle import watch_lone_process
 
 STATE_FILE = "safestep_state.json"
 STATE_KEY = "safestep"
@@ -41,6 +42,7 @@ def start_training(
         return
     policy, model = guard.policy, guard.models.first
     start_job(policy)
+    watch_lone_process()
     guard.start()
     if tokenizer is not None:
         lookups.note_tokenizer(tokenizer)

@@ -230,6 +230,23 @@ def test_an_error_of_the_script_on_all_ranks_is_one_alert(tmp_path):
     assert SECRET not in str(alert)
 
 
+def train_alone_and_then(ending):
+    train_with_hooks([])
+    ending()
+
+
+@needs_exit_status
+@pytest.mark.parametrize(
+    ("ending", "causes"), [(kill, ["SIGKILL"]), (divide, ["ZeroDivisionError"]), (int, [])]
+)
+def test_a_process_without_a_group_alerts_of_its_end_too(tmp_path, ending, causes):
+    job = run_job(train_alone_and_then, ending, world=1, backend=None, cwd=tmp_path)
+    if causes:
+        assert [each["cause"] for each in await_alerts(tmp_path)] == causes
+    else:
+        assert (job.exit_codes, list(tmp_path.iterdir())) == ([0], [])
+
+
 async def asynchronous(incident):
     pass
 

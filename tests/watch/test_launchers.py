@@ -1,10 +1,12 @@
 """The job's own output, under each real launcher."""
 
 import re
+import shlex
 import sys
 
 import pytest
 
+from tests.alerts.support import appending_command, await_alerts
 from tests.harness import launch, launcher_command
 from tests.watch.support import failures, reports
 
@@ -76,8 +78,10 @@ def run_under(launcher, rank, fault, folder):
     (folder / "train.py").write_text(PRELUDE + (LIGHTNING if launcher == "lightning" else PLAIN))
     command = [sys.executable] if launcher == "lightning" else launcher_command(launcher)
     # Without LOCAL_SIZE, an old deepspeed asks numactl how many CPU devices there are.
-    result = launch([*command, "train.py", rank, fault], folder, env={"LOCAL_SIZE": "2"})
+    env = {"LOCAL_SIZE": "2", "SAFESTEP_ALERT_COMMAND": shlex.join(appending_command(folder))}
+    result = launch([*command, "train.py", rank, fault], folder, env=env)
     assert result.returncode != 0, result.stdout
+    assert len(await_alerts(folder)) == 1
     return result.stdout
 
 

@@ -19,8 +19,9 @@ import safestep
 from tests.harness import run_job
 from tests.watch import support
 from tests.watch import test_deaths as deaths
-from tests.watch import test_frameworks as frameworks
 from tests.watch import test_hangs as hangs
+from tests.watch.advice import test_sharded as sharded
+from tests.watch.advice import test_trainers as trainers
 
 PATIENCE_S, PATIENCE_FOR_WARNINGS_S = 20, 75
 
@@ -40,13 +41,10 @@ FAULTS = {
     "Different metric keys": (hangs.uneven_metrics,),
     "A rank runs out of data": (hangs.ddp_loop, None, 1),
     "A rank exits with 0": (hangs.early_exit, "exit"),
-    "ZeRO-3: no image on one rank": (frameworks.odd_batch_on_rank_two, {"has_image": False}),
-    "ZeRO-3: LayerDrop": (frameworks.odd_batch_on_rank_two, {"dropped": 1}),
-    "ZeRO-3: a save on rank 0": (
-        frameworks.save_on_rank_zero,
-        "_zero3_consolidated_16bit_state_dict",
-    ),
-    "ZeRO-3: a load in `main_process_first`": (frameworks.load_main_process_first, "model"),
+    "ZeRO-3: no image on one rank": (sharded.has_an_odd_batch, {"image": None}, [2], {}),
+    "ZeRO-3: LayerDrop": (sharded.has_an_odd_batch, {"dropped": 1}, [2], {}),
+    "ZeRO-3: a save on rank 0": (sharded.on_rank_zero, sharded.save),
+    "ZeRO-3: a load in `main_process_first`": (trainers.loads_under_zero3, "model", True),
     "SIGBUS": (deaths.dies_in_step_7, deaths.read_truncated),
     "SIGSEGV": (deaths.dies_in_step_7, deaths.read_null),
     "SIGABRT": (deaths.dies_in_step_7, deaths.abort),

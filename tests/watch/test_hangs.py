@@ -62,7 +62,7 @@ def test_a_rank_that_does_continue_is_named_at_the_default_pace(tmp_path):
     assert place(ddp_loop, "backward") in row(report, "ranks 0-1")
     assert "barrier" in row(report, "rank 2")
     assert place(ddp_loop, "barrier") in row(report, "rank 2")
-    assert "Rank 2 ran another number of backward passes" in report
+    assert "Rank 2 ran fewer backward passes" in report
     assert "safestep.should_skip" in report
 
     assert not failures(tmp_path)
@@ -99,7 +99,7 @@ def test_a_rank_that_keeps_its_nan_from_the_vote_is_told_to_step(tmp_path, left_
     assert all(job.exit_codes)
     report = only_report(job)
     assert "Call backward and step on all ranks, also after a NaN" in report
-    assert "another number of backward passes" not in report
+    assert "fewer backward passes" not in report
     assert incidents(tmp_path)[0]["ranks"] == [2]
 
 
@@ -126,7 +126,7 @@ def test_a_collective_on_rank_zero_only(tmp_path, env):
         report, "rank 0"
     )
     assert place(logging_on_rank_zero, "barrier") in row(report, "ranks 1-2")
-    assert "Rank 0 took another branch" in report
+    assert "Rank 0 calls a collective alone" in report
 
 
 def wrong_group(asynchronous):
@@ -188,7 +188,7 @@ def test_a_rank_that_runs_out_of_data(tmp_path):
     report = only_report(job)
     assert report.startswith("safestep: rank 1 is gone")
     assert place(ddp_loop, "backward") in report
-    assert "Rank 1 finished early: out of data" in report
+    assert "Rank 1 ran fewer backward passes" in report
 
 
 def early_exit(how):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -121,6 +122,25 @@ def work_behind_a_collective():
 @pytest.mark.nccl
 def test_the_host_runs_ahead_of_a_collective_and_the_values_are_right():
     assert on_nccl(work_behind_a_collective) == [True, True]
+
+
+def tick_while_the_host_waits():
+    def let_rank_one_go_on():
+        time.sleep(0.5)
+        open("ticked", "w").close()
+
+    dist.all_reduce(total := torch.ones(1, device="cuda"))
+    if dist.get_rank() == 0:
+        threading.Thread(target=let_rank_one_go_on).start()
+    else:
+        wait_until(lambda: os.path.exists("ticked"))
+    dist.all_reduce(total)
+    return total.cpu().item()
+
+
+@pytest.mark.nccl
+def test_other_threads_run_while_the_host_waits_for_a_copy():
+    assert on_nccl(tick_while_the_host_waits) == [4, 4]
 
 
 def replay_a_graph():

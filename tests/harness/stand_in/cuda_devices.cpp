@@ -59,6 +59,8 @@ extern "C" {
 
 void stand_in_ignore_launches(bool are_ignored) { are_launches_ignored = are_ignored; }
 
+void stand_in_note_kernel_is_caller(bool is_caller) { is_called_by_kernel = is_caller; }
+
 void stand_in_fail_assert() {
   auto lock = lock_device();
   sticky_error = cudaErrorAssert;

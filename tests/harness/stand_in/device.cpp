@@ -78,11 +78,15 @@ void start_device() {
   std::thread(run_device).detach();
 }
 
-// Our kernels need the GIL, which a real one does not. At all other times a waiting host keeps
-// the GIL if it has it, as it would on a GPU.
-void lend_the_gil(Lock& lock) {
+// A waiting host keeps the GIL if it has it, as it would on a GPU. The exceptions are our own
+// doing: our kernels need the GIL, and they take it again where torch has released it.
+bool must_lend_the_gil() {
+  return (is_in_python || is_called_by_kernel) && python<int()>("PyGILState_Check")();
+}
+
+void wait_without_the_gil(Lock& lock, const WorkPtr& work) {
   void* thread_state = python<void*()>("PyEval_SaveThread")();
-  changed.wait(lock, [] { return !is_in_python; });
+  changed.wait(lock, [&] { return is_called_by_kernel ? is_done(work) : !is_in_python; });
   lock.unlock();
   python<void(void*)>("PyEval_RestoreThread")(thread_state);
   lock.lock();
@@ -131,8 +135,8 @@ bool is_done(const WorkPtr& work) { return !work || work->done; }
 
 cudaError_t wait_for(Lock& lock, WorkPtr work) {
   while (!is_done(work)) {
-    if (is_in_python && python<int()>("PyGILState_Check")()) {
-      lend_the_gil(lock);
+    if (must_lend_the_gil()) {
+      wait_without_the_gil(lock, work);
     } else {
       changed.wait(lock);
     }

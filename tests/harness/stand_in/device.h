@@ -34,11 +34,12 @@ struct Stream {
   Graph* capture = nullptr;
 };
 
-// Guards all state of the stand-in, but for the device that a thread has chosen.
+// Guards all state of the stand-in, but for what is a thread's own.
 using Lock = std::unique_lock<std::mutex>;
 Lock lock_device();
 
 inline thread_local int current_device = 0;
+inline thread_local bool is_called_by_kernel = false;  // one of kernels.py
 
 // Once a kernel has failed, no more work runs, and the runtime's calls return this.
 inline cudaError_t sticky_error = cudaSuccess;

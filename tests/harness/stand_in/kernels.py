@@ -37,15 +37,22 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def torchs_own_host_code():
-    """Run the real CUDA operators, with their checks. Their kernels do nothing."""
-    _thread.uses_torchs_own = True
-    _runtime.stand_in_ignore_launches(True)
+def _switched_on(switch):
+    switch(True)
     try:
         yield
     finally:
-        _thread.uses_torchs_own = False
-        _runtime.stand_in_ignore_launches(False)
+        switch(False)
+
+
+def torchs_own_host_code():
+    """Within this, the real CUDA operators run, with their checks. Their kernels do nothing."""
+
+    def switch(is_on):
+        _thread.uses_torchs_own = is_on
+        _runtime.stand_in_ignore_launches(is_on)
+
+    return _switched_on(switch)
 
 
 def _map(function, value):
@@ -247,7 +254,8 @@ def _numbers_as_tensors(operator, args):
 def _kernel(operator, torchs_own, is_random, keys, /, *args, **kwargs):
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
         if _thread.uses_torchs_own or _is_transfer(operator, args):
-            return torchs_own.call_boxed(keys, *_numbers_as_tensors(operator, args), **kwargs)
+            with _switched_on(_runtime.stand_in_note_kernel_is_caller):
+                return torchs_own.call_boxed(keys, *_numbers_as_tensors(operator, args), **kwargs)
         if operator in _REWRITTEN:
             return _REWRITTEN[operator](*args, **kwargs)
         return _launch(operator, is_random, args, kwargs)

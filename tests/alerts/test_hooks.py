@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import fcntl
+import gc
 import logging
 import logging.config
 import math
 import os
 import pickle
 import signal
+import termios
 import threading
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safestep
 from safestep.alerts import bursts, command, hooks
+from safestep.watch.deaths.sidecar_client import SidecarClient
 from tests.alerts.support import (
     SECRET,
     alerts,
@@ -195,7 +199,14 @@ def test_a_hang_reaches_each_hook_once_whichever_rank_has_it(tmp_path, ranks_wit
     assert_secret_is_kept(job, tmp_path)
 
 
+def await_sidecar():
+    """Until it has read what it was told. A peer's report could overtake one that still starts."""
+    (client,) = [each for each in gc.get_objects() if type(each) is SidecarClient]
+    wait_until(lambda: fcntl.ioctl(client._line, termios.TIOCOUTQ, bytes(4)) == bytes(4))
+
+
 def fail(fault, ranks):
+    await_sidecar()
     safestep.on_incident(append)
     log_to_a_file()
     dist.barrier()

@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest test-middle test-nccl test-gpu lint bench soak
+.PHONY: demo test test-oldest test-middle test-nccl test-gpu lint bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -29,6 +29,9 @@ lint: .venv/ready
 
 bench: .venv/ready
 	TEST_DEVICE=$(DEVICE) .venv/bin/python -m benchmarks.overhead $(ARGS)
+
+bench-scale: .venv/ready
+	.venv/bin/python -m benchmarks.scale $(ARGS)
 
 soak: .venv/ready
 	.venv/bin/python -m benchmarks.soak $(ARGS)

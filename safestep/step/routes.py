@@ -80,7 +80,8 @@ def _likely_gpus() -> list[int]:
     used.sort(key=lambda index: (index != by_launcher, -reserved[index]))
     if current:
         return [current, *used]
-    return used or [0 if torch._C._cuda_hasPrimaryContext(0) else by_launcher]
+    was_set = torch._C._cuda_hasPrimaryContext(0)  # type: ignore[attr-defined]
+    return used or [0 if was_set else by_launcher]
 
 
 def _has_communicator(group: Any, index: int) -> bool:

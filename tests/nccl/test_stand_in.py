@@ -91,6 +91,7 @@ def train_on(device):
 
 def use_kernels():
     torch.testing.assert_close(train_on("cuda").cpu(), train_on("cpu"))
+    assert (2 ** (torch.arange(5, 8, device="cuda") % 4) // 2).tolist() == [1, 2, 4]
     texts = []
     thread = threading.Thread(target=lambda: texts.append(str(torch.arange(3, device=0) / 2)))
     thread.start()

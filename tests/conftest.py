@@ -8,12 +8,12 @@ for variable in [name for name in os.environ if name.startswith("SAFESTEP_")]:
     del os.environ[variable]
 
 import pytest  # noqa: E402
-import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from safestep.diagnostics import SWALLOWED_ERRORS_VARIABLE  # noqa: E402
 from tests.harness import stand_in  # noqa: E402
 from tests.harness.devices import DEVICE, ON_STAND_IN  # noqa: E402
+from tests.harness.selection import pytest_collection_modifyitems  # noqa: E402, F401
 
 os.environ.setdefault("DS_ACCELERATOR", DEVICE)
 
@@ -26,16 +26,6 @@ if ON_STAND_IN:  # for the ranks only: this process has already loaded torch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-def pytest_runtest_setup(item):
-    has_gpu = not ON_STAND_IN and torch.cuda.is_available()
-    if item.get_closest_marker("cuda") and not has_gpu:
-        pytest.skip("needs a real GPU")
-    if item.get_closest_marker("stand_in") and not ON_STAND_IN:
-        pytest.skip("needs the stand-in: make test-nccl")
-    if item.get_closest_marker("nccl") and not (has_gpu or ON_STAND_IN):
-        pytest.skip("needs a GPU or the stand-in: make test-nccl")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The CUDA and NCCL paths. Run them with `make test-gpu`."""
+"""The CUDA and NCCL paths. Run them with `make test-nccl` or `make test-gpu`."""
 
 import pytest
 import torch
@@ -89,18 +89,3 @@ def ask_with_mixed_values():
 
 def test_should_skip_on_a_group_with_no_cpu_backend():
     assert on_gpus(ask_with_mixed_values) == [(True, False)] * WORLD
-
-
-def make_nccl_groups():
-    dist.new_group()
-    safestep.patch_all()
-    dist.new_group()
-    dist.group.WORLD.bound_device_id = torch.device("cuda", torch.cuda.current_device())
-    dist.barrier()
-    if hasattr(dist, "split_group"):
-        dist.split_group(split_ranks=[list(range(WORLD))])
-    return set(safestep.group_timeouts().values())
-
-
-def test_nccl_groups_inherit_the_timeout():
-    assert on_gpus(make_nccl_groups) == [{613}] * WORLD

@@ -1,11 +1,13 @@
 """The front ends and back ends that the contract is run on."""
 
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 from packaging.version import Version
 
 from tests.contract.toy import Setup
+from tests.harness.devices import ON_CUDA
 
 
 def older(package, release):
@@ -74,9 +76,21 @@ ALL = list(
         ]
     )
 )
+if ON_CUDA:  # each ZeRO stage through each front end
+    ALL += [Setup(front, "zero1") for front in ("accelerate", "trainer", "lightning")]
+    ALL += [Setup("lightning", "zero0")]
+
+
+def missing_framework(setup):
+    package = {"trainer": "transformers", "manual": "lightning", "fabric": "lightning"}
+    needed = [package.get(setup.front, setup.front), "deepspeed" * (setup.zero_stage is not None)]
+    frameworks = ("accelerate", "transformers", "lightning", "pytorch_lightning", "deepspeed")
+    return next((name for name in frameworks if name in needed and not find_spec(name)), None)
 
 
 def stock_cannot_run(setup):
+    if name := missing_framework(setup):
+        return f"{name} is not installed"
     if setup.back.startswith("fsdp") and older("torch", "2.6"):
         return "this torch has no FSDP on a CPU"
     if (setup.front, setup.back) == ("trainer", "fsdp2") and older("transformers", "5"):

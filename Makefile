@@ -1,9 +1,10 @@
-# Each target makes the environment that it needs. ARGS goes to pytest or to the benchmark.
+# Each target but test-gpu makes the environment that it needs.
+# ARGS goes to pytest or to the benchmark.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest test-middle test-nccl test-gpu lint bench bench-scale soak
+.PHONY: demo test test-oldest test-middle test-nccl test-gpu rehearse-gpu lint bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -18,9 +19,12 @@ test-oldest test-middle: test-%: .venv-%/ready
 test-nccl: .venv-cuda/ready
 	TEST_DEVICE=stand-in .venv-cuda/bin/python -m pytest -m "nccl or stand_in" $(ARGS)
 
-test-gpu: .venv/ready
-	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	.venv/bin/python -m pytest -m "nccl or cuda" $(ARGS)
+# Installs nothing, so that it works offline: it takes the torch and frameworks that PYTHON has.
+test-gpu:
+	TEST_DEVICE=cuda $(PYTHON) -m tests.gpu_run $(ARGS)
+
+rehearse-gpu: .venv-cuda/ready
+	TEST_DEVICE=stand-in STAND_IN_GPUS=1 .venv-cuda/bin/python -m tests.gpu_run --cost-steps=2 $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

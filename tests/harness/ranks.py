@@ -3,6 +3,7 @@
 import faulthandler
 import fcntl
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import sys
@@ -37,6 +38,11 @@ class Job:
     @property
     def output(self):
         return "\n".join(f"--- rank {rank}\n{text}" for rank, text in enumerate(self.outputs))
+
+
+def start_fork_server():
+    """Returns at once. Without this, the first job starts it."""
+    multiprocessing.forkserver.ensure_running()
 
 
 def run_ranks(function, *args, **options):

@@ -1,0 +1,1 @@
+"""`make test-gpu`: a short run on a machine that may lack the network and some frameworks."""

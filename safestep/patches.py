@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import wrapt
 
@@ -16,8 +17,12 @@ from safestep.errors import SetupError
 # wrapt's convention: (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _ABSENT = object()
 _applied: list[Patch] = []
+# A patched class keeps its patch alive, and not the other way round: it may hold a model.
+_applied_to_classes: weakref.WeakSet[Patch] = weakref.WeakSet()
+_on_removal: list[Callable[[], object]] = []
 
 
 class Patch:
@@ -58,7 +63,9 @@ class Patch:
         if not self.active:
             return
         self.active = False
-        _applied.remove(self)
+        if self in _applied:
+            _applied.remove(self)
+        _applied_to_classes.discard(self)
         if self._site is not None and _restore(self.attribute.rpartition(".")[2], *self._site):
             self._site = None
 
@@ -79,6 +86,7 @@ class Patch:
         setattr(owner, name, self._site[2])
 
     def _wrap(self, owner: Any, original: Any) -> Any:
+        @keep_out_of_dynamo
         def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
             if not self.active:
                 return wrapped(*args, **kwargs)
@@ -88,9 +96,11 @@ class Patch:
             return wrapt.FunctionWrapper(original, call)
 
         # Not a proxy, which torch.compile would take for the original function and look inside.
+        @keep_out_of_dynamo
         def function(*args: Any, **kwargs: Any) -> Any:
             return call(original, None, args, kwargs)
 
+        @keep_out_of_dynamo
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             return call(MethodType(original, self), self, args, kwargs)
 
@@ -104,22 +114,54 @@ def patch(
     return lambda wrapper: Patch(module, attribute, wrapper, reason, optional)
 
 
+def keep_out_of_dynamo(function: _F) -> _F:
+    """Run this function's own frame uncompiled. What it calls is compiled as it would be anyway.
+
+    All patches share a few frames, which would soon use up dynamo's cache for each frame.
+    """
+    wrapt.register_post_import_hook(
+        lambda module: module.skip_code(function.__code__), "torch._dynamo.eval_frame"
+    )
+    return function
+
+
 def applied_patches() -> list[Patch]:
-    return list(_applied)
+    return [*_applied, *_applied_to_classes]
 
 
 def remove_all_patches() -> None:
     for applied in reversed(applied_patches()):
         applied.remove()
+    while _on_removal:
+        _on_removal.pop()()
 
 
-def patch_class(owner: type, method: str, wrapper: Wrapper, reason: str) -> None:
-    """Patch a class that is known only at run time, and may have no importable name."""
-    if not any(p._site and p._site[0] is owner and p.wrapper is wrapper for p in _applied):
-        class_patch = Patch(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason)
-        class_patch.active = True
-        _applied.append(class_patch)
-        class_patch._install(SimpleNamespace(**{owner.__name__: owner}))
+def on_removal(undo: Callable[[], object]) -> None:
+    """For a change that is no wrapper, such as a global hook or a setting."""
+    _on_removal.append(undo)
+
+
+class ClassPatch(Patch):
+    """A patch of a class that is known only at run time, and may have no importable name."""
+
+    def __init__(self, owner: type, method: str, wrapper: Wrapper, reason: str) -> None:
+        super().__init__(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason)
+        self.active = True
+        _applied_to_classes.add(self)
+        self._install(SimpleNamespace(**{owner.__name__: owner}))
+
+    @staticmethod
+    def is_on(owner: type, wrapper: Wrapper) -> bool:
+        sites = (p._site for p in list(_applied_to_classes) if p.wrapper is wrapper)
+        return any(site is not None and site[0] is owner for site in sites)
+
+
+def patch_class(kind: type, method: str, wrapper: Wrapper, reason: str) -> bool:
+    """Patch the class that defines ``kind``'s method. False if none does."""
+    owner = next((base for base in kind.__mro__ if method in vars(base)), None)
+    if owner is not None and not ClassPatch.is_on(owner, wrapper):
+        ClassPatch(owner, method, wrapper, reason)
+    return owner is not None
 
 
 class _MethodWrapper(wrapt.FunctionWrapper):

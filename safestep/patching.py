@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from safestep.integrations import automatic, children
 from safestep.integrations.deepspeed import zero3_loading
 from safestep.patches import remove_all_patches
-from safestep.policy import policy_from_options, set_job_policy
+from safestep.policy import is_switched_off, job_policy, policy_from_options, set_job_policy
 from safestep.runtime import start_job, stop_job
 
 
@@ -17,11 +16,15 @@ def patch_all(**options: Any) -> None:
 
     The keywords are the fields of :class:`Policy`. A second call only replaces the policy.
     """
-    policy = policy_from_options(options)
+    if is_switched_off():
+        return
+    policy, was_on = policy_from_options(options), job_policy() is not None
     set_job_policy(policy)
-    start_job(policy)
+    start_job(policy, replaces=was_on)
     for patch in (*automatic.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
         patch.apply()
+    if not was_on:
+        automatic.watch_plain_loops()
 
 
 def unpatch_all() -> None:
@@ -29,9 +32,6 @@ def unpatch_all() -> None:
 
     Process groups keep the timeouts that they were given.
     """
-    # Without that module there is no guard, and importing it would import torch.
-    for guard in list(getattr(sys.modules.get("safestep.step.guard"), "live_guards", ())):
-        guard.close()
     stop_job()
     remove_all_patches()
     set_job_policy(None)

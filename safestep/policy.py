@@ -231,9 +231,14 @@ _job_policy: Policy | None = None
 
 
 def set_job_policy(policy: Policy | None) -> None:
-    """Remember the policy of ``patch_all()``, for ways in that are given none."""
+    """Remember the policy of ``patch_all()``, for entry points that are given none."""
     global _job_policy
     _job_policy = policy
+
+
+def job_policy() -> Policy | None:
+    """That of ``patch_all()``, if it is on."""
+    return _job_policy
 
 
 def effective_policy(policy: Policy | None = None) -> Policy:

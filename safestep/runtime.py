@@ -1,4 +1,4 @@
-"""What belongs to the job as a whole: its options, its group timeouts and its watchdog.
+"""What belongs to the job as a whole: its options, timeouts and watchdog, and who guards what.
 
 Never imports torch: ``patch_all()`` may run before a script has set the variables that torch reads.
 """
@@ -6,23 +6,29 @@ Never imports torch: ``patch_all()`` may run before a script has set the variabl
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Any
 
 from safestep import timeouts
+from safestep.owners import Owners
 from safestep.policy import Policy, job_options_set_by
 from safestep.watch.lifecycle import start_watching, stop_watching
 
 _options: Policy | None = None
+notices_given: set[str] = set()
+owners = Owners()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=owners.after_fork)
 
 
-def start_job(policy: Policy) -> None:
+def start_job(policy: Policy, replaces: bool = False) -> None:
     """Idempotent, free of collectives, and safe before torch is imported or a group exists.
 
-    After the first call, ``policy`` changes only the job options that it sets itself.
+    A later ``policy`` changes only the job options that it sets, unless it ``replaces`` them.
     """
     global _options
     changes: dict[str, Any] = job_options_set_by(policy)
-    _options = policy if _options is None else dataclasses.replace(_options, **changes)
+    _options = policy if _options is None or replaces else dataclasses.replace(_options, **changes)
     timeouts.inherit_timeouts(_options.timeout)
     start_watching(_options)
 
@@ -36,9 +42,16 @@ def job_options() -> Policy:
     return _options or Policy()
 
 
+def log_dir_for(policy: Policy) -> str:
+    """A guard has a folder of its own only if its policy names one."""
+    return job_options_set_by(policy).get("log_dir") or job_options().log_dir
+
+
 def stop_job() -> None:
     """Stop what :func:`start_job` started, patches apart."""
     global _options
     _options = None
+    owners.close_all()
+    notices_given.clear()
     stop_watching()
     timeouts.forget_timeouts()

@@ -34,7 +34,7 @@ def state_of(model):
 
 
 def hand_written(way_in, guarded):
-    if guarded and way_in == "accelerate":
+    if guarded and way_in in ("accelerate", "patch_all"):
         safestep.patch_all()
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -51,7 +51,7 @@ def hand_written(way_in, guarded):
         wrapped = nn.parallel.DistributedDataParallel(model)
     guard = (
         safestep.protect(wrapped, optimizer, scheduler)
-        if guarded and way_in != "accelerate"
+        if guarded and way_in not in ("accelerate", "patch_all")
         else None
     )
 
@@ -70,8 +70,6 @@ def hand_written(way_in, guarded):
 
     for batch in batches(guarded):
         step(batch)
-    if way_in == "should_skip":  # which puts back only buffers that went non-finite
-        model[1].reset_running_stats()
     return state_of(model), scaler.state_dict(), scheduler.last_epoch
 
 
@@ -143,7 +141,10 @@ def lightning(way_in, guarded):
 @pytest.mark.parametrize(
     ("loop", "way_in"),
     [
-        *((hand_written, way_in) for way_in in ("protect", "scaler", "should_skip", "accelerate")),
+        *(
+            (hand_written, way_in)
+            for way_in in ("protect", "scaler", "should_skip", "accelerate", "patch_all")
+        ),
         *((lightning, way_in) for way_in in ("automatic", "manual", "raw")),
         (engine, 0),
         (engine, 2),

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import safestep
-from safestep.step.indices.ledger import Ledger, Table
+from safestep.step.indices.messages import Table
+from safestep.step.indices.records import IndexRecords
 from tests import tiny_models
 from tests.harness import launch
 
@@ -41,29 +42,29 @@ def step(model, loss_of, **options):
     ),
     size=st.integers(1, 10),
 )
-def test_the_ledger_finds_exactly_the_indices_that_are_out_of_range(values, size):
-    ids, ledger = torch.tensor(values).view(3, 2).t(), Ledger()
-    clamped = ledger.clamp(ids, size, Table("table"))
+def test_the_records_find_exactly_the_indices_that_are_out_of_range(values, size):
+    ids, records = torch.tensor(values).view(3, 2).t(), IndexRecords()
+    clamped = records.clamp(ids, size, Table("table"), None)
     valid = (ids >= 0) & (ids < size)
     assert ((clamped >= 0) & (clamped < size)).all()
     assert torch.equal(clamped[valid], ids[valid])
-    assert bool(ledger.alarm(ids.device)) == (not valid.all())
-    if fault := ledger.first_fault():
+    assert bool(torch.cat(records.excesses()).any()) == (not valid.all())
+    if fault := records.first_fault():
         assert ids[tuple(fault["position"])] == fault["value"]
         assert not valid[tuple(fault["position"])]
     assert (fault is None) == bool(valid.all())
 
 
 def test_a_long_window_keeps_little_and_still_names_the_first_bad_index():
-    ledger, ids = Ledger(), torch.zeros(2**10, 2**10, dtype=torch.long)
+    records, ids = IndexRecords(), torch.zeros(2**10, 2**10, dtype=torch.long)
     for _ in range(5):
-        ledger.clamp(ids, 3, Table("table"))
-    assert not ledger.alarm(ids.device)
+        records.clamp(ids, 3, Table("table"), None)
+    assert not torch.cat(records.excesses()).any()
     ids[7, 9], ids[8, 0] = -4, 99
-    ledger.clamp(ids, 3, Table("table"))
-    assert sum(entry.excess.untyped_storage().nbytes() for entry in ledger._entries) < 17 * 2**20
-    assert ledger.alarm(ids.device)
-    assert (ledger.first_fault()["value"], ledger.first_fault()["position"]) == (-4, [7, 9])
+    records.clamp(ids, 3, Table("table"), None)
+    assert sum(entry.excess.untyped_storage().nbytes() for entry in records._entries) < 17 * 2**20
+    assert torch.cat(records.excesses()).any()
+    assert (records.first_fault()["value"], records.first_fault()["position"]) == (-4, [7, 9])
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ import torch, safestep
 model = torch.nn.Embedding(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 safestep.protect(model, optimizer)
-for index in [5] + [0] * 5000:  # more than the ledger holds
+for index in [5] + [0] * 5000:  # more than the records hold
     model(torch.tensor([index]))
 """
     output = launch([sys.executable, "-c", code], tmp_path).stdout

@@ -22,21 +22,29 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 
 @over(
-    [Setup("lightning", back) for back in ("single", "ddp", "zero0", "zero1", "zero2", "zero3")]
+    [Setup("lightning", back) for back in ("ddp", "zero0", "zero1", "zero2", "zero3")]
     + [
         Setup("lightning", "ddp", "fp16"),
         *(Setup("lightning", back, clip=False) for back in ("fsdp1", "fsdp2")),
     ]
 )
 def test_returning_none_on_some_or_all_ranks_skips_the_step(setup):
-    rank = 0 if setup.back == "single" else 1
-    places = [(1, 1, rank), (3, 2, rank), (4, 2, 0), (4, 2, rank)]
+    places = [(1, 1, 1), (3, 2, 1), (4, 2, 0), (4, 2, 1)]
     plan = Plan(tuple(range(1, 7)), faults=dict.fromkeys(places, "return_none"))
     run = train(setup, plan)
     assert run.states == train(setup, plan.reference()).states
     assert run.summary() == [(step, "skip", "left_early") for step in (1, 3, 4)]
     assert run.steps == 6
     assert {"safestep/skipped_steps": 3} in run.logs
+
+
+@over([Setup("lightning", "single"), Setup("lightning", "single", "fp16")])
+def test_on_one_device_returning_none_does_what_stock_does_and_costs_no_budget(setup):
+    places = [(1, 1, 0), (3, 2, 0), (4, 1, 0), (4, 2, 0)]
+    plan = Plan(tuple(range(1, 7)), faults=dict.fromkeys(places, "return_none"))
+    run = train(setup, plan.but(policy={"max_consecutive_skips": 0}))
+    assert run.states == train(setup, plan.but(way_in=None)).states
+    assert run.incidents == []
 
 
 @pytest.mark.skipif(older("lightning", "2.3"), reason="this Lightning lets ranks drift apart")

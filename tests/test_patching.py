@@ -1,6 +1,5 @@
 """Nothing happens on import; patches are idempotent, listed and reversible."""
 
-import functools
 import importlib
 import inspect
 import sys
@@ -47,35 +46,47 @@ def import_without(name, hidden):
     return str(error.value)
 
 
-def resolve(patch):
-    *path, name = patch.attribute.split(".")
-    return inspect.getattr_static(functools.reduce(getattr, path, sys.modules[patch.module]), name)
+def everything_in(modules):
+    """Each attribute of these modules, and of the classes that they define."""
+    owners = [*modules, *(v for m in modules for v in vars(m).values() if inspect.isclass(v))]
+    return {
+        (id(o), name): value for o in owners for name, value in vars(o).items() if callable(value)
+    }
 
 
 def patch_and_unpatch():
-    safestep.patch_all()
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    safestep.protect(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
-    for patch in applied_patches():
-        importlib.import_module(patch.module)
-    patches = [patch for patch in applied_patches() if patch._site is not None]
-    assert {patch.target for patch in applied_patches() if not patch.optional} <= {
-        p.target for p in patches
-    }
-    assert all(patch.reason for patch in patches)
-    wrappers = [resolve(patch) for patch in patches]
+    """Returns the names that differ afterwards from what they were."""
+
+    def guard_everything():
+        safestep.patch_all()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        safestep.protect(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+        return model, optimizer
+
+    torch.optim.SGD([torch.zeros(1)], lr=1)  # torch wraps a class's step on its first use
+    guard_everything()
+    modules = [importlib.import_module(patch.module) for patch in applied_patches()]
+    safestep.unpatch_all()
+    assert not any(hasattr(each, "_safestep_patch") for each in everything_in(modules).values())
+
+    before = everything_in(modules)
+    model, optimizer = guard_everything()
+    patches, patched = applied_patches(), everything_in(modules)
+    assert all(patch.reason and (patch._site or patch.optional) for patch in patches)
+    changed = {key for key, value in patched.items() if before.get(key) is not value}
+    assert len(changed) == sum(patch._site is not None for patch in patches) > 30
     safestep.patch_all(max_consecutive_skips=1)
-    assert all(resolve(patch) is wrapper for patch, wrapper in zip(patches, wrappers, strict=True))
+    assert all(value is patched[key] for key, value in everything_in(modules).items())
+
     safestep.unpatch_all()
     assert applied_patches() == []
+    assert getattr(optimizer.step, "__code__", None).co_filename.endswith("lr_scheduler.py")
+    assert not getattr(getattr(torch.compiler, "config", None), "cache_key_tag", "")
+    assert not torch.nn.modules.module._global_module_registration_hooks
     assert not model._forward_pre_hooks
-    return [
-        patch.target
-        for patch in patches
-        if "wrapt" in type(resolve(patch)).__module__.lower()
-        or type(resolve(patch)).__name__ == "FunctionWrapper"
-    ]
+    after = everything_in(modules)
+    return [key[1] for key in before | after if before.get(key) is not after.get(key)]
 
 
 def test_every_patch_finds_its_name_applies_once_and_comes_off():

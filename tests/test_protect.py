@@ -15,6 +15,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
+from safestep.runtime import owners
 from tests.contract.runs import read_incidents
 from tests.harness import run_job, run_ranks
 
@@ -50,11 +51,14 @@ def same(model, other):
 def test_the_log_line_and_the_incident(caplog):
     train(*guarded(), [GOOD, BAD])
     assert caplog.messages == [
+        "safestep: guarding Sequential in one process (PyTorch, Adam).",
         "safestep: skipped step 2: the loss was NaN on rank 0, "
-        "input was not finite in rows 0-1 (1 in a row, 1 in all)."
+        "input was not finite in rows 0-1 (1 in a row, 1 in all).",
     ]
     (incident,) = read_incidents(".")
     assert incident.pop("time") > 0
+    for name in ("run", "script", "job_id", "host"):
+        del incident[name]
     assert incident == {
         "version": 1,
         "kind": "step",
@@ -63,7 +67,7 @@ def test_the_log_line_and_the_incident(caplog):
         "cause": "loss",
         "ranks": [0],
         "world_size": 1,
-        "message": caplog.messages[0].removeprefix("safestep: "),
+        "message": caplog.messages[1].removeprefix("safestep: "),
         "losses": [
             {
                 "rank": 0,
@@ -82,7 +86,7 @@ def test_rows_are_still_named_when_a_window_is_too_large_to_keep():
     batches[1][1, 0] = torch.inf
     for batch in batches:
         guard.check(model(batch).sum()).backward()
-    assert guard.window.losses[1].source.batch is None
+    assert owners.guards.get(optimizer).step.losses[1].batch.value is None
     optimizer.step()
     assert read_incidents(".")[0]["losses"][0]["non_finite_rows"] == {"input": [1]}
 

@@ -5,19 +5,22 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Iterator
 
+from safestep import notices
 from safestep.doctor import host, layerdrop, tables, versions, zero
 from safestep.doctor.findings import NAMES, Finding
 from safestep.doctor.job_setup import Setup
 
+_SILENCEABLE = (*NAMES, *notices.NAMES)
+
 
 def check_silenced_names(setup: Setup) -> Iterator[Finding]:
-    if unknown := [name for name in setup.silence if name not in NAMES]:
-        nearest = difflib.get_close_matches(unknown[0], NAMES, n=1)
+    if unknown := [name for name in setup.silence if name not in _SILENCEABLE]:
+        nearest = difflib.get_close_matches(unknown[0], _SILENCEABLE, n=1)
         yield Finding(
             "silence-unknown-name",
             "warning",
             f"silence lists {', '.join(map(repr, unknown))}, and no finding has such a name",
-            f"Use {nearest[0]!r}." if nearest else f"The names are {', '.join(NAMES)}.",
+            f"Use {nearest[0]!r}." if nearest else f"The names are {', '.join(_SILENCEABLE)}.",
             {"names": unknown},
         )
 

@@ -1,4 +1,4 @@
-"""Accelerate: guards what an ``Accelerator`` has prepared. Trainer is guarded through it too."""
+"""Accelerate: guards what an ``Accelerator`` has prepared."""
 
 from __future__ import annotations
 
@@ -6,81 +6,100 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
-from safestep.integrations.deepspeed import engine as deepspeed
-from safestep.integrations.guarding import load_state, save_state, say_unguarded, start_training
-from safestep.patches import patch, require_attributes
-from safestep.policy import Policy, effective_policy
-from safestep.step.guard import Guard, guard_for, live_guards
-from safestep.step.models import wrapper_chain
-from safestep.step.outcome import Outcome
+from safestep.backends.deepspeed_engine import config_of, is_engine
+from safestep.backends.optimizers import parameters_of
+from safestep.backends.wrappers import holds_any
+from safestep.integrations.adapter import Adapter, Facts
+from safestep.integrations.checkpoints import load_state, save_state
+from safestep.integrations.deepspeed.engine import add_engine
+from safestep.integrations.handle import Handle
+from safestep.integrations.plain_loops import leave_alone
+from safestep.notices import say_unguarded
+from safestep.patches import require_attributes
+from safestep.runtime import owners
+from safestep.step.decision import Action
 from safestep.step.voters import Voters
 
 _UNGUARDED_BACKENDS = ("XLA", "MEGATRON_LM")
 
-# Weak on both sides: after accelerator.free_memory(), the model must be free to go.
-_guards: weakref.WeakKeyDictionary[Any, weakref.ref[Guard]] = weakref.WeakKeyDictionary()
-_preparing: weakref.WeakSet[Any] = weakref.WeakSet()
-_wrapped_models: weakref.WeakKeyDictionary[Any, weakref.WeakSet[nn.Module]]
-_wrapped_models = weakref.WeakKeyDictionary()
-# Schedulers made under patch_all(), as loops often step one that they did not prepare.
-loose_schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class AcceleratorAdapter(Adapter):
+    name = "Accelerate"
+
+    def __init__(self, accelerator: Any) -> None:
+        require_attributes(accelerator, "_models", "_optimizers", "_schedulers", "_dataloaders")
+        # Weak, since the optimizers that it holds keep this adapter alive.
+        self._accelerator = weakref.ref(accelerator)
+
+    def facts(self) -> Facts:
+        return Facts(
+            loader=next(iter(self._prepared("_dataloaders")), None),
+            deepspeed_config=next(filter(None, map(config_of, self._prepared("_models"))), None),
+        )
+
+    def on_step(self, optimizer: Any, action: Action) -> None:
+        """Make ``optimizer_step_was_skipped`` tell the truth."""
+        for prepared in self._prepared("_optimizers"):
+            if hasattr(prepared, "__has_overflow__"):
+                prepared.__has_overflow__ = True
+            elif prepared.scaler is None and unwrapped(prepared, "optimizer") is optimizer:
+                prepared._is_overflow = action is Action.SKIP
+
+    def _prepared(self, name: str) -> list[Any]:
+        return getattr(self._accelerator(), name, [])
 
 
-def guard_accelerator(
-    accelerator: Any, policy: Policy, models: Iterable[Any], optimizers: Iterable[Any] = ()
-) -> Guard | None:
-    """Guard the prepared models and optimizers and the given ones, once there are both.
-
-    Free of collectives.
-    """
-    require_attributes(accelerator, "_models", "_optimizers", "_schedulers", "_dataloaders")
-    trained = [
-        model
-        for model in (*accelerator._models, *models)
-        if deepspeed.is_engine(model) or any(p.requires_grad for p in model.parameters())
-    ]
-    optimizers = [unwrapped(each, "optimizer") for each in (*accelerator._optimizers, *optimizers)]
-    if engines := list(filter(deepspeed.is_engine, trained)):
-        guard = next(filter(None, [deepspeed.guard_engine(e, policy) for e in engines]), None)
-    elif _can_guard(accelerator, optimizers) and _is_training(trained, optimizers):
-        guard = guard_for(trained[0], policy, voters_of(accelerator))
-        for model in trained[1:]:
-            guard.add_model(model)
-        for optimizer in optimizers:
-            guard.add_optimizer(optimizer)
+def add_prepared(
+    handle: Handle,
+    accelerator: Any,
+    models: Iterable[nn.Module] = (),
+    optimizers: Iterable[Any] = (),
+    voters: Voters | None = None,
+) -> bool:
+    """Guard the prepared objects and the given ones. Returns whether any of them trains."""
+    models = [*models, *accelerator._models]
+    optimizers = [unwrapped(each, "optimizer") for each in (*optimizers, *accelerator._optimizers)]
+    if engines := list(filter(is_engine, models)):
+        is_guarded = any([add_engine(handle, engine) for engine in engines])  # noqa: C419
+    elif why := _why_unguarded(accelerator, optimizers):
+        say_unguarded(why)
+        for model in models:
+            leave_alone(model)
+        return False
     else:
-        guard = None
-    if guard is None:
-        return None
-    if _guard_of(accelerator) is not guard:
-        _guards[accelerator] = weakref.ref(guard)
-        _connect(accelerator, guard)
-    for scheduler in accelerator._schedulers:
-        guard.add_scheduler(unwrapped(scheduler, "scheduler"))
-    return guard
+        for model in models:
+            handle.add_model(model)
+        # Ranks that optimize only tensors of their own, such as latents, need not keep in step.
+        trained = [each for each in optimizers if _trains_any(each, models)]
+        for optimizer in trained:
+            handle.add_optimizer(optimizer, voters)
+        is_guarded = bool(trained)
+    for scheduler in accelerator._schedulers if is_guarded else ():
+        handle.add_scheduler(unwrapped(scheduler, "scheduler"))
+    return is_guarded
 
 
 def prepare_guarded(accelerator: Any, prepare: Callable[[], Any]) -> Any:
     """Run a ``prepare`` method, then guard. They call each other, and only the outermost counts."""
-    if accelerator in _preparing:
+    if owners.here.is_preparing:
         return prepare()
-    _preparing.add(accelerator)
+    owners.here.is_preparing = True
     try:
         prepared = prepare()
     finally:
-        _preparing.discard(accelerator)
-    # Only what prepare() returns has its DDP wrapper, and the optimizer may come in a later call.
-    wrapped = _wrapped_models.setdefault(accelerator, weakref.WeakSet())
-    results = prepared if isinstance(prepared, tuple) else [prepared]
-    wrapped.update(each for each in results if isinstance(each, nn.Module))
-    inner = [wrapper_chain(model)[-1] for model in accelerator._models]
-    guard_accelerator(
-        accelerator, effective_policy(), [m for m in wrapped if wrapper_chain(m)[-1] in inner]
-    )
+        owners.here.is_preparing = False
+    handle = owners.handles.get(accelerator) or _new_handle(accelerator)
+    add_prepared(handle, accelerator, voters=_alone_or_none(accelerator))
     return prepared
+
+
+def with_counters(accelerator: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """They join the script's own entries, since an entry of ours would move a tracker's step."""
+    handle = owners.handles.get(accelerator)
+    metrics = {} if handle is None else handle.metrics()
+    return {**values, **metrics} if metrics else values
 
 
 def unwrapped(value: Any, attribute: str) -> Any:
@@ -94,82 +113,36 @@ def voters_of(accelerator: Any) -> Voters:
     return Voters(alone=accelerator.num_processes == 1)
 
 
-def deepspeed_config_of(accelerator: Any) -> dict[str, Any] | None:
-    return next(filter(None, map(deepspeed.config_of, accelerator._models)), None)
+def _alone_or_none(accelerator: Any) -> Voters | None:
+    return voters_of(accelerator) if accelerator.num_processes == 1 else None
 
 
-def _is_training(models: list[Any], optimizers: list[Any]) -> bool:
-    """Ranks that optimize only tensors of their own, such as latents, need not keep in step."""
-    owned = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
-    return any(id(parameter) in owned for model in models for parameter in model.parameters())
+def _trains_any(optimizer: Any, models: list[nn.Module]) -> bool:
+    ids = set(map(id, parameters_of(optimizer)))
+    return any(holds_any(model, ids) for model in models)
 
 
-def _can_guard(accelerator: Any, optimizers: list[Any]) -> bool:
+def _why_unguarded(accelerator: Any, optimizers: list[Any]) -> str | None:
     if accelerator.distributed_type.name in _UNGUARDED_BACKENDS:
-        say_unguarded(
-            f"steps under Accelerate's {accelerator.distributed_type.name} are not guarded"
-        )
-        return False
+        return f"steps under Accelerate's {accelerator.distributed_type.name} are not guarded"
     names = [type(optimizer).__name__ for optimizer in optimizers]
     if getattr(accelerator, "has_lomo_optimizer", False) or "LayerWiseDummyOptimizer" in names:
-        say_unguarded("steps are not guarded, as this optimizer updates during the backward pass")
-        return False
-    return True
+        return "steps are not guarded, as this optimizer updates during the backward pass"
+    return None
 
 
-def _connect(accelerator: Any, guard: Guard) -> None:
-    _backward.apply()
-    accelerator = weakref.proxy(accelerator)
-    live = weakref.ref(guard)
-
-    def report_skip(outcome: Outcome) -> None:
-        """Make ``optimizer_step_was_skipped`` tell the truth."""
-        for prepared in accelerator._optimizers:
-            if hasattr(prepared, "__has_overflow__"):
-                prepared.__has_overflow__ = True
-            elif prepared.scaler is None:
-                prepared._is_overflow = outcome is Outcome.SKIP
+def _new_handle(accelerator: Any) -> Handle:
+    handle = owners.handles[accelerator] = Handle(AcceleratorAdapter(accelerator))
+    is_main, live = accelerator.is_main_process, weakref.ref(handle)
 
     def save(models: Any, weights: Any, folder: str) -> None:
-        if (guard := live()) and accelerator.is_main_process:
-            save_state(guard, folder)
+        if is_main and (handle := live()):
+            save_state(handle, folder)
 
     def load(models: Any, folder: str) -> None:
-        if guard := live():
-            load_state(guard, folder)
+        if handle := live():
+            load_state(handle, folder)
 
-    guard.listeners.append(report_skip)
-    guard.undo.enter_context(accelerator.register_save_state_pre_hook(save))
-    guard.undo.enter_context(accelerator.register_load_state_pre_hook(load))
-
-
-def _guard_of(accelerator: Any) -> Guard | None:
-    guard = _guards[accelerator]() if accelerator in _guards else None
-    return guard if guard in live_guards else None
-
-
-@patch("accelerate.accelerator", "Accelerator.backward", "Records each loss for the vote.")
-def _backward(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
-    _record(accelerator, args[0] if args else kwargs.get("loss"))
-    return wrapped(*args, **kwargs)
-
-
-@torch._disable_dynamo
-def _record(accelerator: Any, loss: Any) -> None:
-    guard = _guard_of(accelerator)
-    if guard is None:
-        return
-    if not guard.has_started:
-        _start(accelerator, guard)
-    # An engine records for itself: there may be several, each with its own guard.
-    if accelerator.distributed_type.name != "DEEPSPEED":
-        guard.check(loss)
-
-
-def _start(accelerator: Any, guard: Guard) -> None:
-    optimizers = [unwrapped(each, "optimizer") for each in accelerator._optimizers]
-    for scheduler in list(loose_schedulers):
-        if any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
-            guard.add_scheduler(scheduler)
-    loader = next(iter(accelerator._dataloaders), None)
-    start_training(guard, loader=loader, deepspeed_config=deepspeed_config_of(accelerator))
+    handle.undo.enter_context(accelerator.register_save_state_pre_hook(save))
+    handle.undo.enter_context(accelerator.register_load_state_pre_hook(load))
+    return handle

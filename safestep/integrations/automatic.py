@@ -7,10 +7,13 @@ a script has set the variables that torch reads on import.
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
+import wrapt
+
 from safestep.patches import Patch
-from safestep.policy import effective_policy
+from safestep.policy import job_policy
 
 LIGHTNING_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -41,17 +44,41 @@ def _prepare(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _new_scheduler(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> None:
-    from safestep.integrations.accelerate import loose_schedulers
+    from safestep.integrations.plain_loops import hold_scheduler
 
     wrapped(*args, **kwargs)
-    loose_schedulers.add(scheduler)
+    hold_scheduler(scheduler)
+
+
+def _log(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
+    from safestep.integrations.accelerate import with_counters
+
+    def log(values: Any, *rest: Any, **more: Any) -> Any:
+        return wrapped(with_counters(accelerator, values), *rest, **more)
+
+    return log(*args, **kwargs)
+
+
+def watch_plain_loops() -> None:
+    """As soon as torch is imported, since models and optimizers are found as they are made."""
+    is_late = "torch" in sys.modules
+
+    def watch(_: Any) -> None:
+        if job_policy() is not None:
+            from safestep.backends.wrappers import watch_new_modules
+            from safestep.integrations.plain_loops import watch_optimizers
+
+            watch_new_modules(and_existing=is_late)
+            watch_optimizers(and_existing=is_late)
+
+    wrapt.register_post_import_hook(watch, "torch")
 
 
 def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
     from safestep.integrations.deepspeed.engine import guard_engine
 
     wrapped(*args, **kwargs)
-    guard_engine(engine, effective_policy())
+    guard_engine(engine)
 
 
 def _run_lightning(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -85,11 +112,12 @@ PATCHES = (
         Patch("accelerate.accelerator", f"Accelerator.{name}", _prepare, "Guards what is prepared.")
         for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler")
     ),
+    Patch("accelerate.accelerator", "Accelerator.log", _log, "Trackers get the skip counters."),
     Patch(
         "torch.optim.lr_scheduler",
         "LRScheduler.__init__",
         _new_scheduler,
-        "Finds the schedulers that an Accelerate loop did not prepare.",
+        "Holds every guarded optimizer's schedulers still on a skip.",
     ),
     Patch(
         "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", _new_engine, "Guards each engine."

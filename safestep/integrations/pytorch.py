@@ -1,4 +1,4 @@
-"""The ways in for a loop written in plain PyTorch."""
+"""The entry points for a loop written in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -8,16 +8,62 @@ import torch
 from torch import Tensor, nn
 
 from safestep import job
+from safestep.backends.deepspeed_engine import is_engine
+from safestep.backends.wrappers import wrapper_chain
 from safestep.errors import SetupError
 from safestep.integrations.accelerate import unwrapped
-from safestep.integrations.deepspeed.engine import is_engine
-from safestep.integrations.guarding import start_training
-from safestep.policy import Policy, effective_policy
-from safestep.runtime import job_has_started, start_job
-from safestep.step.guard import Guard, guard_for
-from safestep.step.models import wrapper_chain
-from safestep.step.should_skip import agree_to_skip
+from safestep.integrations.adapter import Adapter
+from safestep.integrations.handle import Handle
+from safestep.integrations.plain_loops import watch_optimizers
+from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.runtime import job_has_started, owners, start_job
+from safestep.step.history import saved_state
+from safestep.step.requested_skips import agree_to_skip, objection
 from safestep.step.voters import Voters
+
+
+class _ProtectedLoop(Adapter):
+    records_losses = False  # the script says which losses count
+
+
+class Protection:
+    """What :func:`protect` returns."""
+
+    def __init__(self, handle: Handle | None) -> None:
+        self._handle = handle
+        # With SAFESTEP_ENABLE=0, a checkpoint's counters pass through as they are.
+        self._inert_state = saved_state([])
+
+    @torch._disable_dynamo
+    def check(self, loss: Tensor) -> Tensor:
+        """Record whether ``loss`` is finite. Call it before each backward pass.
+
+        Nothing is decided here: go on to ``backward()`` and ``optimizer.step()`` on every rank.
+
+        Returns:
+            ``loss`` itself.
+
+        Raises:
+            TypeError: If ``loss`` is not a tensor.
+        """
+        if self._handle is None:
+            return loss
+        if not isinstance(loss, Tensor):
+            kind = type(loss).__name__
+            raise TypeError(f"safestep: check() takes the loss tensor, not a {kind}.")
+        self._handle.check(loss)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The skip counters and the spike history, as JSON, to keep in a checkpoint."""
+        return dict(self._inert_state) if self._handle is None else self._handle.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from :meth:`state_dict`. Loading on the first rank is enough."""
+        if self._handle is None:
+            self._inert_state = state
+        else:
+            self._handle.load_state_dict(state)
 
 
 def protect(
@@ -27,10 +73,8 @@ def protect(
     *,
     policy: Policy | None = None,
     group: Any = None,
-) -> Guard:
+) -> Protection:
     """Make ``optimizer.step()`` a vote of all ranks. Every rank must call this, once it is set up.
-
-    Pass each loss through ``guard.check(loss)`` before its backward pass.
 
     Args:
         model: The model, best with its DDP, FSDP or ``torch.compile`` wrapper.
@@ -38,30 +82,62 @@ def protect(
         scheduler: A learning-rate scheduler to hold still on a skip, or a list of them.
         policy: By default that of ``patch_all()``, else that of the environment.
         group: The process group whose ranks step together. By default, all ranks.
+
+    Returns:
+        The guard. Pass each loss through its ``check`` before the backward pass.
+
+    Raises:
+        SetupError: If an argument is of the wrong kind, or it is unclear which ranks vote.
+        PolicyError: If the ranks have different policies.
     """
+    if is_switched_off():
+        return Protection(None)
     optimizers = [unwrapped(each, "optimizer") for each in _as_list(optimizer)]
     schedulers = [unwrapped(each, "scheduler") for each in _as_list(scheduler)]
     _check_arguments(model, optimizers, schedulers, group)
-    guard = guard_for(model, effective_policy(policy), Voters(group))
-    guard.adopt(policy)
+    start_job(effective_policy(policy))
+    voters, handle = Voters(group), _handle_of(model)
+    handle.chosen_policy = policy or handle.chosen_policy
+    handle.add_model(model)
+    watch_optimizers()
     for each in optimizers:
-        guard.add_optimizer(each)
+        handle.add_optimizer(each, voters)
     for each in schedulers:
-        guard.add_scheduler(each)
-    start_training(guard)
-    return guard
+        handle.add_scheduler(each)
+    handle.start(voters, optimizers[0])
+    return Protection(handle)
 
 
 @torch._disable_dynamo
 def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
-    """Return True on every rank if ``value`` is a non-finite loss, or True, on any of them.
+    """Have all ranks agree on leaving a step out. Every rank must call it at the same point.
 
-    Every rank of ``group`` (by default, all ranks) must call it at the same point. The skip is
-    logged and counts against the budget.
+    A skip is logged and charged to the guard's budget, and throws away the step's gradients.
+
+    Args:
+        value: A loss, which asks for a skip if it is not finite, or a bool.
+        group: The process group whose ranks decide together. By default, all ranks.
+
+    Returns:
+        True on every rank if any rank asked for a skip.
+
+    Raises:
+        SkipBudgetError: On every rank, if this is one skip too many.
+        InvalidStepError: On every rank, for a non-finite loss under ``on_invalid="raise"``.
     """
     if not job_has_started():
+        if is_switched_off():
+            return bool(objection(value)[0])
         start_job(effective_policy())
     return agree_to_skip(value, Voters(group))
+
+
+def _handle_of(model: nn.Module) -> Handle:
+    """A second protect() of one model goes on with the first one's policy and counters."""
+    known = owners.models.get(wrapper_chain(model)[-1])
+    handles = (each for each in (known.handles if known else ()))
+    found = next((each for each in handles if isinstance(each.adapter, _ProtectedLoop)), None)
+    return found or Handle(_ProtectedLoop())
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,25 +14,58 @@ from torch import Tensor
 FORMAT_VERSION = 1
 MAX_SAVED_BYTES = 64 * 2**20
 _MOST_ROWS_NAMED = 16
+_LONGEST_MIXED_LIST = 16
 
 
 def tensors_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The plain tensors in nested containers, each with its dotted path."""
-    if type(batch) is Tensor and batch.layout == torch.strided and not batch.is_nested:
+    if _is_readable(batch):
         yield path or "input", batch.detach()
         return
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping | type):
-        batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    if depth and isinstance(batch, Mapping | list | tuple):
-        for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-            yield from tensors_in(value, f"{path}.{key}" if path else str(key), depth - 1)
+    for key, value in _items_of(batch) if depth else ():
+        yield from tensors_in(value, f"{path}.{key}" if path else key, depth - 1)
+
+
+def _items_of(batch: Any) -> list[tuple[str, Any]]:
+    # The user's own container may raise anything, and is then not looked into.
+    with contextlib.suppress(Exception):
+        if isinstance(batch, Mapping):
+            return [(str(key), value) for key, value in batch.items()]
+        if isinstance(batch, list | tuple) and not _is_raw_data(batch):
+            return [(str(index), value) for index, value in enumerate(batch)]
+        if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+            return [(f.name, getattr(batch, f.name, None)) for f in dataclasses.fields(batch)]
+    return []
+
+
+def _is_raw_data(values: list[Any] | tuple[Any, ...]) -> bool:
+    """A long list of numbers or words, or of such lists, which would take long to walk."""
+    first = values[0] if len(values) > _LONGEST_MIXED_LIST else None
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return isinstance(first, int | float | str | bytes)
+
+
+def size_of(batch: Any) -> int:
+    return sum(tensor.nbytes for _, tensor in tensors_in(batch))
 
 
 def labels_of(batch: Any) -> Tensor | None:
     """The labels of a transformers-style batch, in which -100 marks an unsupervised token."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    is_token_labels = type(labels) is Tensor and labels.dtype == torch.int64 and labels.dim() > 0
-    return labels if is_token_labels else None
+    labels: Any = None
+    with contextlib.suppress(Exception):
+        if isinstance(batch, Mapping) and "labels" in batch:  # a defaultdict would add the key
+            labels = batch["labels"]
+    return labels if _is_readable(labels) and labels.dtype == torch.int64 and labels.dim() else None
+
+
+def _is_readable(value: Any) -> bool:
+    return (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_meta or value.is_quantized)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
 
 
 @dataclasses.dataclass

@@ -25,15 +25,16 @@ class Budget:
         self.in_a_row = 0
         self._recent.append(dropped / micro_batches)
 
-    def count_overflow(self) -> None:
-        """A loss scaler's own skip is neither charged nor a sign of recovery."""
+    def count_free_skip(self) -> None:
+        """A loss scaler's skip, or another optimizer's, is not charged and shows no recovery."""
         self.steps += 1
 
-    def count_skip(self) -> None:
+    def count_skip(self, counts_towards_rate: bool = True) -> None:
         self.steps += 1
         self.skipped += 1
         self.in_a_row += 1
-        self._recent.append(1.0)
+        if counts_towards_rate:
+            self._recent.append(1.0)
 
     def overrun(self, policy: Policy) -> str | None:
         """Say which limit is passed, if one is."""
@@ -50,11 +51,6 @@ class Budget:
                 f"in {RATE_WINDOW_STEPS}"
             )
         return None
-
-    def metrics(self) -> dict[str, int]:
-        """For a framework's loggers. Empty in a healthy run, whose logs stay as they were."""
-        counts = {"skipped_steps": self.skipped, "dropped_micro_batches": self.dropped}
-        return {f"safestep/{name}": count for name, count in counts.items() if count}
 
     def state(self) -> dict[str, Any]:
         return {

@@ -8,16 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Each gradient's norm and that norm's order, by the gradient's id.
+Measured = dict[int, tuple[Tensor, float]]
+
+
+class Skipped(BaseException):
+    """Leaves an optimizer's step from a vote within it, before the update."""
+
 
 class Gradients(abc.ABC):
     """What the guard needs from a back end. One object serves one vote."""
+
+    # Under a loss scaler, each optimizer's overflow is its own affair.
+    is_scaled = False
+    # Set once the update has used them, when their values no longer matter.
+    is_spent = False
 
     @abc.abstractmethod
     def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter, with a tensor whose norm is that of this rank's part of its gradient."""
 
     @abc.abstractmethod
-    def discard(self, cause: str) -> None:
+    def discard(self) -> None:
         """End the step without an update, and leave nothing behind for the next one."""
 
     def norm(self) -> Tensor | None:
@@ -28,20 +40,32 @@ class Gradients(abc.ABC):
         """Whether a loss scaler explains non-finite gradients, and can mend them by backing off."""
         return False
 
-    def non_finite_parameters(self) -> list[Tensor]:
+    def norm_before_clipping(self, measured: Measured) -> Tensor | None:
+        """The norm from what clipping measured, if that was the 2-norm of every gradient."""
+        found = [measured.get(id(gradient)) for _, gradient in self.by_parameter()]
+        norms = [each[0] for each in found if each is not None and each[1] == 2]
+        return combined_norm(norms) if len(norms) == len(found) else None
+
+    def non_finite_parameters(self, measured: Measured) -> list[Tensor]:
         """Reads from the device, so only for after a bad vote."""
-        pairs = self.by_parameter()
-        return [p for p, gradient in pairs if not local_values(gradient).isfinite().all()]
+        pairs = [pair for pair in self.by_parameter() if not local_values(pair[1]).isfinite().all()]
+        # Clipping spreads one NaN to every gradient, but its norms still show where that arose.
+        sources = [p for p, g in pairs if id(g) in measured and not measured[id(g)][0].isfinite()]
+        return sources or [parameter for parameter, _ in pairs]
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor | None:
     """The 2-norm of this rank's part of ``gradients``, in one fused pass."""
     if not gradients:
         return None
-    if not all(type(g) is Tensor and not (g.is_sparse or g.requires_grad) for g in gradients):
+    if not all(map(_is_plain, gradients)):
         gradients = [local_values(gradient).detach() for gradient in gradients]
     groups = torch._C._group_tensors_by_device_and_dtype([gradients], False)  # type: ignore[list-item]
     return combined_norm([_norm_of_group(tensors) for (tensors,), _ in groups.values()])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
 
 
 def combined_norm(norms: list[Tensor]) -> Tensor | None:
@@ -54,7 +78,11 @@ def local_values(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds of a DTensor or a sparse one. No communication."""
     if type(tensor) is not Tensor:
         tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor._values() if tensor.is_sparse else tensor
+    if tensor.layout is torch.strided:
+        return tensor
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def _norm_of_group(tensors: Any) -> Tensor:

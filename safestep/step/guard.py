@@ -1,260 +1,374 @@
-"""The one guard: records faults as they come, and has all ranks decide before each update."""
+"""One optimizer's guard: its history, its current step, and the three ways in which a step ends."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+import itertools
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from safestep import job
-from safestep.errors import SetupError
-from safestep.job import progress
-from safestep.policy import Policy, compared_options, require_one_policy
-from safestep.step import clipping, roll_call, vote
-from safestep.step.buffers import BufferSnapshot
-from safestep.step.dropping import Dropper
+from safestep.notices import say_unguarded
+from safestep.policy import Policy
+from safestep.runtime import owners
+from safestep.step import early_exit, phase
+from safestep.step.announce import announce
+from safestep.step.backend import Backend
+from safestep.step.decision import Action, Decision
+from safestep.step.evidence import ForwardPass
+from safestep.step.faults import Cause
 from safestep.step.gradients import Gradients
 from safestep.step.history import History
-from safestep.step.indices import lookups
-from safestep.step.inquiry.diagnosis import Diagnosis
-from safestep.step.inquiry.hearing import Inquiry
-from safestep.step.inquiry.replay import RandomState
-from safestep.step.models import GuardedModels
-from safestep.step.optimizers import OptimizerGate
-from safestep.step.outcome import Outcome
-from safestep.step.schedulers import SchedulerHold
-from safestep.step.voters import Voters
-from safestep.step.window import MicroBatch, Window
+from safestep.step.model import GuardedModel
+from safestep.step.schedulers import StepCounts
+from safestep.step.step import Step
+from safestep.step.vote import Vote
+from safestep.step.voters import ALONE, Voters
 
-live_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+# So many steps may be given up before the first vote, and not show that none is coming.
+_MOST_ABANDONED_AT_THE_START = 100
+
+
+class EntryPoint(Protocol):
+    """What a guard needs from each entry point that has joined it."""
+
+    # Whether only patch_all() asked for it, and no framework or call of the user's.
+    is_implicit: bool
+    # Whether a loss counts that reaches backward() without going through check().
+    records_losses: bool
+    chosen_policy: Policy | None
+
+    @property
+    def policy(self) -> Policy: ...
+
+    def step_number(self) -> int | None: ...
+
+    def start_voting(self, guard: Guard, voters: Voters | None) -> None: ...
+
+    def hear(self, guard: Guard, action: Action) -> None: ...
+
+
+@dataclass
+class Membership:
+    entry_point: EntryPoint
+    history: History
+    # None leaves it to each step: those who reduced its gradients together.
+    voters: Voters | None
 
 
 class Guard:
-    """Guards the training of a model.
-
-    :meth:`check`, :meth:`state_dict` and :meth:`load_state_dict` are public. The rest is for
-    safestep's own adapters.
-    """
-
-    def __init__(self, policy: Policy, voters: Voters) -> None:
-        self.policy = policy
-        self.voters = voters
-        self.models = GuardedModels(self._on_forward)
-        self.buffers = BufferSnapshot([])
-        self.history = History()
-        self.window = Window()
-        self.diagnosis = Diagnosis()
-        self.dropper = Dropper([])
-        # An adapter may number steps as its framework does, and hear of each outcome.
-        self.step_number: Callable[[], int] = lambda: self.history.budget.steps + 1
-        self.listeners: list[Callable[[Outcome], None]] = []
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.models: list[GuardedModel] = []
+        self.memberships: list[Membership] = []
+        self.step = Step()
+        self.counts = StepCounts()
+        self.has_voted = False
+        # The thread that trains. None in a forked process, until it trains too.
+        self.thread: int | None = threading.get_ident()
         self.undo = contextlib.ExitStack()
-        self.has_started = False
-        self.in_micro_batch = False
-        self.skip_was_agreed = False
-        self.survives_out_of_memory = False
-        self._gates: list[weakref.ref[OptimizerGate]] = []
-        self._holds: list[SchedulerHold] = []
-        self._window_has_begun = False
-        # The optimizers that have stepped since a loss was last recorded.
-        self._stepped: set[int] = set()
-        self._last_outcome = Outcome.APPLY
-        self.undo.callback(self.models.release)
-        live_guards.add(self)
-
-    @torch._disable_dynamo
-    def check(self, loss: Tensor) -> Tensor:
-        """Record whether ``loss`` is finite, and return it. Call it before each backward pass.
-
-        Nothing is decided here: go on to ``backward()`` and ``optimizer.step()`` on every rank.
-        """
-        if not isinstance(loss, Tensor):
-            raise TypeError(
-                f"safestep: check() takes the loss tensor, not a {type(loss).__name__}."
-            )
-        recorded = self.window.record(loss)
-        if recorded is None:
-            return loss
-        progress.phase = "backward"
-        if self.policy.on_invalid == "drop":
-            recorded.dropped = self.dropper.drop_if_bad(loss, recorded.size)
-            if not self.in_micro_batch:
-                self.dropper.begin_micro_batch()
-        return loss
-
-    def state_dict(self) -> dict[str, Any]:
-        """The skip counters and the spike history, as JSON, to keep in a checkpoint."""
-        return self.history.state()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`. Loading on the first rank is enough."""
-        self.history.load(state, is_shared=False)
-
-    def adopt(self, policy: Policy | None) -> None:
-        """A policy given to one way in wins over what the guard got from another."""
-        if policy is not None and policy != self.policy:
-            self.policy, self.has_started = policy, False
-
-    def add_model(self, model: nn.Module) -> None:
-        if self.models.add(model):
-            self.buffers = BufferSnapshot(self.models)
-            self.dropper.stop()
-            self.dropper = Dropper(self.models)
-            self._save_buffers()
-
-    def add_optimizer(self, optimizer: Any) -> None:
-        if not any(optimizer is known for known in self.optimizers):
-            self._gates = [gate for gate in self._gates if gate()]
-            self._gates.append(weakref.ref(OptimizerGate(self, optimizer)))
-
-    def add_scheduler(self, scheduler: Any) -> None:
-        if not any(scheduler is hold.scheduler() for hold in self._holds):
-            self._holds.append(SchedulerHold(scheduler))
+        # Set where votes proved impossible. Steps are then as they are without safestep.
+        self.is_passive = False
+        # The voters of a step that another optimizer on the same loss has ended.
+        self._inherited_voters: Voters | None = None
+        self._abandoned = self._unvoted_updates = 0
 
     @property
-    def optimizers(self) -> list[Any]:
-        return [gate.optimizer for known in self._gates if (gate := known())]
+    def policy(self) -> Policy:
+        chosen = (each.entry_point.chosen_policy for each in reversed(self.memberships))
+        return next(filter(None, chosen), None) or self.memberships[-1].entry_point.policy
+
+    @property
+    def history(self) -> History:
+        return self.memberships[-1].history
+
+    def describe(self) -> str:
+        return f"{self.backend.name} over {self.models[0].part_with(self.backend.parameters())}"
+
+    def step_number(self) -> int:
+        return self.memberships[-1].entry_point.step_number() or self.history.budget.steps + 1
+
+    def records_losses(self) -> bool:
+        return any(each.entry_point.records_losses for each in self.memberships)
+
+    def is_sharded(self) -> bool:
+        return self.backend.layout().is_sharded
+
+    def forwards(self) -> list[ForwardPass]:
+        return [model.current for model in self.models if model.current is not None]
+
+    def voters(self) -> Voters | None:
+        """Who would vote now. None if there are other ranks, and they may not be in step."""
+        layout = self.backend.layout()
+        if not layout.can_vote():
+            return None
+        alone = ALONE if job.world_size() == 1 else None
+        shown = layout.voters or self.step.reduced_over or self._inherited_voters
+        return self._named_voters() or shown or alone
+
+    def will_be_heard(self) -> bool:
+        """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
+        layout = self.backend.layout()
+        has_voters = self._named_voters() or layout.name or job.world_size() == 1
+        return (
+            self.thread is not None
+            and not self.is_passive
+            and layout.can_vote()
+            and bool(has_voters)
+        )
+
+    def will_vote_on_indices(self) -> bool:
+        # A lone script that has made an optimizer need not be about to train.
+        is_guess = not self.has_voted and self.memberships[-1].entry_point.is_implicit
+        if is_guess and job.world_size() == 1 and self.policy.on_bad_index == "raise":
+            return False
+        return self.will_be_heard()
+
+    def forward_begins(self) -> None:
+        if self.thread is None:
+            return
+        self.thread = threading.get_ident()
+        self.abandon_if_cleared()
+        self.new_work_begins()
+        if not self.models[0].diagnosis.wants_batches(self.policy):
+            self.step.limit_kept_batches()
+
+    def new_work_begins(self) -> None:
+        """An inherited skip has cleared the gradients, so nothing of its fault is left."""
+        if self.backend.can_clear_gradients:
+            self.step.inherits_skip = False
+
+    def backward_was_seen(self) -> None:
+        self.new_work_begins()
+        self._inherited_voters = None
+
+    def start(self, voters: Voters | None) -> None:
+        self.memberships[-1].entry_point.start_voting(self, voters)
 
     def close(self) -> None:
-        """Take the guard off its optimizers, schedulers and framework objects."""
-        live_guards.discard(self)
-        self.dropper.stop()
-        for known in self._gates:
-            if gate := known():
-                gate.remove()
-        for hold in self._holds:
-            hold.release()
         self.undo.close()
-        self.end_window()
+        self.is_passive, self.step = True, Step()
+        for model in self.models:
+            model.guards.discard(self)
+            if not model.guards:
+                model.warn_of_unvoted()
+                model.window_is_open = False
 
-    def start(self) -> None:
-        """Make sure that all ranks have one policy. A collective, the first time."""
-        if self.has_started:
-            return
-        self.has_started = True
-        require_one_policy(self.gather([job.rank(), compared_options(self.policy)]))
-
-    def gather(self, value: Any) -> list[Any]:
-        return self.voters.all_gather_json(value, self.models.device())
-
-    @contextlib.contextmanager
-    def micro_batch(self, batch: Any, replay: Callable[[], Tensor] | None = None) -> Iterator[None]:
-        """Around a forward and backward pass, for frameworks that say when one happens."""
-        if replay is not None and self.diagnosis.wants_replay(self.policy):
-            replay = functools.partial(RandomState(self.models.device()).rerun, replay)
-        else:
-            replay = None
-        self._begin(MicroBatch(batch, replay))
-        if self.policy.on_invalid == "drop":
-            self.dropper.begin_micro_batch()
-        self.in_micro_batch, self.dropper.has_dropped = True, False
-        try:
-            with lookups.recorded_in(lookups.training_ledger):
-                yield
-        finally:
-            self.in_micro_batch = False
-        progress.phase = "between steps"
-
-    def note(self, cause: str, what_happened: str) -> None:
-        """Record a fault that this rank saw on the host. The next vote skips the step."""
-        self.window.notes.append((cause, what_happened))
-
-    def heal_buffers(self) -> None:
-        """Put back the buffers that went non-finite in a forward pass that was abandoned."""
-        self.buffers.restore(only_non_finite=True)
+    def sleep(self) -> None:
+        self.thread, self.step = None, Step()
+        for model in self.models:
+            model.current = None
 
     @torch._disable_dynamo
-    def decide(self, gradients: Gradients, optimizer: Any = None) -> Outcome:
-        """Vote on the window, on every rank. After a skip or a raise, nothing of it is left."""
-        if self.in_micro_batch:  # another guard's vote is not every rank's business
-            roll_call.attend()
-        progress.phase = "vote"
-        self.start()
-        self.dropper.stop()
-        voters, window = self.models.voters_now(self.voters), self.window
-        if window.losses or window.notes or id(optimizer) in self._stepped:
-            self._stepped.clear()
-        earlier_outcome = self._last_outcome if self._stepped else None
-        self._stepped.add(id(optimizer))
-        if voters is not self.voters:
-            window.losses.clear()  # no rank may act on what the others cannot know
-        try:
-            outcome = self._last_outcome = self._vote(voters, gradients, earlier_outcome)
-        finally:
-            self.end_window()
-        for hold in self._holds:
-            scheduled = getattr(hold.scheduler(), "optimizer", optimizer)
-            if scheduled is optimizer or not any(scheduled is other for other in self.optimizers):
-                hold.note_step(skipped=outcome is Outcome.SKIP)
-        for listener in self.listeners:
-            listener(outcome)
-        progress.phase = "optimizer"
-        return outcome
+    def vote(self, gradients: Gradients, is_final: bool = True) -> Action:
+        """End the step, on every voter. After a skip or a raise, nothing of it is left.
 
-    def _vote(self, voters: Voters, gradients: Gradients, earlier: Outcome | None) -> Outcome:
-        history, policy, own_norm = self.history, self.policy, gradients.norm()
-        objects = earlier is Outcome.SKIP or bool(self.window.notes) or not history.is_shared
-        mine = vote.ballot(self.window, own_norm, objects, self.models.device())
-        if policy.spike_factor is None:
-            norm = 0.0 if vote.is_quiet(mine, voters) else None
-        else:
-            norm = vote.quiet_norm(mine, own_norm, voters)
-        if norm is None or history.spikes.excess(norm, policy):
-            return Inquiry(self, voters, gradients, earlier).hold(own_norm)
-        if earlier is None:
-            history.count_update(norm, policy)
-        return Outcome.APPLY
+        Unless ``is_final``, another vote follows, and a good step is not counted yet.
+        """
+        self.thread = threading.get_ident()
+        voters = self.voters()
+        if voters is not None and voters.size > 1:
+            early_exit.attend(voters)
+        phase.enter("vote", self.step_number())
+        self.start(voters)
+        self.step.seal(self.forwards())
+        peers = self._peers(voters)
+        vote = self._prepare(gradients, voters, peers)
+        if voters is not None and not (gradients.is_scaled or gradients.is_spent):
+            vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
+        action = self._conclude(vote, vote.hold(), peers, is_final)
+        phase.enter("optimizer")
+        return action
 
-    def _on_forward(self, is_training: bool, batch: Any) -> None:
-        """In a hand-written loop, the model's forward pass is all that announces a micro-batch."""
-        if not self.in_micro_batch:
-            lookups.note_forward(is_training)
-            if is_training:
-                self._begin(MicroBatch(batch))
+    @torch._disable_dynamo
+    def abort(self, voters: Voters, peers: Iterable[Guard] = ()) -> None:
+        """End the step without an update. All voters must call this, and one must have a note."""
+        phase.enter("vote", self.step_number())
+        self.step.seal(self.forwards())
+        self.step.inherits_skip = False
+        is_open = bool(self.step.backwards)
+        vote = self._prepare(self.backend.gradients(), voters, peers := list(peers))
+        self._conclude(vote, vote.compare_reports(), peers, is_final=True)
+        # The script may go on to step(). An engine's gradients can be cleared only there.
+        self.step.inherits_skip = is_open or self.backend.can_clear_gradients
+        self._inherited_voters = vote.step.reduced_over
+        phase.enter("between steps")
 
-    def open_window(self) -> None:
-        """Before a forward pass, and before DDP broadcasts buffers for it."""
-        if not self._window_has_begun:
-            self._window_has_begun = True
-            self._save_buffers()
+    def abandon_if_cleared(self) -> None:
+        if self.step.gradients_were_cleared(self.backend.parameters):
+            self._count_abandoned()
+            self.abandon()
 
-    def _begin(self, micro_batch: MicroBatch) -> None:
-        progress.step, progress.phase = self.step_number(), "forward"
-        self.open_window()
-        self.window.begin(micro_batch, self.diagnosis.wants_batches(self.policy))
+    def abandon(self) -> None:
+        """End the step on this rank alone, since the script has. Buffers stay as it left them."""
+        step = self.step
+        self.step = Step(loss for loss in step.checked if not loss.passed_over)
+        for model in self.models:
+            if model.current is None or model.current.has_backward:
+                model.current = None
+                model.close_window()
+        for forward in step.forwards:
+            if fault := forward.indices.first_fault():
+                self.models[0].report_unvoted(fault, forward)
+                forward.indices.clear()
 
-    def _save_buffers(self) -> None:
-        self.buffers.save()
-        if self.policy.on_invalid == "drop":
-            self.dropper.begin_micro_batch()
+    def give_up(self, why: str) -> None:
+        """Leave this optimizer's steps as they are without safestep."""
+        if not self.is_passive:
+            self.is_passive = True
+            say_unguarded(f"steps of {self.backend.name} are not guarded, as {why}")
+        self.step.seal(self.forwards())
+        self.abandon()
+        for model in self.models:
+            model.current = None
 
-    def end_window(self) -> None:
-        """Forget what was recorded since the last vote."""
-        if not self._window_has_begun:
-            # Nothing announced this window (compiled code does not), so nothing may announce
-            # the next one.
-            self._save_buffers()
-        self._window_has_begun = self.skip_was_agreed = False
-        previous, self.window = self.window, Window()
-        if self.in_micro_batch:
-            self.window.current = previous.current  # a second optimizer's loss may follow
-        lookups.training_ledger.clear()
-        lookups.note_forward(False)
-        clipping.forget()
+    def _named_voters(self) -> Voters | None:
+        return next(filter(None, (each.voters for each in reversed(self.memberships))), None)
 
+    def _peers(self, voters: Voters | None) -> list[Guard]:
+        """The other optimizers that have seen nothing but this step's losses."""
+        if not (self.step.backwards or self.step.losses) or len(owners.guards.by_id) == 1:
+            return []
+        return [
+            guard
+            for guard in owners.guards_here()
+            if guard is not self
+            and guard.step.is_part_of(self.step)
+            and (guard.step.losses or guard.models[0] in self.models)
+            and _key(guard.voters()) == _key(voters)
+            and guard.policy == self.policy
+        ]
 
-def guard_for(model: nn.Module, policy: Policy, voters: Voters) -> Guard:
-    """The guard that has ``model`` already, or a new one: two ways in guard once."""
-    if not isinstance(model, nn.Module):
-        raise SetupError(
-            f"safestep: the model must be a torch.nn.Module, not {type(model).__name__}."
+    def _prepare(
+        self, gradients: Gradients | None, voters: Voters | None, peers: list[Guard]
+    ) -> Vote:
+        step, models = self.step, _models_of([self, *peers])
+        for peer in peers:
+            step.forwards += [each for each in peer.step.forwards if each not in step.forwards]
+        if voters is None:
+            step.losses = []  # no rank may act on what the others cannot know
+
+        def name_first_of(parameters: list[Tensor]) -> tuple[int, str] | None:
+            return next(filter(None, (model.first_of(parameters) for model in models)), None)
+
+        return Vote(
+            step,
+            gradients,
+            voters or ALONE,
+            self.backend.device(),
+            self.policy,
+            self.history,
+            name_first_of,
+            is_isolated=voters is None,
         )
-    guard = next((guard for guard in live_guards if model in guard.models), None)
-    guard = guard or Guard(policy, voters)
-    guard.add_model(model)
-    return guard
+
+    def _conclude(
+        self, vote: Vote, decision: Decision, peers: list[Guard], is_final: bool
+    ) -> Action:
+        number, policy, history = self.step_number(), vote.policy, self.history
+        is_counted = is_final or decision.action is not Action.APPLY
+        if decision.history is not None and is_counted:
+            history.adopt(decision.history)
+        elif is_counted:
+            history.count_update(vote.norm, policy)
+        if is_counted:
+            history.shared_with = vote.voters.key
+        try:
+            if decision.discards:
+                self._discard(vote, decision, peers)
+            if decision.fault is not None:
+                self._diagnose(vote, decision, number)
+        finally:
+            self._end(vote, decision, peers)
+        if not is_final:
+            self._inherited_voters = vote.step.reduced_over
+        self.counts.taken += is_counted and vote.has_gradients and not decision.discards
+        self.counts.skipped += decision.discards
+        label = self._label(peers) if decision.fault else None
+        if error := announce(decision, number, policy, vote.voters, label):
+            phase.enter("between steps")
+            raise error
+        for each in self.memberships:
+            each.entry_point.hear(self, decision.action)
+        return decision.action
+
+    def _discard(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
+        if vote.gradients is not None:
+            vote.gradients.discard()
+        if decision.fault is None:
+            return  # the optimizer that met the fault has put everything back
+        for gradients in filter(None, (peer.backend.gradients() for peer in peers)):
+            gradients.discard()
+        for guard in (self, *peers):
+            if guard.step.restore_reduction_state is not None:
+                guard.step.restore_reduction_state()
+        own = _models_of([self, *peers])
+        # A model that took no gradient, such as a frozen critic, may have met the NaN too.
+        for model in _models_of([self, *owners.guards_here()]):
+            if model in own or model.window_is_open:
+                model.buffers.restore(only_non_finite=model not in own)
+
+    def _diagnose(self, vote: Vote, decision: Decision, number: int) -> None:
+        fault, model = decision.fault, self.models[0]
+        assert fault is not None
+        if fault.cause in (Cause.LOSS, Cause.GRADIENT) and vote.all_can_replay:
+            assert model.module is not None
+            # With sharded parameters a second backward pass would disturb the real gradients.
+            is_whole = not self.is_sharded()
+            model.diagnosis.locate(
+                fault, vote.step, model.module, vote.voters, vote.device, is_whole
+            )
+        model.diagnosis.save_batches(fault, vote.step, number, vote.policy)
+
+    def _end(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
+        """The one clean-up after a vote or an abort."""
+        owners.here.votes += 1
+        self.has_voted = True
+        self._abandoned = self._unvoted_updates = 0
+        self.step, self._inherited_voters = Step(), None
+        for peer in peers:
+            peer._inherited_voters = peer.step.reduced_over
+            peer.step, peer._abandoned, peer._unvoted_updates = Step(), 0, 0
+            peer.step.inherits_skip = decision.discards
+            # Its own vote still needs the norms from before clipping.
+            peer.step.last_backward = vote.step.last_backward
+        if decision.fault is not None and "index" in decision.fault.details:
+            for forward in vote.step.forwards:
+                forward.indices.clear()
+        for model in _models_of([self, *peers]):
+            if model.current in vote.step.forwards:
+                model.current = None
+            if model.window_is_open or vote.step.backwards or vote.step.losses:
+                model.close_window()
+
+    def _count_abandoned(self) -> None:
+        self._abandoned += 1
+        self._unvoted_updates += self.step.weights_have_changed()
+        never_votes = not self.has_voted and self._abandoned == _MOST_ABANDONED_AT_THE_START
+        if self._unvoted_updates == 2 or never_votes:
+            say_unguarded(
+                f"{self.models[0].name} gets gradients, and {self.backend.name}.step() is not "
+                "called. Updates that are made in another way are not guarded"
+            )
+
+    def _label(self, peers: list[Guard]) -> str | None:
+        """How messages name this optimizer, if there are several."""
+        others = [guard for guard in owners.guards_here() if guard is not self]
+        if not peers and not any(
+            each.has_voted or each.step.backwards or each.forwards() for each in others
+        ):
+            return None
+        return f"number {owners.guards_here().index(self) + 1}, {self.describe()}"
+
+
+def _key(voters: Voters | None) -> object:
+    return None if voters is None else voters.key
+
+
+def _models_of(guards: list[Guard]) -> list[GuardedModel]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -23,16 +21,10 @@ class Answers(NamedTuple):
     saves: int = 0
 
 
-class StepAbandoned(BaseException):
-    """Unwinds a step that another rank has left. The step's own ``except Exception`` misses it."""
-
-    def __init__(self, answers: Answers) -> None:
-        self.answers = answers
-
-
 class RollCall:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self.size = channel.size
         # The counts share an int64 as its digits, because gloo takes twice as long to add up two.
         self._bits = bits = channel.size.bit_length()
         digits = (divmod(index, 63 // bits) for index in range(len(Answers._fields)))
@@ -53,38 +45,3 @@ class RollCall:
 
     def _unpack(self, words: list[int]) -> Answers:
         return Answers(*((words[word] >> shift) % 2**self._bits for word, shift in self._places))
-
-    @contextlib.contextmanager
-    def step(self, wants_stop: Callable[[], bool]) -> Iterator[None]:
-        """Around user code that a rank may leave early.
-
-        Unless :class:`StepAbandoned` ends it, follow it with a roll call that says ``has_left``.
-        """
-        global _ask_within_step
-        _ask_within_step = lambda: self.ask(Answers(waits=True, stops=wants_stop()))  # noqa: E731
-        try:
-            yield
-        finally:
-            _ask_within_step = None
-
-
-_ask_within_step: Callable[[], Answers] | None = None
-
-
-@torch._disable_dynamo
-def attend() -> None:
-    """Before a collective within a step: go on only if no rank has left that step."""
-    if _ask_within_step is not None and (answers := _ask_within_step()).has_left:
-        raise StepAbandoned(answers)
-
-
-@contextlib.contextmanager
-def attending() -> Iterator[None]:
-    """Attend once for a whole call, since no rank can leave the step from within it."""
-    global _ask_within_step
-    attend()
-    ask, _ask_within_step = _ask_within_step, None
-    try:
-        yield
-    finally:
-        _ask_within_step = ask

@@ -2,45 +2,45 @@
 
 from __future__ import annotations
 
-import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from safestep.patches import patch_class
+from safestep.runtime import owners
+
+
+@dataclass
+class StepCounts:
+    """Unlike the budget, this is never loaded from a checkpoint."""
+
+    taken: int = 0
+    skipped: int = 0
 
 
 class SchedulerHold:
     """Swallows ``step()`` if every optimizer step since the previous call was skipped.
 
     So a per-step scheduler misses a skipped step, and a per-epoch one never misses an epoch.
-    Repeated calls for one step, as Accelerate makes, share one answer.
     """
 
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler = weakref.ref(scheduler)
-        self._only_skips: bool | None = None
-        self._holding = False
-        # On the class: a scheduler's state_dict() would save a wrapper on the instance.
-        patch_class(
-            type(scheduler), "step", _held_step, "A skipped step leaves the schedule alone."
-        )
-        _holds[scheduler] = self
-
-    def note_step(self, skipped: bool) -> None:
-        self._only_skips = skipped and self._only_skips is not False
+    def __init__(self, counts: list[StepCounts]) -> None:
+        self._counts = counts
+        self._seen = self._totals()
 
     def holds(self) -> bool:
-        if self._only_skips is not None:
-            self._holding, self._only_skips = self._only_skips, None
-        return self._holding
+        (taken, skipped), self._seen = self._seen, self._totals()
+        return self._seen[0] == taken and self._seen[1] > skipped
 
-    def release(self) -> None:
-        if (scheduler := self.scheduler()) is not None:
-            _holds.pop(scheduler, None)
+    def _totals(self) -> tuple[int, int]:
+        return sum(each.taken for each in self._counts), sum(each.skipped for each in self._counts)
 
 
-_holds: weakref.WeakKeyDictionary[Any, SchedulerHold] = weakref.WeakKeyDictionary()
+def hold_on_skips(scheduler: Any, counts: list[StepCounts]) -> None:
+    # On the class: a scheduler's state_dict() would save a wrapper on the instance.
+    patch_class(type(scheduler), "step", _held_step, "A skipped step leaves the schedule alone.")
+    owners.holds[scheduler] = SchedulerHold(counts)
 
 
 def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
@@ -49,5 +49,5 @@ def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
 
 @torch._disable_dynamo
 def _is_held(scheduler: Any) -> bool:
-    hold = _holds.get(scheduler)
+    hold = owners.holds.get(scheduler)
     return hold is not None and hold.holds()

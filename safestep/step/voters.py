@@ -38,6 +38,11 @@ class Voters:
         return math.prod(group.size() for group in self.process_groups())
 
     @property
+    def key(self) -> tuple[str, ...]:
+        """Equal for equal voters, and the same on all of them."""
+        return tuple(group.group_name for group in self.process_groups())
+
+    @property
     def is_first(self) -> bool:
         return all(group.rank() == 0 for group in self.process_groups())
 

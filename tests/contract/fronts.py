@@ -25,8 +25,12 @@ class Parts:
     optimizer: object = None
     scheduler: object = None
     scaler: object = None
-    steps: object = None  # returns the framework's own step counter
     logs: list = field(default_factory=list)
+    loop_steps: int = 0
+
+    def steps(self):
+        """Replaced by the framework's own step counter, where it has one."""
+        return self.loop_steps
 
 
 def explicit_policy(plan):
@@ -73,8 +77,9 @@ def plain(setup, plan, parts):
     parts.optimizer, parts.scheduler = optimizer, scheduler = optimizer_and_scheduler(model)
     parts.scaler = scaler = make_scaler(setup)
     guard = None
-    if plan.way_in:
+    if plan.way_in and setup.front == "plain":
         guard = safestep.protect(model, optimizer, scheduler, policy=explicit_policy(plan))
+    parts.loop_steps = plan.done_windows
     if plan.resume_from and guard and Path(plan.resume_from, "guard.pt").exists():
         guard.load_state_dict(torch.load(Path(plan.resume_from, "guard.pt")))
     batches = plan.batches()[plan.done_windows * plan.accumulation :]
@@ -100,8 +105,41 @@ def plain(setup, plan, parts):
             optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        parts.loop_steps += 1
     if plan.save_to and guard and (not dist.is_initialized() or dist.get_rank() == 0):
         torch.save(guard.state_dict(), Path(plan.save_to, "guard.pt"))
+
+
+def fabric(setup, plan, parts):
+    from lightning.fabric import Fabric, plugins, strategies
+
+    options = {"precision": "bf16-mixed" if setup.precision == "bf16" else "32-true"}
+    if scaler := make_scaler(setup):
+        parts.scaler = scaler
+        options = {"plugins": [plugins.MixedPrecision("16-mixed", DEVICE, scaler)]}
+    if setup.back == "ddp":
+        options["strategy"] = strategies.DDPStrategy(process_group_backend=BACKEND)
+    elif setup.back == "fsdp2":
+        options["strategy"] = strategies.ModelParallelStrategy(
+            lambda model, _: shard(model, "fsdp2"), dist.get_world_size(), 1, False, BACKEND
+        )
+    made = Fabric(**lightning_layout(), **options)
+    made.launch()
+    parts.model = Toy()
+    model = made.setup_module(parts.model)
+    parts.optimizer, parts.scheduler = optimizer_and_scheduler(model)
+    optimizer = made.setup_optimizers(parts.optimizer)
+    for index, batch in enumerate(plan.batches(), 1):
+        is_last = index % plan.accumulation == 0
+        with made.no_backward_sync(model, enabled=not is_last):
+            made.backward(model(**batch)["loss"] / plan.accumulation)
+        if is_last:
+            if setup.clip:
+                made.clip_gradients(model, optimizer, max_norm=CLIP, error_if_nonfinite=False)
+            optimizer.step()
+            parts.scheduler.step()
+            optimizer.zero_grad()
+            parts.loop_steps += 1
 
 
 def engine(setup, plan, parts):
@@ -168,7 +206,7 @@ def accelerate(setup, plan, parts):
     parts.model = Toy()
     optimizer, parts.scheduler = optimizer_and_scheduler(parts.model)
     model, optimizer, scheduler = accelerator.prepare(parts.model, optimizer, parts.scheduler)
-    parts.optimizer = optimizer.optimizer
+    parts.optimizer, parts.loop_steps = optimizer.optimizer, plan.done_windows
     if plan.resume_from:
         accelerator.load_state(plan.resume_from)
     for batch in plan.batches()[plan.done_windows * plan.accumulation :]:
@@ -180,6 +218,7 @@ def accelerate(setup, plan, parts):
             scheduler.step()
             optimizer.zero_grad()
         if accelerator.sync_gradients:
+            parts.loop_steps += 1
             parts.logs.append({"was_skipped": bool(accelerator.optimizer_step_was_skipped)})
     if plan.save_to:
         accelerator.save_state(plan.save_to)
@@ -355,8 +394,12 @@ def lightning(setup, plan, parts):
         made.save_checkpoint(f"{plan.save_to}/last.ckpt")
 
 
+# These have no call of safestep's in them. patch_all() is all that guards them.
+UNCHANGED = ("unchanged", "fabric", "accelerate")
 FRONTS = {
     "plain": plain,
+    "unchanged": plain,
+    "fabric": fabric,
     "engine": engine,
     "accelerate": accelerate,
     "trainer": trainer,

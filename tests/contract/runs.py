@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,8 @@ from pathlib import Path
 import torch
 
 import safestep
-from safestep.step.models import is_sharded
-from tests.contract.fronts import FRONTS, Parts
+from safestep.backends.fsdp import is_sharded
+from tests.contract.fronts import FRONTS, UNCHANGED, Parts
 from tests.harness import run_job
 from tests.harness.devices import BACKEND, ON_CUDA
 
@@ -25,7 +26,7 @@ class Run:
     errors: list
     extras: list
     finite: bool
-    steps: int | None
+    steps: int
     scale: float | None
     logs: list
     incidents: list
@@ -37,7 +38,11 @@ class Run:
     def log_lines(self):
         lines = [line for line in self.output.splitlines() if "safestep: " in line]
         # On old gloo, a group that is older than the guard rightly gets this warning.
-        return [line for line in lines if "does not enforce a new timeout" not in line]
+        lines = [line for line in lines if "does not enforce a new timeout" not in line]
+        return [line for line in lines if "safestep: guarding " not in line]
+
+    def start_lines(self):
+        return re.findall("safestep: guarding (.*)", self.output)
 
 
 def train(setup, plan, world=2, may_raise=False, probe=None, cwd=None):
@@ -75,7 +80,7 @@ def read_incidents(cwd):
 
 def _on_rank(setup, plan, probe):
     random.seed(0)
-    if plan.way_in in ("patch_all", "both") or (plan.way_in and setup.front == "accelerate"):
+    if plan.way_in in ("patch_all", "both") or (plan.way_in and setup.front in UNCHANGED):
         safestep.patch_all(**plan.policy)
     parts, error, extras = Parts(), None, None
     try:
@@ -99,7 +104,7 @@ def _on_rank(setup, plan, probe):
         | {"scaler steps": getattr(getattr(parts.optimizer, "loss_scaler", None), "cur_iter", 0)},
         "random": [*map(digest, _generator_states()), random.random()],
         "finite": all(tensor.isfinite().all() for tensor in tensors.values()),
-        "steps": parts.steps and parts.steps(),
+        "steps": parts.steps(),
         "scale": scale,
         "logs": parts.logs,
         "error": error,
@@ -123,9 +128,10 @@ def _generator_states():
 
 
 def _scale(parts):
-    return (
-        parts.scaler.get_scale() if parts.scaler else getattr(parts.optimizer, "loss_scale", None)
-    )
+    if parts.scaler:
+        return parts.scaler.get_scale()
+    config = getattr(parts.optimizer, "loss_scale_config", parts.optimizer)
+    return getattr(parts.optimizer, "loss_scale", getattr(config, "cur_scale", None))
 
 
 def digest(tensor):

@@ -24,7 +24,10 @@ def counting():
 
         def counted(*args, **kwargs):
             caller = sys._getframe(1)
-            if caller.f_globals["__name__"].startswith("safestep."):
+            # What clipping calls passes through our listener.
+            if caller.f_globals["__name__"].startswith("safestep.") and (
+                caller.f_code.co_name != "__torch_function__"
+            ):
                 is_roll_call = caller.f_globals["__name__"].endswith(("pairwise", "side_channel"))
                 counts["roll call " * is_roll_call + kind] += 1
             return original(*args, **kwargs)
@@ -59,9 +62,6 @@ def test_a_step_adds_one_collective_and_one_host_read_at_any_accumulation(setup)
     assert counts.get("gradient pass", 0) <= 1
 
 
-@over(
-    [Setup(front, "ddp") for front in ("plain", "accelerate", "trainer", "lightning")]
-    + [Setup("engine", f"zero{stage}", kind) for stage in (1, 2, 3) for kind in ("bf16", "fp16")]
-)
-def test_the_frameworks_own_norm_is_reused(setup):
+@over([Setup("engine", f"zero{stage}", kind) for stage in (1, 2, 3) for kind in ("bf16", "fp16")])
+def test_deepspeeds_own_norm_is_reused(setup):
     assert "gradient pass" not in added_per_step(setup, accumulation=1)

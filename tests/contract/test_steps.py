@@ -10,6 +10,16 @@ from tests.contract.setups import ALL, FP16, MAIN, older, over
 from tests.contract.toy import CAUSES, Plan, Setup
 
 SKIP_INDICES = {"on_bad_index": "skip"}
+FRONT_NAMES = {
+    **dict.fromkeys(["plain", "unchanged"], "PyTorch"),
+    **dict.fromkeys(["lightning", "pytorch_lightning", "manual"], "Lightning"),
+    "fabric": "Fabric",
+    "accelerate": "Accelerate",
+    "trainer": "Trainer",
+    "engine": "DeepSpeed",
+}
+# The others write no checkpoint that safestep could keep its counters in.
+CHECKPOINTED = [setup for setup in MAIN if setup.front not in ("unchanged", "fabric")]
 
 
 def last_rank(setup):
@@ -26,6 +36,10 @@ def test_a_healthy_run_is_bit_identical_to_stock(setup):
     assert guarded.logs == stock.logs
     assert guarded.incidents == []
     assert guarded.log_lines() == []
+    (line,) = guarded.start_lines()
+    assert ("in one process" if setup.back == "single" else "on 2 ranks") in line
+    assert f"({FRONT_NAMES[setup.front]}, " in line
+    assert line.endswith(", AdamW).")
 
 
 @over(ALL)
@@ -45,14 +59,13 @@ def test_each_kind_of_fault_is_skipped_without_a_trace(setup):
     run = train(setup, plan)
     assert run.states == train(setup, plan.reference()).states
     assert run.finite
-    assert run.steps in (None, 10)
+    assert run.steps == 10
     assert run.summary() == [(key[0], "skip", CAUSES[kind]) for key, kind in faults.items()]
     assert [each["ranks"] for each in run.incidents[:5]] == [[rank]] * 4 + [[0]]
     assert len(run.log_lines()) == len(faults)
     assert f"the loss was NaN on rank {rank}, micro-batch 1 of 2" in run.log_lines()[0]
     assert "features was not finite in row 1" in run.log_lines()[0]
-    # FSDP1's own clipping spreads a NaN before we see it.
-    if setup.precision != "fp16" and not (setup.back == "fsdp1" and setup.clip):
+    if setup.precision != "fp16":
         assert run.incidents[-1]["parameter"].endswith("gate.weight")
 
 
@@ -75,7 +88,7 @@ def test_a_bad_index_raises_on_all_ranks_before_any_weight_changes(setup):
     assert f"rank {rank}, step 3, at [1, 2] of the input" in str(run.errors[0])
 
 
-@over(MAIN)
+@over(CHECKPOINTED)
 def test_the_budget_outlasts_a_checkpoint_and_raises_on_all_ranks(setup, tmp_path):
     faults = {(window, 1, last_rank(setup)): "inf_loss" for window in (2, 3, 4)}
     plan = Plan(faults=faults, policy={"max_consecutive_skips": 2})
@@ -88,7 +101,7 @@ def test_the_budget_outlasts_a_checkpoint_and_raises_on_all_ranks(setup, tmp_pat
         assert "3 steps in a row were skipped, and max_consecutive_skips is 2" in str(error)
 
 
-@over([setup for setup in MAIN if setup.front not in ("plain", "manual")])
+@over([setup for setup in CHECKPOINTED if setup.front not in ("plain", "manual")])
 def test_checkpoints_load_with_and_without_safestep(setup, tmp_path):
     finals = []
     for saver, loader in [(None, "explicit"), ("explicit", None)]:
@@ -99,23 +112,21 @@ def test_checkpoints_load_with_and_without_safestep(setup, tmp_path):
             p.read_bytes() for p in folder.rglob("*") if p.is_file()
         )
     assert finals[0].states == finals[1].states
-    assert finals[0].steps in (None, 4)
+    assert finals[0].steps == 4
     assert finals[0].log_lines() == []
 
 
 @over(FP16)
 def test_an_ordinary_overflow_lowers_the_scale_and_is_not_charged(setup):
     plan = Plan(windows=(1, 2, 3), faults={(2, 1, last_rank(setup)): "overflow"})
-    if setup.front == "plain":  # this loop has no autocast, so its gradients have float32's range
-        plan = plan.but(faults={(2, 1, last_rank(setup)): "nan_gradient"})
     run = train(setup, plan.but(policy={"max_consecutive_skips": 0}))
     assert run.states == train(setup, plan.but(way_in=None)).states
-    assert run.scale in (8, None)
+    assert run.scale == 8
     assert run.incidents == []
 
 
-@over([Setup("plain", "ddp", "fp16"), Setup("engine", "zero2", "fp16")])
-def test_gradients_that_no_scale_can_mend_run_into_the_budget(setup):
+@over([Setup("engine", "zero2", "fp16")])
+def test_gradients_that_the_smallest_scale_cannot_fix_run_into_the_budget(setup):
     windows = tuple(range(1, 9))
     faults = {(window, 1, 1): "nan_gradient" for window in windows}
     run = train(setup, Plan(windows, faults=faults, policy={"max_consecutive_skips": 1}), 2, True)
@@ -132,7 +143,7 @@ def test_a_fault_in_a_last_short_window_is_skipped(setup):
     assert run.summary() == [(2, "skip", "loss")]
 
 
-@over([setup for setup in MAIN if setup.front != "plain"])
+@over([setup for setup in CHECKPOINTED if setup.front != "plain"])
 @pytest.mark.parametrize("way_in", ["patch_all", "both"])
 def test_patch_all_guards_and_two_ways_in_guard_once(setup, way_in):
     run = train(setup, Plan(faults={(2, 2, 1): "nan_input"}, way_in=way_in))

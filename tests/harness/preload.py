@@ -35,6 +35,7 @@ for module in (
     "safestep.watch.session",
     "safestep.integrations.trainer.mixin",
     "safestep.integrations.lightning.fit",
+    "safestep.integrations.pytorch",
     "tests.contract.runs",
 ):
     with contextlib.suppress(ImportError):  # older releases lack some

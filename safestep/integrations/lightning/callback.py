@@ -1,41 +1,47 @@
-"""``SafeStepCallback``, in a module of its own because defining it imports Lightning."""
+"""``SafeStepCallback``, which imports neither of Lightning's namespaces."""
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import wrapt
+
+from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
 from safestep.integrations.automatic import LIGHTNING_NAMESPACES
-from safestep.integrations.guarding import STATE_KEY
-from safestep.integrations.lightning.fit import GuardedFit, guard_fit
-from safestep.job import progress
-from safestep.policy import Policy, effective_policy
+from safestep.integrations.lightning.fit import GuardedFit
+from safestep.integrations.plain_loops import watch_optimizers
+from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import start_job
-from safestep.step.indices.functional import check_lookups
+from safestep.step import phase
+from safestep.step.history import STATE_KEY
+
+if not any(importlib.util.find_spec(name.partition(".")[0]) for name in LIGHTNING_NAMESPACES):
+    require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+
+    class _Callback:
+        """Each namespace's own ``Callback`` is added beside this one when that is imported."""
 
 
-def _callback_classes() -> list[type]:
-    """The two namespaces' classes are unrelated, and each Trainer wants its own."""
-    namespaces = [
-        name for name in LIGHTNING_NAMESPACES if importlib.util.find_spec(name.partition(".")[0])
-    ]
-    if not namespaces:
-        require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")
-    return [importlib.import_module(name).Callback for name in namespaces]
-
-
-class SafeStepCallback(*_callback_classes()):  # type: ignore[misc]
+class SafeStepCallback(_Callback):
     """Guards a Lightning run, under ``lightning.pytorch`` or ``pytorch_lightning``.
+
+    Give it to the Trainer on every rank.
 
     Args:
         policy: By default that of ``patch_all()``, else that of the environment.
     """
 
     def __init__(self, policy: Policy | None = None) -> None:
+        self._is_on = not is_switched_off()
         # Settled here, as the callback may be pickled to a process that patch_all() never saw.
-        self._policy = effective_policy(policy)
+        self._policy = effective_policy(policy) if self._is_on else policy
+        self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
         self._saved_state: Any = None
 
@@ -43,46 +49,58 @@ class SafeStepCallback(*_callback_classes()):  # type: ignore[misc]
         return type(self), (self._policy,)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        start_job(self._policy)
+        if self._is_on and self._policy is not None:
+            start_job(self._policy)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_state = checkpoint.get(STATE_KEY)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
-        state = self._fit.guard.state_dict() if self._fit else self._saved_state
+        state = self._fit.handle.state_dict() if self._fit else self._saved_state
         if state is not None:
             checkpoint[STATE_KEY] = state
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self is not next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback)):
+        is_first = self is next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback))
+        if not (self._is_on and is_first) or self._policy is None:
             return
-        if guard := guard_fit(trainer, self._policy):
-            guard.adopt(self._policy)
-            if self._saved_state is not None and trainer.ckpt_path is not None:
-                guard.load_state_dict(self._saved_state)
-            self._fit = GuardedFit(trainer, guard)
+        watch_optimizers()
+        self._fit = GuardedFit(trainer, self._policy, self._policy_is_chosen)
+        if not self._fit.start():
+            self._fit = None
+        elif self._saved_state is not None and trainer.ckpt_path is not None:
+            self._fit.handle.load_state_dict(self._saved_state)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:
             self._fit.batch_starts()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        progress.phase = "between steps"
+        phase.enter("between steps")
         if self._fit:
             self._fit.log_counters()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        progress.phase = "evaluation"
-        if not self._fit:
-            check_lookups(pl_module)
+        phase.enter("evaluation")
+        if self._is_on and not self._fit:
+            guarded_model(pl_module)
 
     on_test_start = on_predict_start = on_validation_start
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._fit:
-            self._saved_state = self._fit.guard.state_dict()
-            self._fit.guard.close()
+            self._saved_state = self._fit.handle.state_dict()
+            self._fit.handle.close()
             self._fit = None
 
     on_exception = teardown
+
+
+def _inherit_from(module: Any) -> None:
+    """Importing the other namespace as well would replace the first one's logger and warnings."""
+    SafeStepCallback.__bases__ += (module.Callback,)
+
+
+for _namespace in LIGHTNING_NAMESPACES:
+    wrapt.register_post_import_hook(_inherit_from, f"{_namespace}.callbacks.callback")

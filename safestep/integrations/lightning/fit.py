@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,153 +11,149 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safestep.integrations.deepspeed import engine as deepspeed
-from safestep.integrations.guarding import start_training
-from safestep.integrations.lightning.together import SharedDecisions
-from safestep.integrations.side_group import roll_call_for
+from safestep.backends.deepspeed_engine import config_of, is_engine
+from safestep.backends.fsdp import is_sharded
+from safestep.backends.zero_loss import zero_loss
+from safestep.integrations import out_of_memory
+from safestep.integrations.adapter import Adapter, Facts
+from safestep.integrations.deepspeed.engine import add_engine
+from safestep.integrations.handle import Handle
+from safestep.integrations.lightning.control import SharedDecisions
 from safestep.patches import require_attributes, wrap_method
-from safestep.policy import Policy, effective_policy
-from safestep.step import out_of_memory, roll_call
-from safestep.step.guard import Guard, guard_for
-from safestep.step.indices import lookups
-from safestep.step.optimizers import OptimizerGradients
-from safestep.step.outcome import Outcome
-from safestep.step.roll_call import Answers
-from safestep.step.stand_in import zero_loss
+from safestep.policy import Policy
+from safestep.step import early_exit
+from safestep.step.decision import Action
+from safestep.step.faults import Cause
 from safestep.step.voters import Voters
 
 
-def guard_fit(trainer: Any, policy: Policy | None) -> Guard | None:
-    """The guard for the model that the strategy has set up. Free of collectives."""
-    model = trainer.strategy.model
-    if deepspeed.is_engine(model):
-        return deepspeed.guard_engine(model, effective_policy(policy))
-    guard = guard_for(model, effective_policy(policy), Voters(alone=trainer.world_size == 1))
-    for optimizer in trainer.optimizers:
-        guard.add_optimizer(optimizer)
-    return guard
-
-
-class GuardedFit:
+class GuardedFit(Adapter):
     """Made on every rank when training starts, and closed when ``fit()`` ends."""
 
-    def __init__(self, trainer: Any, guard: Guard) -> None:
-        self.guard = guard
+    name = "Lightning"
+    runs_forward = True
+
+    def __init__(self, trainer: Any, policy: Policy, is_chosen: bool) -> None:
         self._trainer = trainer
-        self._module = module = trainer.lightning_module
-        self._engine = (
-            trainer.strategy.model if deepspeed.is_engine(trainer.strategy.model) else None
-        )
+        self._module = trainer.lightning_module
+        self._is_automatic = self.can_replay = self._module.automatic_optimization
+        self._engine = trainer.strategy.model if is_engine(trainer.strategy.model) else None
         self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._voters = Voters(alone=trainer.world_size == 1)
         self._backward_passes = self._updates = 0
         # How far each manual training_step that was not abandoned has moved global_step.
         self._usual_advances: set[int] = set()
         self._logged: dict[str, int] = {}
-        require_attributes(module, "_param_requires_grad_state")
+        self._is_replaying = False
+        self.handle = Handle(self, policy if is_chosen else None, default_policy=policy)
+
+    def facts(self) -> Facts:
+        tokenizer = getattr(self._module, "tokenizer", None)
+        return Facts(tokenizer, self._trainer.train_dataloader, config_of(self._engine))
+
+    def step_number(self) -> int:
+        return self._trainer.global_step + 1
+
+    def on_step(self, optimizer: Any, action: Action) -> None:
+        self._updates += 1
+
+    def start(self) -> bool:
+        """Returns whether anything trains under guard."""
+        trainer, handle, voters = self._trainer, self.handle, self._voters
+        require_attributes(self._module, "_param_requires_grad_state")
         require_attributes(trainer.fit_loop, "_data_fetcher")
         require_attributes(self._epoch_loop, "_batches_that_stepped")
         require_attributes(self._epoch_loop.manual_optimization, "optim_step_progress")
-
-        guard.models.stop_listening()
-        guard.step_number = lambda: trainer.global_step + 1
-        guard.listeners.append(self._count_update)
+        if not trainer.optimizers or (
+            self._engine is not None and not add_engine(handle, self._engine)
+        ):
+            return False
+        if self._engine is None:
+            handle.add_model(trainer.strategy.model)
+            # In a manual step, the script decides which ranks step which optimizer.
+            are_in_step = self._is_automatic or voters.size == 1
+            for optimizer in trainer.optimizers:
+                handle.add_optimizer(optimizer, voters if are_in_step else None)
         for config in trainer.lr_scheduler_configs:
-            if config.interval == "step" or not module.automatic_optimization:
-                guard.add_scheduler(config.scheduler)
-        start_training(
-            guard,
-            runs_forward=True,
-            can_replay=module.automatic_optimization,
-            tokenizer=getattr(module, "tokenizer", None),
-            loader=trainer.train_dataloader,
-            deepspeed_config=deepspeed.config_of(self._engine),
-        )
-        self._roll_call = roll_call_for(guard)
-        self._is_replaying = False
-        self._wrap(module, "training_step", self._guarded_training_step)
+            if config.interval == "step" or not self._is_automatic:
+                handle.add_scheduler(config.scheduler)
+        handle.start(voters)
+        roll_call = handle.roll_call(voters)
+        self._exits = early_exit.EarlyExits(roll_call, lambda: trainer.should_stop)
+        self._wrap(self._module, "training_step", self._guarded_training_step)
         self._wrap(trainer.strategy, "backward", self._backward)
-        if guard.voters.size > 1:
-            for name in ("all_gather", "reduce", "broadcast", "barrier", "optimizer_step"):
+        if voters.size > 1:
+            for name in ("all_gather", "reduce", "broadcast", "barrier"):
                 self._wrap(trainer.strategy, name, _attended)
-            self._shared = SharedDecisions(trainer, guard, self._roll_call)
-
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        self.guard.undo.callback(wrap_method(owner, name, wrapper))
+            if self._engine is not None or is_sharded(self._module):
+                # These have collectives before the vote, which otherwise attends by itself.
+                self._wrap(trainer.strategy, "optimizer_step", _attended)
+            self._shared = SharedDecisions(trainer, handle, voters, roll_call)
+        return True
 
     def batch_starts(self) -> None:
-        self.guard.open_window()
-        if self.guard.voters.size > 1:
+        self.handle.models[0].open_window()
+        if self._voters.size > 1:
             self._shared.agree_on_last_batch()
 
     def log_counters(self) -> None:
-        metrics = self.guard.history.budget.metrics()
+        metrics = self.handle.metrics()
         if metrics != self._logged:
             self._logged = metrics
             self._trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
             for logger in self._trainer.loggers:
                 logger.log_metrics(metrics, step=self._epoch_loop._batches_that_stepped)
 
-    def _count_update(self, outcome: Outcome) -> None:
-        self._updates += 1
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self.handle.undo.callback(wrap_method(owner, name, wrapper))
 
-    def _backward(self, method: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         # Under no_sync no rank waits for another, and ranks may differ in how often they get here.
         if getattr(self._trainer.strategy.model, "require_backward_grad_sync", True):
-            roll_call.attend()
+            early_exit.attend()
         self._backward_passes += 1
-        with lookups.recorded_in(lookups.training_ledger):  # checkpointing looks up again
-            return method(self.guard.check(loss), *args, **kwargs)
+        return method(*args, **kwargs)
 
     def _guarded_training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_replaying:
             return step(*args, **kwargs)
-        guard, is_automatic = self.guard, self._module.automatic_optimization
+        trainer, handle = self._trainer, self.handle
         self._backward_passes = self._updates = 0
-        step_before = self._trainer.global_step
-        replay = (lambda: self._replay(*args, **kwargs)) if is_automatic else None
-        with guard.micro_batch(args[0] if args else None, replay):
-            output, is_abandoned = self._run_together(lambda: step(*args, **kwargs))
-        if is_automatic:
-            return self._stand_in_loss() if is_abandoned else output
-        advance = self._trainer.global_step - step_before
-        if is_abandoned or guard.skip_was_agreed:
+        step_before = trainer.global_step
+        replay = (lambda: self._replay(*args, **kwargs)) if self._is_automatic else None
+        with handle.micro_batch(args[0] if args else None, replay) as micro_batch:
+            ending = self._exits.run(
+                lambda: self._attempt(functools.partial(step, *args, **kwargs))
+            )
+        trainer.should_stop = ending.stops
+        if ending.left_others_waiting and not micro_batch.skip_was_agreed:
+            handle.note(Cause.LEFT_EARLY, "training_step returned early")
+        if self._is_automatic:
+            has_no_loss = ending.output is None and micro_batch.skip_was_agreed
+            return self._stand_in_loss() if ending.is_abandoned or has_no_loss else ending.output
+        advance = trainer.global_step - step_before
+        if ending.is_abandoned or micro_batch.skip_was_agreed:
             self._finish_manual_step(advance)
             return None
         if not self._backward_passes and not self._updates:
             # All ranks left early, perhaps after a NaN in the forward pass.
-            guard.heal_buffers()
+            handle.models[0].buffers.restore(only_non_finite=True)
             self._untoggle()
         else:
             self._usual_advances.add(advance)
-        return output
+        return ending.output
 
-    def _run_together(self, step: Callable[[], Any]) -> tuple[Any, bool]:
-        """Return the step's output, and whether all ranks must do without this step."""
-        trainer = self._trainer
-        try:
-            with self._roll_call.step(lambda: trainer.should_stop):
-                finished, output = out_of_memory.survive(self.guard, step)
-        except roll_call.StepAbandoned as abandoned:
-            trainer.should_stop = abandoned.answers.stops > 0
-            return None, True
-        gave_up = not finished or (output is None and self._module.automatic_optimization)
-        if finished and gave_up:
-            self._note_leaving("returned None")
-        # Wait for the answer now: a real backward pass may have collectives that a stand-in lacks.
-        answers = self._roll_call.ask(
-            Answers(has_left=True, gave_up=gave_up, stops=trainer.should_stop)
-        )
-        trainer.should_stop = answers.stops > 0
-        if answers.waits and not gave_up:
-            self._note_leaving("returned early")
-        return output, bool(answers.waits or answers.gave_up)
-
-    def _note_leaving(self, how: str) -> None:
-        if not self.guard.skip_was_agreed:
-            self.guard.note("left_early", f"training_step {how}")
+    def _attempt(self, step: Callable[[], Any]) -> tuple[Any, bool]:
+        model = self.handle.models[0]
+        finished, output = out_of_memory.survive(self, model, step)
+        # On one device, returning None is Lightning's own way to pass over a batch.
+        returned_none = finished and output is None and self._is_automatic and self._voters.size > 1
+        if returned_none and not (model.micro_batch and model.micro_batch.skip_was_agreed):
+            self.handle.note(Cause.LEFT_EARLY, "training_step returned None")
+        return output, returned_none or not finished
 
     def _stand_in_loss(self) -> Tensor:
-        return zero_loss(self._module, self.guard.models.device())
+        return zero_loss(self._module, self.handle.models[0].device())
 
     def _untoggle(self) -> None:
         """Undo ``toggle_optimizer()`` for a step that did not get as far."""
@@ -168,7 +165,7 @@ class GuardedFit:
         """Do what the rest of the user's step would have done, with the update left out."""
         self._untoggle()
         if self._engine is None:
-            self.guard.decide(OptimizerGradients(self.guard.optimizers))
+            self.handle.abort(self._voters)
         elif not self._updates:
             if not self._backward_passes:
                 self._engine.backward(self._stand_in_loss())
@@ -188,8 +185,7 @@ class GuardedFit:
             undo.callback(setattr, self, "_is_replaying", False)
             self._is_replaying = True
             # Sharded parameters need their wrapper. DDP's would expect a real backward pass.
-            is_whole = self.guard.diagnosis.replays_backward
-            runner = self._module if is_whole else self._trainer.strategy
+            runner = self._trainer.strategy if is_sharded(self._module) else self._module
             output = runner.training_step(*args, **kwargs)
         return output if isinstance(output, Tensor) else output["loss"]
 
@@ -204,4 +200,4 @@ def _attendance(arguments: list[Any]) -> contextlib.AbstractContextManager[None]
     # A collective on a subgroup is not every rank's business.
     groups = [each for each in arguments if isinstance(each, dist.ProcessGroup)]
     is_for_all = all(group is dist.group.WORLD for group in groups)
-    return roll_call.attending() if is_for_all else contextlib.nullcontext()
+    return early_exit.attending() if is_for_all else contextlib.nullcontext()

@@ -7,34 +7,35 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from safestep.backends.wrappers import guarded_model
 from safestep.integrations import accelerate
-from safestep.job import progress
 from safestep.patches import wrap_method
+from safestep.policy import is_switched_off
+from safestep.step import phase
 from safestep.step.indices import lookups
-from safestep.step.indices.functional import check_lookups
 
 _evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
-    if trainer in _evaluating:
+    if trainer in _evaluating or is_switched_off():
         return evaluate()
-    check_lookups(trainer.model)
-    lookups.note_tokenizer(tokenizer_of(trainer))
+    model = guarded_model(trainer.model)
+    model.note_tokenizer(tokenizer_of(trainer))
     voters = accelerate.voters_of(trainer.accelerator)
 
     def prediction_step(method: Any, *args: Any, **kwargs: Any) -> Any:
         # Trainer gathers after each batch, so the ranks are in step here.
-        with lookups.checked_together(voters, trainer.args.device):
+        with lookups.checked_together(model, voters, trainer.args.device):
             return method(*args, **kwargs)
 
     with contextlib.ExitStack() as undo:
         _evaluating.add(trainer)
         undo.callback(_evaluating.discard, trainer)
         undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
-        progress.phase = "evaluation"
+        phase.enter("evaluation")
         output = evaluate()
-        progress.phase = "between steps"
+        phase.enter("between steps")
         return output
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from safestep.integrations.trainer.evaluation import guarded_evaluation
 from safestep.integrations.trainer.run import declare_ddp_timeout, guarded_train
-from safestep.policy import Policy, effective_policy
+from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import start_job
 
 
@@ -27,7 +27,8 @@ class SafeTrainerMixin:
             )
 
     def __init__(self, *args: Any, policy: Policy | None = None, **kwargs: Any) -> None:
-        start_job(effective_policy(policy))
+        if not is_switched_off():
+            start_job(effective_policy(policy))
         self._safestep_policy = policy
         super().__init__(*args, **kwargs)
         declare_ddp_timeout(self.args)  # type: ignore[attr-defined]

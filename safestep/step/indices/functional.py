@@ -7,7 +7,9 @@ their indices, and adapters look the same indices up in tables of their own. Nor
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -15,23 +17,29 @@ from torch import Tensor, nn
 from torch._guards import CompileContext
 from torch.jit._builtins import _find_builtin, _register_builtin
 
-from safestep.patches import Patch
-from safestep.step.indices import lookups
-from safestep.step.indices.lookups import WatchedModel, clamp_indices, clamp_labels
+from safestep.patches import Patch, on_removal
+from safestep.step.indices.lookups import clamp_indices, clamp_labels
 
 _PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
+# Change it whenever an operator below changes.
+_CACHE_TAG = "safestep-2"
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
+_DEEPEST_GRAPH_CALL = 24
 
 
-def check_lookups(model: nn.Module) -> WatchedModel:
-    """Check the indices and labels that ``model`` uses, for as long as it lives."""
+def check_lookups() -> None:
+    """From now on, check the indices and labels that guarded models use."""
+    if _PATCHES[0].active:
+        return
     for lookup_patch in _PATCHES:
-        if not lookup_patch.active:
-            _apply_to_builtin(lookup_patch)
+        _apply_to_builtin(lookup_patch)
     # Compile caches key on the graph above our patches, and must not mix up the two programs.
-    config = getattr(torch.compiler, "config", None)
-    if config is not None and "safestep" not in getattr(config, "cache_key_tag", "safestep"):
-        config.cache_key_tag += "safestep"
-    return lookups.watch(model)
+    config: Any = getattr(torch.compiler, "config", None)
+    if hasattr(config, "cache_key_tag"):
+        config.cache_key_tag += _CACHE_TAG
+        on_removal(
+            lambda: setattr(config, "cache_key_tag", config.cache_key_tag.replace(_CACHE_TAG, ""))
+        )
 
 
 def _apply_to_builtin(builtin_patch: Patch) -> None:
@@ -53,17 +61,15 @@ def _calling_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals.get("self")
 
 
-# Opaque operators carry the checks through torch.compile, with no graph break. They run the same
-# Python as eager mode, which a CUDA graph would not replay: hence the tag.
+# Opaque operators carry the checks through torch.compile, with no graph break.
 _library = torch.library.Library("safestep", "DEF")
 
 
 def _define_operator(schema: str, function: Any) -> None:
-    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-    name = _library.define(schema, tags=() if unsafe is None else (unsafe,))
+    name = _library.define(schema)
 
     def run(ids: Tensor, *args: Any) -> Tensor:
-        safe = function(ids, *args)
+        safe = function(ids, *args, in_graph=ids.is_cuda and _is_in_cuda_graph())
         # An operator may not return its input.
         return (safe.clone() if safe is ids else safe).contiguous()
 
@@ -72,7 +78,15 @@ def _define_operator(schema: str, function: Any) -> None:
 
 
 _define_operator("clamp_indices(Tensor ids, Tensor weight, bool grad) -> Tensor", clamp_indices)
-_define_operator("clamp_labels(Tensor ids, SymInt classes, int ignore) -> Tensor", clamp_labels)
+_define_operator(
+    "clamp_labels(Tensor ids, SymInt classes, int ignore, bool grad) -> Tensor", clamp_labels
+)
+
+
+def _is_in_cuda_graph() -> bool:
+    """Whether ``mode="reduce-overhead"`` is warming up or capturing. torch has no flag for it."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_GRAPH_CALL)
+    return any(frame.f_globals.get("__name__") == _CUDA_GRAPHS for frame, _ in frames)
 
 
 def _is_compiling(*tensors: Tensor) -> bool:
@@ -106,9 +120,12 @@ def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if len(args) < 5 or not _is_integer(args[1]) or not args[0].dim():
         return wrapped(*args, **kwargs)
     scores, labels, *rest = args
-    clamp = torch.ops.safestep.clamp_labels if _is_compiling(labels, scores) else clamp_labels
-    classes, ignore_index = scores.shape[1 if scores.dim() > 1 else 0], args[4]
-    return wrapped(scores, clamp(labels, classes, ignore_index), *rest, **kwargs)
+    facts = scores.shape[1 if scores.dim() > 1 else 0], args[4], torch.is_grad_enabled()
+    if _is_compiling(labels, scores):
+        labels = torch.ops.safestep.clamp_labels(labels, *facts)
+    else:
+        labels = clamp_labels(labels, *facts, scores)
+    return wrapped(scores, labels, *rest, **kwargs)
 
 
 _REASON = "On CUDA a bad index destroys the context, so the kernel must never see one."

@@ -1,13 +1,13 @@
-"""Decides what becomes of each lookup's evidence.
+"""Finds the step that owns a lookup, and decides what becomes of its evidence.
 
-Within a training step, the evidence waits in a ledger for the vote. Anywhere else no vote is
-coming, so a lookup of a watched model is read at once, and raises.
+Within a training step, the evidence waits for the vote. Anywhere else no vote is coming, so a
+lookup of a guarded model is read at once, and raises. One that has no owner is left to torch.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,160 +17,169 @@ from torch import Tensor, nn
 
 from safestep import job
 from safestep.errors import BadIndexError
-from safestep.incidents import warn
-from safestep.step.indices.ledger import Ledger, Table, error_message, headline
+from safestep.runtime import owners
+from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
+from safestep.step.indices.messages import Table, error_message
+from safestep.step.indices.records import IndexRecords
+from safestep.step.model import GuardedModel
+from safestep.step.names import is_a
 from safestep.step.voters import Voters
 
-# One for the process: a bad lookup in any model spoils the step that is under way.
-training_ledger = Ledger()
-
-# Set while a framework's step or evaluation is running, and is sure to look at this ledger.
-_scoped_ledger: Ledger | None = None
-# Set from a model's training forward pass to the vote, in loops that tell us nothing else.
-_in_training_forward = False
-_tokenizer_length: int | None = None
+# Scores are a few operations away from some parameter of the model that made them.
+_MOST_NODES_SEARCHED = 256
 
 
-class WatchedModel:
-    """Lives as long as its model, so that generation after training is checked too."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = weakref.ref(model)
-        # Whoever will vote on this model's training lookups without announcing its steps.
-        self.voters: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def awaits_vote(self, grad_enabled: bool) -> bool:
-        model = self.model()
-        is_training = model is not None and model.training
-        return bool(self.voters) and is_training and (grad_enabled or _in_training_forward)
-
-
-_modules: weakref.WeakKeyDictionary[nn.Module, tuple[WatchedModel, str]]
-_modules = weakref.WeakKeyDictionary()
-_tables: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def watch(model: nn.Module) -> WatchedModel:
-    """Check the lookups of ``model`` from now on. Calling it again picks up new submodules."""
-    known, path = _modules.get(model, (None, None))
-    watched = known if known is not None and path == "" else WatchedModel(model)
-    for path, module in model.named_modules():
-        _modules[module] = watched, plain_name(path)
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            _tables.add(module)
-    return watched
-
-
-def plain_name(path: str) -> str:
-    """A module's or parameter's path without what FSDP, compile and checkpointing put in."""
-    wrappers = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-    return ".".join(part for part in path.split(".") if part not in wrappers)
-
-
-def note_tokenizer(tokenizer: Any) -> None:
-    """Remember the tokenizer's length, which is what most bad indices come down to."""
-    global _tokenizer_length
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
-    _tokenizer_length = len(tokenizer) if hasattr(tokenizer, "__len__") else None
-
-
-def note_forward(is_training: bool) -> None:
-    global _in_training_forward
-    _in_training_forward = is_training
-
-
-@contextlib.contextmanager
-def recorded_in(ledger: Ledger) -> Iterator[None]:
-    """Send every lookup to ``ledger``. The caller must look at it before results are used."""
-    global _scoped_ledger
-    outer, _scoped_ledger = _scoped_ledger, ledger
-    try:
-        yield
-    except Exception as error:
-        # An operation that we do not check may have met the same bad index.
-        fault = None
-        with contextlib.suppress(RuntimeError):  # the device may be lost
-            fault = None if isinstance(error, BadIndexError) else ledger.first_fault()
-        if fault is None:
-            raise
-        ledger.clear()
-        raise BadIndexError(error_message(fault, f"rank {job.rank()}")) from error
-    finally:
-        _scoped_ledger = outer
-
-
-@contextlib.contextmanager
-def checked_together(voters: Voters, device: torch.device) -> Iterator[None]:
-    """Around one evaluation batch: a bad index on any rank raises on all of them."""
-    ledger = Ledger()
-    with recorded_in(ledger):
-        yield
-    alarm = ledger.alarm(device)
-    if voters.all_reduce_sum(torch.zeros((), device=device) if alarm is None else alarm.float()):
-        reports = voters.all_gather_json([job.rank(), ledger.first_fault()], device)
-        rank, fault = next(report for report in reports if report[1])
-        raise BadIndexError(error_message(fault, f"rank {rank}, in evaluation"))
-
-
-def clamp_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """Within a step, record ``labels`` and return them in range. Otherwise leave them to torch."""
-    ledger = _scoped_ledger or (training_ledger if _in_training_forward else None)
-    if ledger is None or not _can_check(labels) or classes == 0:
-        return labels
-    table = Table("the model's output", is_labels=True, tokenizer_length=_tokenizer_length)
-    return ledger.clamp(labels, classes, table, ignore_index)
-
-
-def clamp_indices(ids: Tensor, weight: Tensor, grad_enabled: bool, caller: Any = None) -> Tensor:
-    if not _can_check(ids):
+def clamp_indices(
+    ids: Tensor, weight: Tensor, grad_enabled: bool, caller: Any = None, in_graph: bool = False
+) -> Tensor:
+    if not _can_check(ids, in_graph):
         return ids
-    found = _modules.get(caller) if isinstance(caller, nn.Module) else None
-    watched, path = found or _owner_of(weight) or (None, None)
-    name = path or (type(caller).__name__ if found else "an embedding table")
-    table = Table(name, tokenizer_length=_tokenizer_length)
-    if _scoped_ledger is not None:
-        return _scoped_ledger.clamp(ids, weight.shape[0], table)
-    if _in_training_forward if watched is None else watched.awaits_vote(grad_enabled):
-        return training_ledger.clamp(ids, weight.shape[0], table)
-    if watched is not None and not ids.is_meta:
-        ledger = Ledger()
-        ledger.clamp(ids, weight.shape[0], table)
-        if fault := ledger.first_fault():
-            where = f"rank {job.rank()}, outside a training step"
+    found = _submodule(caller) or _submodule(_holder_of(weight))
+    owner, path = found or (None, "")
+    model = owners.here.model or owner
+    name = path or (owner.name if owner else "an embedding table")
+    table = Table(name, tokenizer_length=model.tokenizer_length if model else None)
+    if (records := _records_for(owner, grad_enabled)) is not None:
+        return records.clamp(ids, weight.shape[0], table, None, in_graph)
+    if owner is not None and not in_graph:
+        records = IndexRecords()
+        records.clamp(ids, weight.shape[0], table, None)
+        if fault := records.first_fault():
+            is_training = grad_enabled and _is_training(owner)
+            where = f"rank {job.rank()}" + ("" if is_training else ", outside a training step")
             raise BadIndexError(error_message(fault, where))
     return ids
 
 
-def _can_check(ids: Tensor) -> bool:
-    """Leave alone what is being transformed or recorded, as our ledger would not be replayed."""
+def clamp_labels(
+    labels: Tensor,
+    classes: int,
+    ignore_index: int,
+    grad_enabled: bool,
+    scores: Tensor | None = None,
+    in_graph: bool = False,
+) -> Tensor:
+    """Within a step, record ``labels`` and return them in range. Otherwise leave them to torch."""
+    if classes == 0 or not _can_check(labels, in_graph):
+        return labels
+    here = owners.here
+    model = here.model or (_maker_of(scores) if grad_enabled else None)
+    if (records := _records_for(model, grad_enabled)) is None:
+        return labels
+    table = Table("the model's output", True, model.tokenizer_length if model else None)
+    return records.clamp(labels, classes, table, ignore_index, in_graph)
+
+
+def explain(error: Exception, records: IndexRecords) -> None:
+    """An operation that we do not check may have met a bad index too. If so, raise ours."""
+    if not isinstance(error, BadIndexError) and (fault := records.fault_after_error()):
+        with contextlib.suppress(RuntimeError):  # the device may be lost
+            records.clear()
+        raise BadIndexError(error_message(fault, f"rank {job.rank()}")) from error
+
+
+@contextlib.contextmanager
+def checked_together(model: GuardedModel, voters: Voters, device: torch.device) -> Iterator[None]:
+    """Around one evaluation batch: a bad index on any rank raises on all of them."""
+    here, records = owners.here, IndexRecords(model.cuda_records)
+    model.cuda_records.allocate(device)
+    outer, here.records, here.model = (here.records, here.model), records, model
+    try:
+        yield
+    except Exception as error:
+        explain(error, records)
+        raise
+    finally:
+        here.records, here.model = outer
+    parts = [part.to(device) for part in records.excesses()]
+    alarm = torch.cat(parts).any().float() if parts else torch.zeros((), device=device)
+    if voters.all_reduce_sum(alarm, device):
+        fault = records.first_fault()
+        reports = voters.all_gather_json(fault and [job.rank(), fault], device)
+        records.clear()
+        rank, fault = next(filter(None, reports))
+        raise BadIndexError(error_message(fault, f"rank {rank}, in evaluation"))
+
+
+def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
+    """Where the evidence goes, if somebody is sure to look at it."""
+    here = owners.here
+    if here.records is not None:
+        return here.records
+    model = here.model
+    if model is None:
+        is_in_step = grad_enabled or is_in_backward()
+        if owner is None or not (owner.guards and is_in_step and _is_training(owner)):
+            return None
+        model = owner
+    forward = model.open_forward()
+    return forward.indices if forward.clamps else None
+
+
+def _is_training(model: GuardedModel) -> bool:
+    return (module := model.module) is not None and module.training
+
+
+def _can_check(ids: Tensor, in_graph: bool) -> bool:
+    """Leave alone what is being traced, transformed or captured: our records would not replay."""
+    is_real = type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_a(ids, "DTensor")
     return (
-        type(ids) is Tensor
-        and not ids.is_nested
+        is_real
+        and not (ids.is_nested or ids.is_meta)
         and ids.numel() > 0
-        and not torch._C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()
-        and not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
+        and (in_graph or not is_recorded_for_later())
     )
 
 
-def _owner_of(weight: Tensor) -> tuple[WatchedModel, str] | None:
-    """In a compiled graph no module makes the call, but the weight's memory gives it away."""
-    if type(weight) not in (Tensor, nn.Parameter):
+def _submodule(module: Any) -> tuple[GuardedModel, str] | None:
+    return owners.submodules.get(module._forward_hooks) if isinstance(module, nn.Module) else None
+
+
+def _maker_of(scores: Tensor | None) -> GuardedModel | None:
+    """The model that a loss outside any forward pass will train."""
+    if scores is not None:
+        nodes = itertools.islice(graph_nodes([scores]), _MOST_NODES_SEARCHED)
+        for leaf in leaves_of(nodes):
+            if found := _submodule(_holder_of(leaf)):
+                return found[0]
+        if not scores.requires_grad:
+            return None
+    # Compiled code has no graph to ask, and FSDP's has gathered copies of the parameters.
+    model = owners.here.last_model and owners.here.last_model()
+    if model is None or model.current is None or model.current.has_backward:
         return None
-    candidates = [(table, table._parameters.get("weight")) for table in _tables]
-    owners = [
-        _modules[table]
-        for table, held in candidates
-        if type(held) in (Tensor, nn.Parameter) and held.data_ptr() == weight.data_ptr()  # type: ignore[union-attr]
-    ]
-    return min(owners, key=lambda owner: owner[1], default=None)
+    return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None
 
 
-@atexit.register
-def _report_unvoted_fault() -> None:
-    with contextlib.suppress(RuntimeError):  # the device may be gone
-        if fault := training_ledger.first_fault():
-            warn(
-                f"{headline(fault)}. It was clamped in a training-mode forward pass that "
-                "no optimizer step followed, so the output of that pass was wrong."
-            )
+def _holder_of(weight: Tensor) -> nn.Module | None:
+    """In a compiled graph no module makes the call, but the weight's memory gives it away."""
+    holder = _known_holder(weight)
+    date = (owners.generation, owners.here.votes)
+    if holder is None and owners.holders_date != date:
+        owners.holders_date, owners.holders = date, _find_holders()
+        holder = _known_holder(weight)
+    return holder
+
+
+def _known_holder(weight: Tensor) -> nn.Module | None:
+    key = _key_of(weight)
+    reference, name = owners.holders.get(key, (None, ""))
+    holder = None if reference is None else reference()
+    held = None if holder is None else holder._parameters.get(name)
+    return holder if held is not None and _key_of(held) == key else None
+
+
+def _find_holders() -> dict[int, tuple[weakref.ref[Any], str]]:
+    holders: dict[int, tuple[weakref.ref[Any], str]] = {}
+    for model in dict.fromkeys(owners.models.values()):
+        for module in () if model.module is None else model.module.modules():
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    holders.setdefault(_key_of(parameter), (weakref.ref(module), name))
+    return holders
+
+
+def _key_of(tensor: Tensor) -> int:
+    has_address = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    has_address = has_address and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return (tensor.data_ptr() if has_address else 0) or id(tensor)

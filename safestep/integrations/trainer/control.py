@@ -7,16 +7,18 @@ import itertools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from safestep.integrations.guarding import say_out_of_data, say_unguarded
-from safestep.integrations.side_group import roll_call_for
+from safestep.integrations.handle import Handle
+from safestep.notices import say_out_of_data, say_unguarded
 from safestep.patches import wrap_method
-from safestep.step.guard import Guard
 from safestep.step.roll_call import RollCall
+from safestep.step.voters import Voters
 
 _REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
 
-def share_decisions(trainer: Any, guard: Guard, wrap: Callable[[Any, str, Any], None]) -> None:
+def share_decisions(
+    trainer: Any, handle: Handle, voters: Voters, wrap: Callable[[Any, str, Any], None]
+) -> None:
     """Roll calls cost a collective each, so make them only where ranks can disagree."""
     handler = trainer.callback_handler
     has_own_callbacks = any(
@@ -25,15 +27,15 @@ def share_decisions(trainer: Any, guard: Guard, wrap: Callable[[Any, str, Any], 
     loader = handler.train_dataloader
     is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"  # rank 0 reads for all
     may_run_dry = not is_dispatched and not isinstance(getattr(loader, "dataset", loader), Sized)
-    answers = guard.gather([has_own_callbacks, may_run_dry])
+    answers = voters.all_gather_json([has_own_callbacks, may_run_dry])
     if any(callbacks for callbacks, _ in answers):
-        requests = _SharedRequests(trainer, roll_call_for(guard))
+        requests = _SharedRequests(trainer, handle.roll_call(voters))
         wrap(handler, "on_substep_end", requests.share_after)
         wrap(trainer, "_maybe_log_save_evaluate", requests.share_around)
     if not any(dry for _, dry in answers):
         return
     if hasattr(trainer, "get_batch_samples"):
-        data = _SharedEndOfData(guard, roll_call_for(guard))
+        data = _SharedEndOfData(voters, handle.roll_call(voters))
         wrap(trainer, "get_batch_samples", data.get_batch_samples)
     else:
         say_unguarded("before transformers 4.46, a rank that runs out of data ends no epoch")
@@ -86,8 +88,8 @@ class _SharedRequests:
 class _SharedEndOfData:
     """The epoch ends on all ranks where the first of them runs out of data."""
 
-    def __init__(self, guard: Guard, roll_call: RollCall) -> None:
-        self._guard = guard
+    def __init__(self, voters: Voters, roll_call: RollCall) -> None:
+        self._voters = voters
         self._roll_call = roll_call
         self._spent: Iterator[Any] | None = None
 
@@ -99,7 +101,7 @@ class _SharedEndOfData:
         taken = list(itertools.islice(batches, wanted))
         if self._roll_call.tally(len(taken) < wanted)[0]:
             self._spent = batches
-            lengths = self._guard.gather(len(taken))
+            lengths = self._voters.all_gather_json(len(taken))
             taken = taken[: min(lengths)]
             say_out_of_data([length == len(taken) for length in lengths])
         return method(iter(taken), wanted, *args)

@@ -4,38 +4,39 @@ from __future__ import annotations
 
 from typing import Any
 
-from safestep.integrations.guarding import say_out_of_data
+from safestep.integrations.handle import Handle
+from safestep.notices import say_out_of_data
 from safestep.patches import wrap_method
-from safestep.step.guard import Guard
 from safestep.step.roll_call import Answers, RollCall
+from safestep.step.voters import Voters
 
 _OWN_PACKAGES = ("lightning.", "pytorch_lightning.", "safestep.")
 
 
 class SharedDecisions:
-    def __init__(self, trainer: Any, guard: Guard, roll_call: RollCall) -> None:
+    def __init__(self, trainer: Any, handle: Handle, voters: Voters, roll_call: RollCall) -> None:
         self._trainer = trainer
-        self._guard = guard
+        self._voters = voters
         self._roll_call = roll_call
         self._save_checkpoint = trainer.save_checkpoint
         # Roll calls cost a collective each, so make them only where ranks can disagree.
         may_run_dry = trainer.fit_loop._data_fetcher.length is None
-        answers = guard.gather([may_run_dry, _has_own_hooks(trainer)])
+        answers = voters.all_gather_json([may_run_dry, _has_own_hooks(trainer)])
         self._may_run_dry = any(dry for dry, _ in answers)
         loop = trainer.fit_loop
         sites = [(loop, "on_advance_end")]
         if any(hooks for _, hooks in answers):
             sites += [(loop.epoch_loop, "advance"), (loop.epoch_loop.val_loop, "run")]
         for owner, name in sites:
-            guard.undo.callback(wrap_method(owner, name, self._share_after))
+            handle.undo.callback(wrap_method(owner, name, self._share_after))
 
     def agree_on_last_batch(self) -> None:
         if not self._may_run_dry:
             return
         loop = self._trainer.fit_loop
         is_last = bool(loop.epoch_loop.batch_progress.is_last_batch)
-        if 0 < self._roll_call.tally(is_last)[0] < self._guard.voters.size:
-            say_out_of_data(self._guard.gather(is_last))
+        if 0 < self._roll_call.tally(is_last)[0] < self._voters.size:
+            say_out_of_data(self._voters.all_gather_json(is_last))
             loop.epoch_loop.batch_progress.is_last_batch = loop._data_fetcher.done = True
 
     def _share_after(self, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,9 +59,9 @@ class SharedDecisions:
         trainer.should_stop = answers.stops > 0
         if not answers.saves:
             return False
-        if answers.saves < self._guard.voters.size:
+        if answers.saves < self._voters.size:
             mine = request and [str(request[0]), request[1][:1], request[2].get("weights_only")]
-            path, flags, weights_only = next(filter(None, self._guard.gather(mine)))
+            path, flags, weights_only = next(filter(None, self._voters.all_gather_json(mine)))
             request = request or (path, flags, {} if flags else {"weights_only": weights_only})
         filepath, args, kwargs = request
         self._save_checkpoint(filepath, *args, **kwargs)

@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any
 
 from safestep.job import describe_ranks
-from safestep.policy import Policy
-from safestep.step.indices.ledger import headline
+from safestep.step.indices.messages import headline
 
 Report = dict[str, Any]
 _MOST_RANKS_DETAILED = 8
 
 
+class Cause(enum.Enum):
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    NO_SUPERVISED_TOKEN = "no_supervised_token"
+    INDEX = "index"
+    LABEL = "label"
+    # Found too late to be undone.
+    RUINED_WEIGHTS = "weights"
+    SPIKE = "spike"
+    LEFT_EARLY = "left_early"
+    REQUESTED = "requested"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
 @dataclass
 class Fault:
-    cause: str
+    cause: Cause
     text: str
     ranks: list[int] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    is_for_lack_of_labels: bool = False
 
 
 def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
@@ -30,24 +45,6 @@ def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
         or _bad_loss(reports)
         or (None if norm_is_finite else _bad_gradient(reports))
     )
-
-
-def action_for(
-    fault: Fault | None, reports: list[Report], norm_is_finite: bool, policy: Policy
-) -> str:
-    """One of "apply", "raise", "skip" and "drop"."""
-    if fault is None:
-        return "apply"
-    if fault.cause in ("index", "label"):
-        return policy.on_bad_index
-    if fault.cause not in ("loss", "gradient", "no_supervised_token"):
-        return "skip"
-    if policy.on_invalid != "drop":
-        return policy.on_invalid
-    some_are_left = total(reports, "dropped") < total(reports, "micro_batches")
-    all_were_dropped = total(reports, "dropped") == total(reports, "bad_losses")
-    can_drop = fault.cause == "loss" and norm_is_finite and some_are_left and all_were_dropped
-    return "drop" if can_drop else "skip"
 
 
 def total(reports: list[Report], key: str) -> int:
@@ -65,7 +62,7 @@ def _bad_index(reports: list[Report]) -> Fault | None:
         return None
     first = found[0]["index"]
     text = f"{headline(first)}, on {describe_ranks(ranks)}"
-    return Fault(first["kind"], text, ranks, {"index": first})
+    return Fault(Cause(first["kind"]), text, ranks, {"index": first})
 
 
 def _noted(reports: list[Report]) -> Fault | None:
@@ -74,14 +71,15 @@ def _noted(reports: list[Report]) -> Fault | None:
         return None
     cause, text = found[0]["notes"][0]
     ranks = [report["rank"] for report in found if report["notes"][0][0] == cause]
-    return Fault(cause, f"{text} on {describe_ranks(ranks)}", ranks)
+    return Fault(Cause(cause), f"{text} on {describe_ranks(ranks)}", ranks)
 
 
 def _no_supervision(reports: list[Report]) -> Fault | None:
     found, ranks = _having(reports, "unsupervised")
     if len(found) < len(reports):
         return None
-    return Fault("no_supervised_token", "no token was supervised: every label was -100", ranks)
+    text = "no token was supervised: every label was -100"
+    return Fault(Cause.NO_SUPERVISED_TOKEN, text, ranks, is_for_lack_of_labels=True)
 
 
 def _bad_loss(reports: list[Report]) -> Fault | None:
@@ -105,18 +103,20 @@ def _bad_loss(reports: list[Report]) -> Fault | None:
         for report in found[:_MOST_RANKS_DETAILED]
         for loss in report["losses"]
     ]
-    return Fault("loss", text, ranks, {"losses": losses})
+    lacks_labels = total(reports, "bad_losses_without_labels") == total(reports, "bad_losses")
+    return Fault(Cause.LOSS, text, ranks, {"losses": losses}, lacks_labels)
 
 
 def _bad_gradient(reports: list[Report]) -> Fault:
     found, _ = _having(reports, "parameter")
     # Gradients are reduced before the vote, so those who hold a bad one may not have caused it.
     ranks = [reports[0]["rank"]] if len(reports) == 1 else []
+    loss = ", with a finite loss" if total(reports, "micro_batches") else ""
     if not found:
-        return Fault("gradient", "the gradient norm was not finite, with a finite loss", ranks)
+        return Fault(Cause.GRADIENT, f"the gradient norm was not finite{loss}", ranks)
     _, name = min(report["parameter"] for report in found)
-    text = f"the gradient of {name} was not finite, with a finite loss"
-    return Fault("gradient", text, ranks, {"parameter": name})
+    text = f"the gradient of {name} was not finite{loss}"
+    return Fault(Cause.GRADIENT, text, ranks, {"parameter": name})
 
 
 def _rows(rows: list[int]) -> str:

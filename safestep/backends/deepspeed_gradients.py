@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safestep.backends.grad_scaler import SMALLEST_SCALE, hold_scale_once
 from safestep.patches import unsupported
-from safestep.step.gradients import Gradients
-from safestep.step.models import is_a
-from safestep.step.optimizers import hold_scale_once
-from safestep.step.outcome import Outcome, Skipped
+from safestep.step.decision import Action
+from safestep.step.gradients import Gradients, Skipped
+from safestep.step.names import is_a
 
 # What the optimizers of all ZeRO stages must have.
 _ZERO_NEEDS = (
@@ -32,11 +32,11 @@ class EngineGradients(Gradients):
         self._optimizer = engine.optimizer
         self._take_step = take_step
         self._grad_scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
-        self._scale, self._scale_is_dynamic = self._loss_scale()
+        self._scale, self._smallest_scale = self._loss_scale()
 
-    def step(self, vote: Callable[[], Outcome]) -> None:
+    def step(self, vote: Callable[[], Action]) -> None:
         """Take the engine's step, with one call of ``vote`` before anything is updated."""
-        if vote() is not Outcome.SKIP:
+        if vote() is not Action.SKIP:
             self._take_step()
 
     def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
@@ -50,20 +50,23 @@ class EngineGradients(Gradients):
         return super().norm()
 
     def can_overflow(self) -> bool:
-        return self._scale_is_dynamic and self._scale > 1
+        return self._scale > self._smallest_scale
 
-    def _loss_scale(self) -> tuple[float, bool]:
+    def _loss_scale(self) -> tuple[float, float]:
+        """The scale, and how far it may fall."""
         if self._grad_scaler is not None:
-            return self._grad_scaler.get_scale(), True
+            return self._grad_scaler.get_scale(), SMALLEST_SCALE
         # Three layouts: ZeRO's scaler, and the fp16 optimizers' of new and old releases.
         optimizer = self._optimizer
         scaler = getattr(
             optimizer, "loss_scaler", getattr(optimizer, "loss_scale_config", optimizer)
         )
         is_dynamic = getattr(scaler, "dynamic", getattr(scaler, "dynamic_loss_scale", False))
-        return getattr(scaler, "cur_scale", 1), bool(is_dynamic)
+        scale = getattr(scaler, "cur_scale", 1)
+        smallest = getattr(scaler, "min_scale", getattr(scaler, "min_loss_scale", 1))
+        return scale, smallest if is_dynamic else scale
 
-    def discard(self, cause: str) -> None:
+    def discard(self) -> None:
         # The engine still takes its step, for its counters, and sees an overflow.
         self._optimizer.overflow = True
         with self._no_update():
@@ -109,7 +112,7 @@ class _ZeroGradients(EngineGradients):
     # One for each group, from DeepSpeed's own pass over the gradients.
     _norms: list[Tensor] | None = None
 
-    def step(self, vote: Callable[[], Outcome]) -> None:
+    def step(self, vote: Callable[[], Action]) -> None:
         """Vote within the optimizer's step, as soon as it has a norm or has seen an overflow."""
         optimizer = self._optimizer
         if not self._has_norm_before_any_change():
@@ -124,7 +127,7 @@ class _ZeroGradients(EngineGradients):
             nonlocal has_voted
             has_voted = True
             hooks.close()
-            if vote() is Outcome.SKIP:
+            if vote() is Action.SKIP:
                 raise Skipped
 
         def note_norm(*args: Any, **kwargs: Any) -> Tensor:
@@ -170,10 +173,10 @@ class _ZeroGradients(EngineGradients):
         # DeepSpeed writes -1 for a norm that is not finite.
         return torch.linalg.vector_norm(norms.masked_fill_(norms < 0, torch.inf))
 
-    def discard(self, cause: str) -> None:
+    def discard(self) -> None:
         if self._norms is not None:  # old releases count a good step before they take the norm
             vars(self._optimizer.loss_scaler).update(self._scaler_state)
-        super().discard(cause)
+        super().discard()
 
     def _layout(self) -> tuple[list[list[Tensor]], bool]:
         return self._optimizer.params_in_partition, self._optimizer.cpu_offload

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from safestep.step.batches import tensors_in
-from safestep.step.dropping import graph_nodes
-from safestep.step.indices.lookups import plain_name
+from safestep.step.graphs import graph_nodes, leaves_of
+from safestep.step.names import plain_name
 
 
 class RandomState:
@@ -89,11 +89,10 @@ class _Tracer:
             self.finding = f"the output of {name}{cause}"
 
     def trace_backward(self, loss: Tensor) -> None:
-        nodes = list(graph_nodes(loss))
+        nodes = list(graph_nodes([loss]))
         for node in nodes:
             node.register_hook(functools.partial(self._inspect, node.name(), node._sequence_nr()))
-        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-        torch.autograd.grad(loss.sum(), leaves, allow_unused=True)
+        torch.autograd.grad(loss.sum(), list(leaves_of(nodes)), allow_unused=True)
 
     def _inspect(self, operation: str, number: int, produced: Any, received: Any) -> None:
         if self.finding is None and not _is_finite(produced):

@@ -1,0 +1,150 @@
+"""DistributedDataParallel: who has reduced, ``Join``, and the state of communication hooks."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safestep import job
+from safestep.backends.zero_loss import zero_loss
+from safestep.notices import say_unguarded
+from safestep.patches import patch
+from safestep.runtime import owners
+from safestep.step.backend import Layout
+from safestep.step.voters import Voters
+
+_JOIN = "torch.distributed.algorithms.join"
+_JOIN_REASON = "DDP does not show that a Join block is over."
+
+
+class DataParallelLayout(Layout):
+    name = "DDP"
+
+    def __init__(self, wrappers: list[DistributedDataParallel]) -> None:
+        self._references = [weakref.ref(wrapper) for wrapper in wrappers]
+
+    def wrappers(self) -> list[DistributedDataParallel]:
+        return [ddp for reference in self._references if (ddp := reference()) is not None]
+
+    def can_vote(self) -> bool:
+        """Under ``Join``, a rank that has run out of data would never come to a vote."""
+        configs = ((ddp._join_config, owners.finished_joins.get(ddp)) for ddp in self.wrappers())
+        if not any(config.enable and config is not finished for config, finished in configs):
+            return True
+        say_unguarded(
+            "under DDP's Join, ranks cannot vote. Steps with non-finite gradients are still "
+            "skipped on all of them, but a non-finite loss with finite gradients is not"
+        )
+        return False
+
+    def count_collectives(self) -> list[int]:
+        wrappers = (reference() for reference in self._references)
+        return [0 if ddp is None else collectives_of(ddp.process_group) for ddp in wrappers]
+
+    def reduced_over(self, counts_before: list[int]) -> Voters | None:
+        """The group's own count is the proof: it also holds under compilation and custom hooks."""
+        counts = zip(self._references, counts_before, self.count_collectives(), strict=True)
+        used = [ddp for each, before, now in counts if now > before and (ddp := each()) is not None]
+        if not used:
+            return None
+        groups = {id(ddp.process_group): ddp.process_group for ddp in used}
+        return Voters(*_without_subsets(list(groups.values())))
+
+    def save_reduction_state(self) -> Callable[[], None] | None:
+        states = [state for ddp in self.wrappers() for _, state in ddp._comm_hooks]
+        saved = [(state, _saved(state)) for state in states if _attributes_of(state)]
+        return (lambda: _restore(saved)) if saved else None
+
+
+def collectives_of(group: Any) -> int:
+    """How many this rank has begun on ``group``, or 0 if its back end keeps no count."""
+    try:
+        return sum(backend._get_sequence_number_for_group() for backend in job.backends_of(group))
+    except RuntimeError:
+        return 0
+
+
+def loss_after_unfinished_forward(
+    model: nn.Module, wrappers: list[DistributedDataParallel], entered: set[nn.Module]
+) -> Tensor:
+    """A loss whose backward pass joins DDP's all_reduce with zeros."""
+    loss = zero_loss(model, next(model.parameters()).device)
+    for ddp in wrappers:
+        if ddp not in entered:
+            ddp._pre_forward(loss)  # broadcasts buffers, as the other ranks are doing
+        loss = ddp._post_forward(loss)
+    return loss
+
+
+def _without_subsets(groups: list[Any]) -> list[Any]:
+    kept: list[Any] = []
+    for group in sorted(groups, key=lambda each: -each.size()):
+        if not any(_ranks(group) <= _ranks(larger) for larger in kept):
+            kept.append(group)
+    return kept
+
+
+def _ranks(group: Any) -> set[int]:
+    return set(dist.get_process_group_ranks(group))
+
+
+def _attributes_of(state: Any) -> dict[Any, Any]:
+    if isinstance(state, dict):
+        return state
+    if isinstance(state, nn.Module | dist.ProcessGroup):
+        return {}
+    names = [*getattr(state, "__dict__", ()), *getattr(state, "__slots__", ())]
+    return {name: getattr(state, name) for name in names if hasattr(state, name)}
+
+
+def _saved(state: Any) -> dict[Any, Any]:
+    # PowerSGD replaces its errors, which are as large as the gradients, and never edits them.
+    return {
+        name: dict(value) if name == "error_dict" else _copy_of(value)
+        for name, value in _attributes_of(state).items()
+    }
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: _copy_of(each) for key, each in value.items()}
+    if type(value) is list:
+        return list(map(_copy_of, value))
+    return copy.deepcopy(value) if type(value).__name__ == "RandomState" else value
+
+
+def _restore(saved: list[tuple[Any, dict[Any, Any]]]) -> None:
+    for state, attributes in saved:
+        if isinstance(state, dict):
+            state.clear()
+            state.update(attributes)
+        else:
+            for name, value in attributes.items():
+                object.__setattr__(state, name, value)
+
+
+@patch(_JOIN, "Join.__enter__", _JOIN_REASON)
+def _join_begins(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
+    for joinable in join._joinables:
+        owners.finished_joins.discard(joinable)
+    return wrapped(*args, **kwargs)
+
+
+@patch(_JOIN, "Join.__exit__", _JOIN_REASON)
+def _join_ends(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        for joinable in join._joinables:
+            owners.finished_joins[joinable] = joinable._join_config
+
+
+PATCHES = [_join_begins, _join_ends]

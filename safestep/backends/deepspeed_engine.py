@@ -1,0 +1,143 @@
+"""A DeepSpeed engine as a guard's back end: the vote goes before its update."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safestep.backends import autograd
+from safestep.backends.deepspeed_gradients import gradients_kind
+from safestep.patches import require_attributes, wrap_method
+from safestep.runtime import owners
+from safestep.step import backward, history, phase
+from safestep.step.backend import Backend, Layout
+from safestep.step.guard import Guard
+from safestep.step.names import is_a
+from safestep.step.voters import Voters
+
+
+def is_engine(model: Any) -> bool:
+    return is_a(model, "DeepSpeedEngine")
+
+
+def config_of(model: Any) -> dict[str, Any] | None:
+    return model._config._param_dict if is_engine(model) else None
+
+
+def trains(engine: Any) -> bool:
+    return hasattr(engine.optimizer, "step") and not is_a(engine.optimizer, "DummyOptim")
+
+
+def unguardable_kind(engine: Any) -> str | None:
+    if is_a(engine, "PipelineEngine"):
+        return "DeepSpeed's pipeline engine"
+    if getattr(engine, "zenflow", False):
+        return "ZenFlow, which updates weights during the backward pass,"
+    for name in ("SuperOffload", "Reflow"):
+        if any(name in kind.__name__ for kind in type(engine.optimizer).__mro__):
+            return f"{name}, which starts to update before all gradients are known,"
+    return None
+
+
+class _EngineBackend(Backend):
+    can_clear_gradients = False
+
+    def __init__(self, engine: Any) -> None:
+        self.name = type(getattr(engine, "basic_optimizer", engine.optimizer)).__name__
+        self._device = torch.device(engine.device)
+        stage = int(engine.zero_optimization_stage())
+        self._layout = Layout()
+        self._layout.name, self._layout.is_sharded = f"ZeRO-{stage}", stage == 3
+        self._layout.voters = Voters()
+
+    def parameters(self) -> list[Tensor]:
+        return []  # it takes gradients away from them as they come
+
+    def gradients(self) -> None:
+        return None
+
+    def layout(self) -> Layout:
+        return self._layout
+
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self._device.type == "cpu" else self._device
+
+
+def guard_of(engine: Any) -> Guard:
+    """The engine's one guard, made now if it has none. An entry point must then join it."""
+    if (known := owners.guards.get(engine)) is not None:
+        return known
+    require_attributes(engine, "_take_model_step", "_config")
+    require_attributes(engine.optimizer, *gradients_kind(engine.optimizer).needs)
+    guard = owners.guards[engine] = Guard(_EngineBackend(engine))
+    for each in autograd.PATCHES:
+        each.apply()
+    wrappers: dict[str, Callable[..., Any]] = {
+        "backward": _backward,
+        "_take_model_step": _take_step,
+        "save_checkpoint": _save,
+        "load_checkpoint": _load,
+    }
+    if hasattr(type(engine), "scale"):  # engine.scale(loss).backward()
+        wrappers["scale"] = _backward
+    reference = weakref.ref(engine)
+    for name, wrapper in wrappers.items():
+        guard.undo.callback(wrap_method(engine, name, _given(reference, wrapper)))
+    guard.undo.callback(lambda: owners.guards.discard(reference()))
+    return guard
+
+
+def _given(engine: weakref.ref[Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    def call(method: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(engine(), owners.guards.get(engine()), method, *args, **kwargs)
+
+    return call
+
+
+def _backward(_: Any, guard: Guard, method: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    _check(guard, loss)
+    return method(loss, *args, **kwargs)
+
+
+@torch._disable_dynamo
+def _check(guard: Guard, loss: Tensor) -> None:
+    """Before the engine scales it, after which a healthy loss may be infinite."""
+    guard.start(guard.voters())
+    backward.check([guard], loss)
+
+
+def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any) -> None:
+    # Old releases never lower this flag outside fp16, and plain optimizers do not have it.
+    engine.optimizer.overflow = False
+    gradients = gradients_kind(engine.optimizer)(engine, lambda: method(*args, **kwargs))
+    outer, owners.here.is_updating = owners.here.is_updating, True
+    try:
+        gradients.step(lambda: guard.vote(gradients))
+    finally:
+        owners.here.is_updating = outer
+    phase.enter("between steps")
+
+
+def _save(
+    _: Any,
+    guard: Guard,
+    method: Any,
+    save_dir: Any,
+    tag: Any = None,
+    client_state: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    state = {history.STATE_KEY: history.saved_state([guard.history]), **(client_state or {})}
+    return method(save_dir, tag, state, *args, **kwargs)
+
+
+def _load(_: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any) -> Any:
+    path, client_state = method(*args, **kwargs)
+    if client_state and history.STATE_KEY in client_state:
+        history.load_state([guard.history], client_state.pop(history.STATE_KEY))
+    return path, client_state

@@ -1,0 +1,89 @@
+"""A torch optimizer as a guard's back end."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from safestep.backends import fsdp
+from safestep.backends.ddp import DataParallelLayout
+from safestep.backends.wrappers import holds_any
+from safestep.runtime import owners
+from safestep.step.backend import Backend, Layout
+from safestep.step.gradients import Gradients, total_norm
+from safestep.step.names import is_a
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class OptimizerGradients(Gradients):
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
+
+    def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
+        return self._pairs
+
+    def norm(self) -> Tensor | None:
+        return total_norm([gradient for _, gradient in self._pairs])
+
+    def discard(self) -> None:
+        # Zeros, not None: the loop's own zero_grad() decides which of the two it wants.
+        for _, gradient in self._pairs:
+            gradient.detach().zero_()
+
+
+class OptimizerBackend(Backend):
+    def __init__(self, optimizer: Any) -> None:
+        self.name = type(optimizer).__name__
+        # Whether its step() moves weights before or between calls of a closure. None: not known.
+        self.moves_weights_early: bool | None = True if is_a(optimizer, "LBFGS") else None
+        self._optimizer = weakref.ref(optimizer)
+        self._layout = Layout()
+        self._layout_date: object = None
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    def parameters(self) -> list[Tensor]:
+        return [] if (optimizer := self._optimizer()) is None else parameters_of(optimizer)
+
+    def gradients(self) -> Gradients:
+        return OptimizerGradients(self.parameters())
+
+    def device(self) -> torch.device:
+        first = self._first_parameter()
+        return torch.device("cpu") if first is None or first.is_meta else first.device
+
+    def layout(self) -> Layout:
+        """Models are often wrapped, and their parameters swapped, after the optimizer is made."""
+        date = owners.generation, len(owners.wrappers), id(self._first_parameter())
+        if date != self._layout_date:
+            self._layout, self._layout_date = _layout_of(self.parameters()), date
+        return self._layout
+
+    def _first_parameter(self) -> Tensor | None:
+        groups = getattr(self._optimizer(), "param_groups", ())
+        return next((parameter for group in groups for parameter in group["params"]), None)
+
+
+def _layout_of(parameters: list[Tensor]) -> Layout:
+    ids = set(map(id, parameters))
+    kinds = "DistributedDataParallel", "FullyShardedDataParallel"
+    wrappers = [each for each in owners.wrappers if is_a(each, *kinds) and holds_any(each, ids)]
+    replicated = [each for each in wrappers if isinstance(each, DistributedDataParallel)]
+    if replicated:
+        return DataParallelLayout(replicated)
+    if wrappers:
+        return fsdp.FlatParameterLayout(max(wrappers, key=lambda each: each.process_group.size()))
+    if distributed := list(filter(fsdp.is_distributed_tensor, parameters)):
+        modules = (model.module for model in owners.models.values() if model.module is not None)
+        is_fsdp = any(holds_any(each, ids) and fsdp.uses_fsdp(each) for each in modules)
+        return fsdp.MeshLayout(distributed, is_fsdp)
+    return Layout()

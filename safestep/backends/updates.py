@@ -1,0 +1,184 @@
+"""Puts the vote before the update of a torch optimizer, with or without a ``GradScaler``."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safestep import job
+from safestep.backends import autograd, clipping, ddp
+from safestep.backends.closures import ClosureStep
+from safestep.backends.grad_scaler import ScaledGradients
+from safestep.backends.optimizers import OptimizerBackend
+from safestep.patches import keep_out_of_dynamo, patch, patch_class
+from safestep.runtime import owners
+from safestep.step import phase
+from safestep.step.decision import Action
+from safestep.step.early_exit import StepAbandoned
+from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.guard import Guard
+
+_REASON = "The vote comes before the update, and a skipped step never reaches it."
+
+
+def guard_of(optimizer: Any) -> Guard:
+    """The optimizer's one guard, made now if it has none. An entry point must then join it."""
+    guard = owners.guards.get(optimizer)
+    if guard is None:
+        guard = owners.guards[optimizer] = Guard(OptimizerBackend(optimizer))
+        reference = weakref.ref(optimizer)
+        guard.undo.callback(lambda: owners.guards.discard(reference()))
+        for each in (*autograd.PATCHES, *clipping.PATCHES, *ddp.PATCHES, _scaler_step):
+            each.apply()
+        # On the class, since a wrapper on the instance would keep it alive in a cycle.
+        if not watch_steps(type(optimizer)) or "step" in vars(optimizer):
+            guard.undo.callback(_wrap_own_step(optimizer))
+    return guard
+
+
+def watch_steps(kind: type) -> bool:
+    return patch_class(kind, "step", _step, _REASON)
+
+
+def _wrap_own_step(optimizer: Any) -> Callable[[], None]:
+    """A scheduler leaves a ``step`` on the instance, which goes past the class's patch."""
+    before, step, reference = vars(optimizer).get("step"), optimizer.step, weakref.ref(optimizer)
+
+    @functools.wraps(getattr(step, "__func__", step))
+    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        return _step(step, owner, args, kwargs)
+
+    @functools.wraps(step)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _step(step, reference(), args, kwargs)
+
+    # A scheduler that is made later takes a method apart by __func__ and __self__.
+    optimizer.step = types.MethodType(method, optimizer) if hasattr(step, "__func__") else function
+    installed = id(optimizer.step)
+
+    def undo() -> None:
+        if (owner := reference()) is not None and id(vars(owner).get("step")) == installed:
+            del owner.step
+            if before is not None:
+                owner.step = before
+
+    return undo
+
+
+@keep_out_of_dynamo
+def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    guard = _voting_guard(optimizer)
+    if guard is None:
+        return wrapped(*args, **kwargs)
+    closure = args[0] if args else kwargs.get("closure")
+    if not callable(closure):
+        return _update(guard, lambda: None if _skips(guard) else wrapped(*args, **kwargs))
+
+    def step(voting_closure: Any) -> Any:
+        if args:
+            return wrapped(voting_closure, *args[1:], **kwargs)
+        return wrapped(**{**kwargs, "closure": voting_closure})
+
+    return _update(guard, lambda: _closure_step(guard, closure).run(step), has_closure=True)
+
+
+@patch("torch.amp.grad_scaler", "GradScaler.step", "Votes also when the scaler skips a step.")
+@keep_out_of_dynamo
+def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
+    """The scaler does not call the optimizer after an overflow, so the vote comes first."""
+    stepped = args[0] if args else kwargs.get("optimizer")
+    if not scaler.is_enabled() or scaler._scale is None or not (guard := _voting_guard(stepped)):
+        return wrapped(*args, **kwargs)
+    return _update(
+        guard, lambda: None if _skips_scaled(guard, scaler, stepped) else wrapped(*args, **kwargs)
+    )
+
+
+@keep_out_of_dynamo
+def _update(guard: Guard, vote_and_update: Callable[[], Any], has_closure: bool = False) -> Any:
+    # Where a rank skips by itself, the update must hold no collective. Muon's often does.
+    before = None if has_closure else _collectives_if_isolated(guard)
+    owners.here.is_updating = True
+    try:
+        result = vote_and_update()
+    finally:
+        owners.here.is_updating = False
+    _after_update(guard, before)
+    return result
+
+
+@torch._disable_dynamo
+def _collectives_if_isolated(guard: Guard) -> int | None:
+    if job.world_size() == 1 or guard.voters() is not None or guard.backend.layout().name:
+        return None
+    return sum(map(ddp.collectives_of, list(job.c10d_world().pg_map)))
+
+
+@torch._disable_dynamo
+def _after_update(guard: Guard, collectives_before: int | None) -> None:
+    phase.enter("between steps")
+    if collectives_before is not None and _collectives_if_isolated(guard) != collectives_before:
+        guard.give_up(
+            "it runs collectives of its own, and ranks that might skip alone would hang there. "
+            "Call safestep.protect() to have them vote"
+        )
+
+
+@torch._disable_dynamo
+def _voting_guard(optimizer: Any) -> Guard | None:
+    """The guard that votes on this call, if one does."""
+    if owners.here.is_updating:
+        return None
+    guard = owners.guards.get(optimizer) or guard_within(optimizer)
+    if guard is None and owners.adopt_optimizer is not None:
+        guard = owners.adopt_optimizer(optimizer)
+    if guard is None or guard.is_passive:
+        return None
+    if is_in_backward():
+        guard.give_up("it steps during the backward pass")
+    elif is_recorded_for_later():
+        guard.give_up("they are traced or captured in a CUDA graph")
+    elif guard.backend.device().type in ("xla", "lazy"):
+        guard.give_up("a vote would make this device wait")
+    return None if guard.is_passive else guard
+
+
+def guard_within(optimizer: Any) -> Guard | None:
+    """The guard of an optimizer that shares this one's groups, as wrappers do."""
+    groups = getattr(optimizer, "param_groups", None)
+    for guard in owners.guards.values():
+        inner = getattr(guard.backend, "optimizer", None)
+        if groups is not None and getattr(inner, "param_groups", None) is groups:
+            return guard
+    return None
+
+
+@torch._disable_dynamo
+def _skips(guard: Guard) -> bool:
+    gradients = guard.backend.gradients()
+    assert gradients is not None
+    return guard.vote(gradients) is Action.SKIP
+
+
+@torch._disable_dynamo
+def _closure_step(guard: Guard, closure: Any) -> ClosureStep:
+    assert isinstance(guard.backend, OptimizerBackend)
+    return ClosureStep(guard, guard.backend, closure)
+
+
+@torch._disable_dynamo
+def _skips_scaled(guard: Guard, scaler: Any, stepped: Any) -> bool:
+    gradients = ScaledGradients(stepped, scaler, guard.policy.spike_factor is not None)
+    try:
+        action = guard.vote(gradients)
+    except StepAbandoned:
+        scaler.update(scaler.get_scale())  # or the next step would count as unscaled already
+        raise
+    if action is Action.OVERFLOW:
+        gradients.report_overflow()
+    return action is Action.SKIP

@@ -1,0 +1,29 @@
+"""The skip counters in a checkpoint's folder, in a file that a run without safestep never opens."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from safestep.incidents import warn
+from safestep.integrations.handle import Handle
+
+STATE_FILE = "safestep_state.json"
+
+
+def save_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
+    try:
+        Path(checkpoint_dir, STATE_FILE).write_text(json.dumps(handle.state_dict()))
+    except OSError as error:
+        warn(f"cannot save the skip counters ({error}). The checkpoint is otherwise whole.")
+
+
+def load_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
+    path = Path(checkpoint_dir, STATE_FILE)
+    try:
+        handle.load_state_dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        pass  # written without safestep
+    except (OSError, ValueError) as error:
+        warn(f"cannot read the skip counters in {path} ({error}). They start afresh.")

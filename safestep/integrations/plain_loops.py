@@ -1,0 +1,139 @@
+"""Guards optimizers that nobody has pointed out: all under ``patch_all()``, else later ones.
+
+Their steps are decided by the ranks that reduced the gradients together, and by no others.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from safestep.backends import updates
+from safestep.backends.optimizers import OptimizerBackend, parameters_of
+from safestep.backends.wrappers import guarded_model, holds_any, models_holding, wrapper_chain
+from safestep.integrations.adapter import Adapter
+from safestep.integrations.handle import Handle
+from safestep.notices import say_unguarded
+from safestep.patches import on_removal, patch
+from safestep.policy import job_policy
+from safestep.runtime import owners
+from safestep.step.guard import Guard
+from safestep.step.model import GuardedModel
+from safestep.step.schedulers import hold_on_skips
+
+_FOUND_LATE = torch.optim.Optimizer, LRScheduler
+
+
+class _PlainLoop(Adapter):
+    is_implicit = True
+
+
+def watch_optimizers(and_existing: bool = False) -> None:
+    """From now on, see every torch optimizer being made and stepped."""
+    if and_existing:
+        _adopt_existing()
+    if _new_optimizer.active:
+        return
+    _new_optimizer.apply()
+    owners.adopt_optimizer = _adopt_at_step
+    on_removal(lambda: setattr(owners, "adopt_optimizer", None))
+    for kind in _subclasses_of(torch.optim.Optimizer):
+        if getattr(vars(kind).get("step"), "hooked", False):  # torch's mark of a class in use
+            updates.watch_steps(kind)
+
+
+def adopt(optimizer: Any) -> Guard | None:
+    """Guard ``optimizer`` if it trains a model that is guarded, or any under ``patch_all()``."""
+    parameters = parameters_of(optimizer)
+    ids = set(map(id, parameters))
+    known = [each for each in dict.fromkeys(owners.models.values()) if each.module is not None]
+    models = [each for each in known if holds_any(each.module, ids)]  # type: ignore[arg-type]
+    if job_policy() is not None:
+        models = models or [guarded_model(each) for each in models_holding(parameters)]
+    if any(model.is_left_alone for model in models):
+        return None
+    for model in models:
+        if job_policy() is not None and not any(each.is_implicit for each in model.handles):
+            Handle(_PlainLoop()).add_model(model.module)  # type: ignore[arg-type]
+        for handle in list(model.handles):
+            handle.add_optimizer(optimizer)
+    return owners.guards.get(optimizer)
+
+
+def hold_scheduler(scheduler: Any) -> None:
+    optimizer = getattr(scheduler, "optimizer", None)
+    while owners.guards.get(optimizer) is None and "optimizer" in getattr(
+        optimizer, "__dict__", ()
+    ):
+        optimizer = optimizer.optimizer  # Accelerate's and Fabric's wrappers
+    if guard := owners.guards.get(optimizer) or updates.guard_within(optimizer):
+        hold_on_skips(scheduler, [guard.counts])
+
+
+def close_optimizers_guards(module: nn.Module) -> None:
+    for model in _models_overlapping(module):
+        for guard in model.guards:
+            if isinstance(guard, Guard) and isinstance(guard.backend, OptimizerBackend):
+                guard.close()
+
+
+def leave_alone(module: nn.Module) -> None:
+    """For a model that trains in a way that cannot be guarded. A bad index still raises at once."""
+    close_optimizers_guards(module)
+    for model in (guarded_model(module), *_models_overlapping(module)):
+        model.is_left_alone = True
+
+
+def _models_overlapping(module: nn.Module) -> list[GuardedModel]:
+    ids = set(map(id, wrapper_chain(module)[-1].parameters()))
+    models = dict.fromkeys(owners.models.values())
+    return [each for each in models if each.module is not None and holds_any(each.module, ids)]
+
+
+def _adopt_existing() -> None:
+    """For a ``patch_all()`` that comes after the script's set-up."""
+    existing = [each for each in gc.get_objects() if issubclass(type(each), _FOUND_LATE)]
+    for each in existing:
+        # Wrappers, such as Accelerate's, have no groups of their own.
+        if "param_groups" in vars(each) and owners.guards.get(each) is None:
+            adopt(each)
+    for each in existing:
+        if isinstance(each, LRScheduler) and owners.holds.get(each) is None:
+            hold_scheduler(each)
+
+
+def _subclasses_of(kind: type) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses_of(subclass)
+
+
+def _adopt_at_step(optimizer: Any) -> Guard | None:
+    """For one that was copied or made before safestep started, or whose parameters were swapped."""
+    if not hasattr(optimizer, "param_groups") or optimizer in owners.unguarded_optimizers:
+        return None
+    guard = adopt(optimizer)
+    if guard is None:
+        owners.unguarded_optimizers.add(optimizer)
+        if job_policy() is not None and not models_holding(parameters_of(optimizer)):
+            name = type(optimizer).__name__
+            say_unguarded(f"{name} is not guarded, as it optimizes tensors that are in no model")
+    return guard
+
+
+@patch("torch.optim.optimizer", "Optimizer.__init__", "Guards optimizers that are made later.")
+def _new_optimizer(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    _notice(optimizer)
+
+
+@torch._disable_dynamo
+def _notice(optimizer: Any) -> None:
+    updates.watch_steps(type(optimizer))
+    if not owners.here.is_updating:
+        adopt(optimizer)

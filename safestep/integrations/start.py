@@ -1,0 +1,82 @@
+"""What happens once, when a model starts to train under guard."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from safestep import job
+from safestep.backends.fsdp import is_sharded
+from safestep.backends.wrappers import wrappers_of
+from safestep.integrations import out_of_memory
+from safestep.integrations.adapter import Adapter
+from safestep.integrations.preflight import run_preflight
+from safestep.notices import say_guarding, say_unguarded
+from safestep.policy import compared_options, require_one_policy
+from safestep.runtime import start_job
+from safestep.step.guard import Guard
+from safestep.step.names import is_a
+from safestep.step.voters import ALONE, Voters
+from safestep.watch.lifecycle import watch_lone_process
+
+
+@torch._disable_dynamo
+def start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> None:
+    """Every voter must call this. Only the first call for these voters and this policy counts."""
+    model, policy = guard.models[0], guard.policy
+    occasion = None if voters is None else voters.key, policy
+    module = model.module
+    if occasion in model.started or module is None:
+        return
+    is_first = not model.started
+    model.started.append(occasion)
+    start_job(policy)
+    watch_lone_process()
+    gather = functools.partial((voters or ALONE).all_gather_json, device=guard.backend.device())
+    require_one_policy(gather([job.rank(), compared_options(policy)]))
+    is_news = (is_first or voters is not None) and say_guarding(_describe(adapter, guard, voters))
+    if voters is None:
+        if guard.backend.layout().name is None:
+            say_unguarded(
+                f"neither DDP nor FSDP reduces the gradients of {guard.describe()}, so ranks do "
+                "not vote on its steps. Each skips if its own gradients are not finite. If they "
+                "step together, call safestep.protect() to have losses and indices checked too"
+            )
+        return
+    if voters.size == 1 and adapter.is_implicit and not is_news:
+        return  # one more model of a sweep or an inner loop
+
+    facts, sharded = adapter.facts(), is_sharded(module)
+    model.note_tokenizer(facts.tokenizer)
+    if policy.locate and not adapter.can_replay:
+        say_unguarded("locate=True needs Trainer, or Lightning's automatic optimization")
+    elif policy.locate and sharded:
+        say_unguarded("with sharded parameters, locate=True replays the forward pass only")
+    if policy.on_out_of_memory == "skip" and (obstacle := out_of_memory.obstacle(adapter, module)):
+        say_unguarded(f'on_out_of_memory="skip" has no effect here, as {obstacle}')
+    run_preflight(
+        policy,
+        module,
+        gather=gather,
+        tokenizer=facts.tokenizer,
+        loader=facts.loader,
+        deepspeed_config=facts.deepspeed_config,
+        sharded=sharded and facts.deepspeed_config is None,
+    )
+
+
+def _describe(adapter: Adapter, guard: Guard, voters: Voters | None) -> str:
+    model = guard.models[0]
+    if voters is None:
+        where = "on each rank by itself"
+    elif voters.size < job.world_size():
+        where = f"on {job.describe_ranks(voters.ranks)}"
+    else:
+        where = f"on {voters.size} ranks" if voters.size > 1 else "in one process"
+    is_fabric = any(is_a(each, "_FabricModule") for each in wrappers_of(model))
+    optimizers = dict.fromkeys(
+        each.backend.name for each in model.guards if isinstance(each, Guard)
+    )
+    parts = ["Fabric" if is_fabric else adapter.name, guard.backend.layout().name, *optimizers]
+    return f"{model.name} {where} ({', '.join(dict.fromkeys(filter(None, parts)))})"

@@ -1,0 +1,43 @@
+"""Says what is guarded and what is not, once for the job."""
+
+from __future__ import annotations
+
+from safestep import job
+from safestep.incidents import inform, warn
+from safestep.runtime import job_options, notices_given
+
+# Policy.silence takes these.
+GUARDING = "guarding"
+UNGUARDED = "unguarded"
+NAMES = (GUARDING, UNGUARDED)
+
+
+def say_guarding(what: str) -> bool:
+    """Returns whether this is news, even if it was silenced."""
+    is_new = _is_new(what)
+    if is_new and _is_wanted(GUARDING):
+        inform(f"guarding {what}.")
+    return is_new
+
+
+def say_unguarded(what: str) -> None:
+    """Tell of something that the user might count on and does not get."""
+    if _is_new(what) and _is_wanted(UNGUARDED):
+        warn(f"{what}.")
+
+
+def say_out_of_data(is_dry: list[bool]) -> None:
+    """Given each rank's answer, tell the job who ended the epoch, unless all did."""
+    if job.rank() == 0 and not all(is_dry):
+        ranks = job.describe_ranks(rank for rank, dry in enumerate(is_dry) if dry)
+        warn(f"{ranks} ran out of data first, so all ranks end the epoch here.")
+
+
+def _is_new(text: str) -> bool:
+    is_new = text not in notices_given
+    notices_given.add(text)
+    return is_new
+
+
+def _is_wanted(name: str) -> bool:
+    return job.rank() == 0 and name not in job_options().silence

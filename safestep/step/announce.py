@@ -1,0 +1,87 @@
+"""Books a fault: one log line and one incident for the job, and the error if there is one."""
+
+from __future__ import annotations
+
+from safestep import incidents, job
+from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
+from safestep.policy import Policy
+from safestep.runtime import log_dir_for
+from safestep.step.decision import Action, Decision
+from safestep.step.faults import Cause, Fault
+from safestep.step.indices.messages import error_message
+from safestep.step.voters import Voters
+
+
+def announce(
+    decision: Decision, step: int | None, policy: Policy, voters: Voters, optimizer: str | None
+) -> SafeStepError | None:
+    """Call on every rank. Returns the error to raise. ``optimizer`` names one of several."""
+    fault, history = decision.fault, decision.history
+    if fault is None or history is None:
+        return None
+    which, budget = "a step" if step is None else f"step {step}", history.budget
+    whose = f" Optimizer: {optimizer}." if optimizer else ""
+    error: SafeStepError | None = None
+    if decision.overrun:
+        error = SkipBudgetError(
+            f"safestep: stopped at {which}: {decision.overrun}.{whose}\n"
+            f"  The last cause: {fault.text}. No weights were changed in this step.\n"
+            "  Find the cause with `safestep report "
+            f"{log_dir_for(policy)}`, or raise the limit if this is expected."
+        )
+    elif decision.action is Action.RAISE:
+        error = _error_for(fault, which, whose)
+    if error is not None:
+        message = str(error).removeprefix("safestep: ")
+    elif decision.action is Action.DROP:
+        message = (
+            f"dropped {fault.details['dropped']} of {fault.details['micro_batches']} micro-batches "
+            f"from {which}: {fault.text} ({budget.dropped} in all).{whose}"
+        )
+    else:
+        message = (
+            f"skipped {which}{_where(voters)}: {fault.text} "
+            f"({budget.in_a_row} in a row, {budget.skipped} in all).{whose}"
+        )
+    if voters.is_first:
+        if error is None:
+            incidents.warn(message)
+        incident = {
+            "kind": "step",
+            "step": step,
+            "action": decision.action.value,
+            "cause": fault.cause.value,
+            "ranks": fault.ranks,
+            "world_size": voters.size,
+            "message": message,
+            **({"optimizer": optimizer} if optimizer else {}),
+            **fault.details,
+        }
+        incidents.record(log_dir_for(policy), incident)
+    return error
+
+
+def _where(voters: Voters) -> str:
+    if voters.size < job.world_size():
+        return f" on {job.describe_ranks(voters.ranks)}"
+    return f" on all {voters.size} ranks" if voters.size > 1 else ""
+
+
+def _error_for(fault: Fault, which: str, whose: str) -> SafeStepError:
+    if "index" in fault.details:
+        first, *others = fault.ranks
+        also = f" (also {job.describe_ranks(others)})" if others else ""
+        return BadIndexError(
+            error_message(fault.details["index"], f"rank {first}{also}, {which}")
+            + f"{whose}\n  The error is held back until the update, so an `except IndexError` "
+            "around the lookup does not see it. To allow such indices, replace them before it."
+        )
+    if fault.cause is Cause.RUINED_WEIGHTS:
+        return InvalidStepError(
+            f"safestep: {which} is invalid: {fault.text}.{whose}\n"
+            "  That cannot be undone. Go on from the last checkpoint."
+        )
+    return InvalidStepError(
+        f"safestep: {which} is invalid: {fault.text}.{whose}\n"
+        '  No weights were changed. With on_invalid="skip", training goes on past such steps.'
+    )

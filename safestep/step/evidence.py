@@ -1,0 +1,85 @@
+"""What forward and backward passes leave for the vote. Several optimizers' steps may share it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from safestep.step import batches
+from safestep.step.batches import RowFlags
+from safestep.step.faults import Cause
+from safestep.step.gradients import Measured, local_values
+from safestep.step.indices.records import IndexRecords
+
+
+@dataclass(eq=False)
+class Batch:
+    """What a model was called with. ``value`` is None if nobody saw the call."""
+
+    value: Any = None
+    _flags: RowFlags | None = None
+
+    def flags(self) -> RowFlags:
+        return self._flags or RowFlags.of(self.value)
+
+    def has_labels(self) -> bool:
+        if self._flags is not None:
+            return self._flags.unsupervised is not None
+        return batches.labels_of(self.value) is not None
+
+    def keep_only_flags(self) -> None:
+        self._flags, self.value = self.flags(), None
+
+
+@dataclass(eq=False)
+class ForwardPass:
+    """One model's calls, from one backward pass to the next."""
+
+    indices: IndexRecords
+    # Whether a vote will follow that all ranks concerned can act on.
+    clamps: bool
+    # How many votes this thread had held when the pass began.
+    votes_before: int
+    batch: Batch = field(default_factory=Batch)
+    # Computes the loss again, with the random state that it had. Only where that was asked for.
+    replay: Callable[[], Tensor] | None = None
+    # Faults that the host saw for itself, with what happened.
+    notes: list[tuple[Cause, str]] = field(default_factory=list)
+    backward_has_begun: bool = False
+    has_backward: bool = False
+
+
+@dataclass
+class MicroBatch:
+    """What became of a micro-batch that a framework runs."""
+
+    batch: Batch
+    was_dropped: bool = False
+    # Whether should_skip() has returned True in it, and no vote has followed yet.
+    skip_was_agreed: bool = False
+
+
+@dataclass(eq=False)
+class Loss:
+    magnitude: Tensor  # its absolute value, on the device
+    batch: Batch
+    # Autograd's number for the node that made it. Keeping the node would keep the activations.
+    node: int | None
+    # A later backward pass went without it, as after the script's own check for a NaN.
+    passed_over: bool = False
+    dropped: bool = False
+
+    @classmethod
+    def of(cls, loss: Tensor, batch: Batch) -> Loss:
+        magnitude = local_values(loss.detach()).abs()
+        if magnitude.dim():
+            magnitude = magnitude.max() if magnitude.numel() else magnitude.sum()
+        return cls(magnitude, batch, None if loss.grad_fn is None else loss.grad_fn._sequence_nr())
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    norms_before_clipping: Measured = field(default_factory=dict)

@@ -1,0 +1,110 @@
+"""Sees a guarded model being called, or given a checkpoint, without putting anything into it.
+
+A hook would stay in the model: scripting it would fail, and copies and pickles would carry it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
+from safestep.runtime import owners
+from safestep.step import phase
+from safestep.step.evidence import MicroBatch
+from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.indices.lookups import explain
+from safestep.step.model import GuardedModel
+
+
+def watch_calls(module: nn.Module, model: GuardedModel) -> None:
+    """``module`` is the model's own module, or a wrapper around it."""
+    _load_state_dict.apply()
+    owners.models[module] = model
+    if not isinstance(module, torch.jit.ScriptModule) and not ClassPatch.is_on(
+        type(module), _enter
+    ):
+        _CallPatch(type(module), "__call__", _enter, "Sees each forward pass begin.")
+
+
+@contextlib.contextmanager
+def micro_batch(
+    model: GuardedModel, batch: Any, replay: Callable[[], Tensor] | None
+) -> Iterator[MicroBatch]:
+    """Around a framework's forward pass. Every lookup in this thread then belongs to the step."""
+    forward = model.begin_forward(batch, replay)
+    outer, owners.here.model = owners.here.model, model
+    model.micro_batch = MicroBatch(forward.batch)
+    try:
+        yield model.micro_batch
+    except Exception as error:
+        explain(error, (model.current or forward).indices)
+        raise
+    finally:
+        owners.here.model, model.micro_batch = outer, None
+    phase.enter("between steps")
+
+
+class _CallPatch(ClassPatch):
+    def _wrap(self, owner: Any, original: Any) -> Any:
+        own_call = vars(owner).get("__call__")
+        models = owners.models.by_id
+
+        def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # Looked up each time, since tracers replace nn.Module's for a while.
+            call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
+            if torch.compiler.is_compiling() or id(module) not in models:
+                return call(*args, **kwargs)
+            outer = owners.here.model
+            try:
+                _enter(module, None, args, kwargs)
+                return call(*args, **kwargs)
+            except Exception as error:
+                _explain(error, outer)
+                raise
+            finally:
+                owners.here.model = outer
+
+        __call__._safestep_patch = self  # type: ignore[attr-defined]
+        return keep_out_of_dynamo(__call__)
+
+
+@torch._disable_dynamo
+def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
+    here, model = owners.here, owners.models.get(module)
+    if model is None or here.model is model or here.records is not None or not model.guards:
+        return
+    if not torch.is_grad_enabled() or is_recorded_for_later():
+        return
+    if not is_in_backward():  # where checkpointing calls it again
+        batch = {**dict(enumerate(args)), **kwargs} if kwargs or len(args) != 1 else args[0]
+        model.begin_forward(batch)
+    if model.module is not None and model.module.training:
+        here.model = model
+
+
+@torch._disable_dynamo
+def _explain(error: Exception, outer: GuardedModel | None) -> None:
+    model = owners.here.model
+    if model is not None and model is not outer and model.current is not None:
+        explain(error, model.current.indices)
+
+
+@patch("torch.nn.modules.module", "Module.load_state_dict", "A skip must not undo a load.")
+def _load_state_dict(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    result = wrapped(*args, **kwargs)
+    found = (owners.submodules.get(each._forward_hooks) for each in module.modules())
+    for model in {each[0] for each in found if each is not None}:
+        model.checkpoint_was_loaded()
+    return result
+
+
+@atexit.register
+def _report_unvoted_faults() -> None:
+    for model in owners.models.values():
+        model.warn_of_unvoted()

@@ -1,0 +1,55 @@
+"""Walks autograd's graph, nearest nodes first."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def graph_nodes(roots: Iterable[Tensor], no_older_than: int = 0) -> Iterator[Any]:
+    seen, waiting = set(), deque(root.grad_fn for root in roots)
+    while waiting:
+        node = waiting.popleft()
+        if node is not None and node not in seen and node._sequence_nr() >= no_older_than:
+            seen.add(node)
+            yield node
+            waiting.extend(following for following, _ in node.next_functions)
+
+
+def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
+    return (node.variable for node in nodes if hasattr(node, "variable"))
+
+
+def nodes_reached(roots: list[Tensor], wanted: set[int]) -> set[int]:
+    """Which of the ``wanted`` nodes, by their numbers, a backward pass from ``roots`` runs."""
+    found: set[int] = set()
+    for node in graph_nodes(roots, min(wanted)) if wanted else ():
+        found |= wanted & {node._sequence_nr()}
+        if found == wanted:
+            break
+    return found
+
+
+def is_recorded_for_later() -> bool:
+    """Whether code is being traced, transformed or captured, and will run again without us."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or torch.compiler.is_compiling()
+        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(_is_on, _TRACING_MODES)))
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _is_on(mode: Any) -> bool:
+    return torch._C._get_dispatch_mode(mode) is not None

@@ -1,0 +1,107 @@
+"""Clamps indices on the device, and keeps the evidence there until somebody asks for it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safestep.step.gradients import local_values
+from safestep.step.indices.cuda import CudaRecords
+from safestep.step.indices.messages import Table, describe
+
+# Past this many lookups with no vote, they are read, so that the records stay small.
+_MOST_ENTRIES = 4096
+# Past this many indices (16 MiB), three more kernels cut each further lookup down to one.
+_MOST_KEPT_WHOLE = 2**21
+# Token ids come first, and are what other kernels index with too.
+_MOST_MIRRORED = 2
+
+
+class _Entry(NamedTuple):
+    table: Table
+    size: int
+    shape: torch.Size
+    # Flat, on the device: by how much each index lay outside the table.
+    excess: Tensor
+    # Set where only one index is kept, the first bad one: its flat position.
+    offset: Tensor | None = None
+
+    def shrunk(self) -> _Entry:
+        if self.offset is not None:
+            return self
+        offset = self.excess.bool().max(0, keepdim=True).indices
+        return self._replace(excess=self.excess[offset], offset=offset)
+
+
+class IndexRecords:
+    """What was clamped in each lookup."""
+
+    def __init__(self, cuda: CudaRecords | None = None, indices_before: int = 0) -> None:
+        self.indices_seen = indices_before
+        self._cuda = cuda
+        self._entries: list[_Entry] = []
+
+    def clamp(
+        self, ids: Tensor, size: int, table: Table, ignored: int | None, in_graph: bool = False
+    ) -> Tensor:
+        """Record ``ids`` and return them within ``[0, size)``, with no host read."""
+        if len(self._entries) >= _MOST_ENTRIES:
+            bad = self._first_bad()
+            self._entries = [bad] if bad else []
+        safe = ids.clamp(0, size - 1)
+        if ignored is not None:
+            safe = torch.where(ids == ignored, ids, safe)
+        excess = _plain(ids) - _plain(safe)
+        entry = _Entry(table, size, excess.shape, excess.flatten())
+        if not excess.numel():
+            return safe
+        if in_graph:
+            is_recorded = self._cuda is not None and self._cuda.record(entry.excess, size, table)
+            return safe if is_recorded else ids
+        if excess.is_cuda and self._cuda is not None and len(self._entries) < _MOST_MIRRORED:
+            self._cuda.mirror(entry.excess, size, table)
+        self.indices_seen += excess.numel()
+        self._entries.append(entry if self.indices_seen <= _MOST_KEPT_WHOLE else entry.shrunk())
+        return safe
+
+    def excesses(self) -> list[Tensor]:
+        """Flat tensors that are all zero, unless an index was out of range."""
+        in_graphs = [] if self._cuda is None else self._cuda.excesses()
+        return [entry.excess for entry in self._entries] + in_graphs
+
+    def first_fault(self) -> dict[str, Any] | None:
+        """Read the first bad index back from the device, as JSON."""
+        entry = self._first_bad()
+        if entry is None:
+            return None if self._cuda is None else self._cuda.first_fault()
+        table, size, shape, excess, offset = entry.shrunk()
+        assert offset is not None
+        position = torch.unravel_index(offset.cpu(), shape) if shape else ()
+        return describe(table, size, int(excess), [int(coordinate) for coordinate in position])
+
+    def fault_after_error(self) -> dict[str, Any] | None:
+        """Like :meth:`first_fault`, where the device may be lost."""
+        try:
+            return self.first_fault()
+        except RuntimeError:
+            return None if self._cuda is None else self._cuda.mirrored_fault()
+
+    def clear(self) -> None:
+        """Call it once a fault has been reported."""
+        self._entries.clear()
+        if self._cuda is not None:
+            self._cuda.clear()
+
+    def _first_bad(self) -> _Entry | None:
+        if not self._entries:
+            return None
+        device = self._entries[0].excess.device
+        if not torch.cat([entry.excess.to(device) for entry in self._entries]).any():
+            return None
+        return next(entry for entry in self._entries if entry.excess.any())
+
+
+def _plain(ids: Tensor) -> Tensor:
+    return ids if type(ids) is Tensor else local_values(ids).as_subclass(Tensor)

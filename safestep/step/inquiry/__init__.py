@@ -1,1 +1,0 @@
-"""All that happens only after a bad vote."""

@@ -1,0 +1,193 @@
+"""A model under guard: its current forward pass, its buffers, and who trains it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from safestep import job
+from safestep.errors import BadIndexError
+from safestep.incidents import warn, warn_once
+from safestep.owners import WeakList
+from safestep.policy import Policy
+from safestep.runtime import owners
+from safestep.step import phase
+from safestep.step.buffers import BufferSnapshot
+from safestep.step.diagnosis import Diagnosis
+from safestep.step.evidence import Batch, ForwardPass, MicroBatch
+from safestep.step.graphs import is_in_backward
+from safestep.step.indices.cuda import CudaRecords
+from safestep.step.indices.messages import error_message, headline
+from safestep.step.indices.records import IndexRecords
+from safestep.step.names import class_name, plain_name
+
+
+class ModelGuard(Protocol):
+    """What a model needs from each guard whose optimizer trains it."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+    def step_number(self) -> int: ...
+
+    def is_sharded(self) -> bool: ...
+
+    def will_vote_on_indices(self) -> bool: ...
+
+    def forward_begins(self) -> None: ...
+
+
+class GuardedModel:
+    """Lives as long as its module, so that lookups after training are checked too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.name = class_name(module)
+        self.guards: WeakList[ModelGuard] = WeakList()
+        self.handles: list[Any] = []
+        self.current: ForwardPass | None = None
+        self.diagnosis = Diagnosis()
+        self.cuda_records = CudaRecords()
+        self.tokenizer_length: int | None = None
+        # The voters and policies that training has started with.
+        self.started: list[object] = []
+        # Set where something that cannot be guarded trains this model.
+        self.is_left_alone = False
+        self.window_is_open = False
+        # Set while a framework says that it is running one.
+        self.micro_batch: MicroBatch | None = None
+        self._module = weakref.ref(module, self._release)
+        self._thread = threading.get_ident()
+        self.read_structure()
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self._module()
+
+    def read_structure(self) -> None:
+        """Calling it again picks up new submodules."""
+        module = self.module
+        assert module is not None
+        for path, submodule in module.named_modules():
+            owners.submodules[submodule._forward_hooks] = self, plain_name(path)
+        owners.generation += 1
+        if not self.window_is_open:
+            self.buffers = BufferSnapshot(module)
+            self.micro_batch_buffers = BufferSnapshot(module)
+
+    def device(self) -> torch.device:
+        module = self.module
+        parameter = None if module is None else next(module.parameters(), None)
+        return torch.device("cpu") if parameter is None or parameter.is_meta else parameter.device
+
+    def note_tokenizer(self, tokenizer: Any) -> None:
+        """Remember the tokenizer's length, which is what most bad indices come down to."""
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        if hasattr(tokenizer, "__len__"):
+            self.tokenizer_length = len(tokenizer)
+
+    def begin_forward(self, batch: Any, replay: Callable[[], Tensor] | None = None) -> ForwardPass:
+        """The model is about to be called with gradients enabled, or a framework says so."""
+        guards = list(self.guards)
+        for guard in guards:
+            guard.forward_begins()
+        if guards:
+            phase.enter("forward", guards[0].step_number())
+            self.open_window()
+        self._thread = threading.get_ident()
+        forward = self.open_forward()
+        forward.batch, forward.replay, forward.backward_has_begun = Batch(batch), replay, False
+        return forward
+
+    def open_forward(self) -> ForwardPass:
+        """The pass that the next lookup belongs to. Checkpointing looks up again in backward."""
+        forward = self.current
+        if forward is None or (forward.has_backward and not is_in_backward()):
+            seen = 0 if forward is None else forward.indices.indices_seen
+            clamps = any(guard.will_vote_on_indices() for guard in self.guards)
+            indices = IndexRecords(self.cuda_records, seen)
+            forward = self.current = ForwardPass(indices, clamps, owners.here.votes)
+            if self.micro_batch is not None:  # a second optimizer's loss, on the same batch
+                forward.batch = self.micro_batch.batch
+            owners.here.last_model = weakref.ref(self)
+        elif forward.votes_before != owners.here.votes and self._thread == threading.get_ident():
+            # Another model was updated, and this one's optimizer may never step.
+            forward.votes_before = owners.here.votes
+            if fault := forward.indices.first_fault():
+                self.report_unvoted(fault, forward)
+        return forward
+
+    def open_window(self) -> None:
+        """Before a step's first forward pass, and before DDP broadcasts buffers for it."""
+        if not self.window_is_open:
+            self.window_is_open = True
+            self.save_buffers()
+
+    def close_window(self) -> None:
+        if self.micro_batch is not None:
+            self.micro_batch.skip_was_agreed = False
+        if not self.window_is_open:
+            # Compiled code, or a call of another method than forward, does not tell us that a
+            # step begins. So this may be the last chance to copy the buffers for the next one.
+            self.save_buffers()
+        self.window_is_open = False
+
+    def save_buffers(self) -> None:
+        self.buffers.save()
+        self.save_micro_batch_buffers()
+        if torch.cuda.is_initialized():
+            self.cuda_records.allocate(self.device())
+
+    def save_micro_batch_buffers(self) -> None:
+        guard = next(iter(self.guards), None)
+        if guard is not None and guard.policy.on_invalid == "drop":
+            self.micro_batch_buffers.save()
+
+    def checkpoint_was_loaded(self) -> None:
+        if self.guards:
+            self.buffers.save_loaded()
+            self.save_micro_batch_buffers()
+
+    def report_unvoted(self, fault: dict[str, Any], forward: ForwardPass) -> None:
+        """Tell of a clamped index that no vote will see. Without us it would have raised."""
+        if all(guard.policy.on_bad_index == "skip" for guard in self.guards):
+            warn_once(f"{headline(fault)}, on rank {job.rank()}, in a step that was not taken.")
+            return
+        forward.indices.clear()
+        where = f"rank {job.rank()}, in a forward pass that no optimizer step followed"
+        raise BadIndexError(error_message(fault, where))
+
+    def warn_of_unvoted(self) -> None:
+        """For when nothing can be raised any more: the model, its guard or the process ends."""
+        forward, self.current = self.current, None
+        if forward is not None and (fault := forward.indices.fault_after_error()):
+            warn(
+                f"{headline(fault)}. It was clamped in a training-mode forward pass that "
+                "no optimizer step followed, so the output of that pass was wrong."
+            )
+
+    def first_of(self, parameters: list[Tensor]) -> tuple[int, str] | None:
+        """The place and name of whichever of ``parameters`` comes first in the model."""
+        wanted, module = {id(parameter) for parameter in parameters}, self.module
+        named = module.named_parameters() if wanted and module is not None else ()
+        for place, (name, parameter) in enumerate(named):
+            if id(parameter) in wanted:
+                return place, plain_name(name)
+        return None
+
+    def part_with(self, parameters: list[Tensor]) -> str:
+        """The name of the smallest submodule that has all of ``parameters``."""
+        wanted, module, name = set(map(id, parameters)), self.module, ""
+        for path, each in () if module is None else module.named_modules():
+            if wanted and wanted <= set(map(id, each.parameters())):
+                name = plain_name(path)
+        return f"{self.name}.{name}" if name else self.name
+
+    def _release(self, _: object) -> None:
+        self.warn_of_unvoted()
+        self.buffers.release()
+        self.micro_batch_buffers.release()

@@ -1,0 +1,25 @@
+"""Names as the user wrote them, and as classes can be told without importing them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def plain_name(path: str) -> str:
+    """A module's or parameter's path without what FSDP, compile and checkpointing put in."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def class_name(module: Any) -> str:
+    """A model's class, as it was before FSDP."""
+    if is_a(module, "FullyShardedDataParallel"):
+        module = module.module
+    name = type(module).__name__
+    return name.removeprefix("FSDP") if is_a(module, "FSDPModule") else name
+
+
+def is_a(value: Any, *class_names: str) -> bool:
+    """``isinstance`` by name, for classes that are slow to import or may not be installed."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)

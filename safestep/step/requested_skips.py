@@ -1,0 +1,98 @@
+"""``should_skip``: a skip that the user's own loop asks for, decided by all ranks."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safestep import job
+from safestep.policy import effective_policy
+from safestep.runtime import owners
+from safestep.step import early_exit
+from safestep.step.announce import announce
+from safestep.step.evidence import ForwardPass
+from safestep.step.faults import Cause
+from safestep.step.gradients import local_values
+from safestep.step.graphs import graph_nodes, leaves_of
+from safestep.step.guard import Guard
+from safestep.step.history import History
+from safestep.step.indices.records import IndexRecords
+from safestep.step.step import Step
+from safestep.step.vote import Vote
+from safestep.step.voters import Voters
+
+
+def agree_to_skip(value: Any, voters: Voters) -> bool:
+    """Every voter must call this."""
+    objects, cause, what_happened = objection(value)
+    guards = owners.guards_here()
+    device = guards[-1].backend.device() if guards else None
+    early_exit.attend(voters)
+    if not voters.all_reduce_sum(objects.float(), device):
+        if not guards:
+            _unguarded_history().budget.count_update()
+        return False
+
+    notes = [(cause, what_happened)] if objects else []
+    model = owners.here.model
+    if model is not None and model.micro_batch is not None:
+        # Within a framework's step, the framework's own way of ending it does the skipping.
+        model.open_forward().notes += notes
+        model.micro_batch.skip_was_agreed = True
+        return True
+    request = ForwardPass(IndexRecords(), clamps=False, votes_before=0, notes=notes)
+    if guards:
+        first, *peers = _concerned(guards, value)
+        first.step.forwards.append(request)
+        first.abort(voters, peers)
+    else:
+        _skip_without_a_guard(request, voters, objects.device)
+    return True
+
+
+def objection(value: Any) -> tuple[Tensor, Cause, str]:
+    """Whether this rank wants the skip, as a tensor, and what to say if it does."""
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        value = torch.as_tensor(value)
+    if not isinstance(value, Tensor) or not (
+        value.is_floating_point() or value.dtype == torch.bool
+    ):
+        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(
+            f"safestep: should_skip() takes a floating-point loss or a bool, not {kind}."
+        )
+    value = local_values(value).detach()
+    if value.dtype == torch.bool:
+        return value.any(), Cause.REQUESTED, "should_skip(True) was called"
+    return ~value.isfinite().all(), Cause.LOSS, "the loss was not finite"
+
+
+def _concerned(guards: list[Guard], value: Any) -> list[Guard]:
+    """Those that the loss would train, else those whose step is open, else the latest one."""
+    for guard in guards:
+        guard.abandon_if_cleared()
+    roots = [value] if isinstance(value, Tensor) and len(guards) > 1 else []
+    leaves = set(map(id, leaves_of(graph_nodes(roots))))
+    trained = [each for each in guards if leaves.intersection(map(id, each.backend.parameters()))]
+    are_open = [
+        each for each in guards if each.forwards() or each.step.backwards or each.step.checked
+    ]
+    return trained or are_open or guards[-1:]
+
+
+def _unguarded_history() -> History:
+    owners.unguarded_history = owners.unguarded_history or History()
+    return owners.unguarded_history
+
+
+def _skip_without_a_guard(request: ForwardPass, voters: Voters, device: torch.device) -> None:
+    step, history, policy = Step(), _unguarded_history(), effective_policy()
+    step.forwards.append(request)
+    decision = Vote(step, None, voters, device, policy, history, lambda _: None).compare_reports()
+    assert decision.history is not None
+    history.adopt(decision.history)
+    if error := announce(decision, job.progress.step, policy, voters, None):
+        raise error

@@ -1,0 +1,165 @@
+"""One optimizer's accumulation window: all that one rank has seen since the last one ended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safestep.step import batches
+from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
+from safestep.step.gradients import local_values, total_norm
+from safestep.step.voters import Voters
+
+# Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
+_MOST_KEPT_BYTES = 32 * 2**20
+_MOST_LOSSES_DESCRIBED = 4
+# An optimizer that never steps must not gather evidence for ever.
+_MOST_RECORDS = 4096
+
+GradientMark = tuple[int, int] | None
+
+
+def mark_of(parameter: Tensor) -> GradientMark:
+    """Changes whenever the gradient is replaced or written to, except through ``.data``."""
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+class _Sample(NamedTuple):
+    """One parameter as the last backward pass left it. It stands for all of them."""
+
+    parameter: Tensor
+    mark: GradientMark
+    weight_version: int
+
+
+class Step:
+    def __init__(self, checked: Iterable[Loss] = ()) -> None:
+        self.forwards: list[ForwardPass] = []
+        self.backwards: list[BackwardPass] = []
+        self.losses: list[Loss] = []
+        # Losses that went through check(), and wait for their backward pass.
+        self.checked = list(checked)
+        # The backward pass whose gradients are now in place.
+        self.last_backward: BackwardPass | None = None
+        self.reduced_over: Voters | None = None
+        # Set when this window's fate is settled already, as by another optimizer on its loss.
+        self.inherits_skip = False
+        self.restore_reduction_state: Callable[[], None] | None = None
+        self._sample: _Sample | None = None
+        self._kept_bytes = 0
+
+    def add_check(self, loss: Loss) -> None:
+        self.checked = [*self.checked[-_MOST_RECORDS:], loss]
+
+    def add_backward(
+        self,
+        backward: BackwardPass,
+        forwards: list[ForwardPass],
+        losses: list[Loss],
+        parameters: list[Tensor],
+    ) -> None:
+        if len(self.backwards) >= _MOST_RECORDS:
+            self._keep_only_faults()
+        self.backwards.append(backward)
+        self.last_backward = backward
+        self.forwards += [each for each in forwards if each not in self.forwards]
+        self.losses += losses
+        self._take_sample(next((p for p in parameters if p.grad is not None), None))
+
+    def limit_kept_batches(self) -> None:
+        """Call it when the next micro-batch begins."""
+        if self.losses and (batch := self.losses[-1].batch).value is not None:
+            self._kept_bytes += batches.size_of(batch.value)
+            if self._kept_bytes > _MOST_KEPT_BYTES:
+                batch.keep_only_flags()
+
+    def gradients_were_cleared(self, parameters: Callable[[], list[Tensor]]) -> bool:
+        """Reads from the device only if the script has edited gradients in place."""
+        sample = self._sample
+        if sample is None or mark_of(sample.parameter) == sample.mark:
+            return False
+        own = sample.parameter.grad
+        if own is None or not local_values(own).any():
+            gradients = [each.grad for each in parameters() if each.grad is not None]
+            if not total_norm(gradients):
+                return True
+        self._sample = sample._replace(mark=mark_of(sample.parameter))
+        return False
+
+    def weights_have_changed(self) -> bool:
+        sample = self._sample
+        return sample is not None and sample.parameter._version != sample.weight_version
+
+    def seal(self, forwards: list[ForwardPass]) -> None:
+        """Before the vote: add what has had no backward pass, or none that could be seen."""
+        self.forwards += [each for each in forwards if each not in self.forwards]
+        self.losses += [loss for loss in self.checked if not loss.passed_over]
+        self.checked = []
+
+    def is_part_of(self, other: Step) -> bool:
+        own: list[object] = [*self.backwards, *self.losses]
+        own += [loss for loss in self.checked if not loss.passed_over]
+        return bool(own) and set(own) <= {*other.backwards, *other.losses}
+
+    def notes(self) -> list[tuple[str, str]]:
+        return [(cause.value, text) for each in self.forwards for cause, text in each.notes]
+
+    def loss_magnitude(self, device: torch.device) -> Tensor | None:
+        """The losses' total, as a float32 on the device."""
+        values = [loss.magnitude.to(device, torch.float32) for loss in self.losses]
+        if not values:
+            return None
+        return values[0] if len(values) == 1 else torch.stack(values).sum()
+
+    def index_alarm(self, device: torch.device) -> Tensor | None:
+        """A scalar that is true if an index was out of range; ``None`` if there was no lookup."""
+        parts = [part.to(device) for each in self.forwards for part in each.indices.excesses()]
+        return torch.cat(parts).any() if parts else None
+
+    def first_bad_index(self) -> dict[str, Any] | None:
+        return next(filter(None, (each.indices.first_fault() for each in self.forwards)), None)
+
+    def bad_batches(self) -> list[tuple[int, Batch]]:
+        numbered = enumerate(self.losses, 1)
+        return [(number, loss.batch) for number, loss in numbered if not loss.magnitude.isfinite()]
+
+    def report(self) -> dict[str, Any]:
+        """Read the evidence back from the device, as JSON."""
+        values = [float(loss.magnitude) for loss in self.losses]
+        bad = [(n, value) for n, value in enumerate(values, 1) if not math.isfinite(value)]
+        return {
+            "micro_batches": len(values),
+            "dropped": sum(loss.dropped for loss in self.losses),
+            "bad_losses": len(bad),
+            "bad_losses_without_labels": sum(
+                self.losses[number - 1].batch.flags().has_no_supervision() for number, _ in bad
+            ),
+            "losses": [
+                {
+                    "micro_batch": number,
+                    "value": "NaN" if math.isnan(value) else "infinite",
+                    **self.losses[number - 1].batch.flags().read(),
+                }
+                for number, value in bad[:_MOST_LOSSES_DESCRIBED]
+            ],
+            "unsupervised": bool(values)
+            and not any(value > 0 for value in values)
+            and all(loss.batch.flags().has_no_supervision() for loss in self.losses),
+            "notes": self.notes(),
+            "index": self.first_bad_index(),
+            "inherits_skip": self.inherits_skip,
+        }
+
+    def _take_sample(self, parameter: Tensor | None) -> None:
+        if parameter is not None:
+            self._sample = _Sample(parameter, mark_of(parameter), parameter._version)
+
+    def _keep_only_faults(self) -> None:
+        self.backwards = self.backwards[-1:]
+        self.losses = [loss for loss in self.losses if not loss.magnitude.isfinite()][:1]
+        self.forwards = [each for each in self.forwards if each.indices.first_fault()][:1]

@@ -47,12 +47,13 @@ class Stopwatch:
 
     def watch_safestep(self):
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
+        from safestep.step.models import _ForwardListener
+        from safestep.step.optimizers import OptimizerGate, OptimizerGradients
+
         from safestep import patches
         from safestep.integrations.lightning.fit import GuardedFit
         from safestep.step import vote
         from safestep.step.guard import Guard
-        from safestep.step.models import _ForwardListener
-        from safestep.step.optimizers import OptimizerGate, OptimizerGradients
         from safestep.step.voters import Voters
 
         def around(wrapper):

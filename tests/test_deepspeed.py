@@ -1,5 +1,7 @@
 """What only DeepSpeed has: cloned groups, its launcher, and its other kinds of parallelism."""
 
+import importlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -185,3 +187,23 @@ print("timeouts:", list(__import__("safestep").group_timeouts().values()), engin
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("skipped step 2 on all 2 ranks: the loss was infinite on rank 1") == 1
     assert "timeouts: [3600.0, 3600.0] 1" in done.stdout
+
+
+def pose_as(module, name):
+    """Their own set-up needs DeepSpeed's compiled CPU Adam, so a ZeRO-3 engine takes the class."""
+    engine = initialize(nn.Linear(2, 2), cpu_shims.deepspeed_config(3))
+    engine.optimizer.__class__ = getattr(
+        importlib.import_module(f"deepspeed.runtime.{module}"), name
+    )
+    safestep.wrap_engine(engine)
+    engine.optimizer.__class__ = type(engine.optimizer).__base__
+    return "backward" in vars(engine)
+
+
+@pytest.mark.skipif(older("deepspeed", "0.20"), reason="this DeepSpeed has neither")
+@pytest.mark.parametrize("name", ["Reflow", "SuperOffload"])
+def test_optimizers_that_update_early_are_said_to_be_unguarded(name):
+    module = f"{name.lower()}.{name.lower()}_stage3"
+    job = run_job(pose_as, module, f"{name}Optimizer_Stage3", world=1)
+    assert job.results == [False], job.output
+    assert f"steps of {name}, which starts to update before all gradients are known" in job.output

@@ -35,6 +35,7 @@ def test_returning_none_on_some_or_all_ranks_skips_the_step(setup):
     assert run.states == train(setup, plan.reference()).states
     assert run.summary() == [(step, "skip", "left_early") for step in (1, 3, 4)]
     assert run.steps == 6
+    assert len(run.log_lines()) == 3
     assert {"safestep/skipped_steps": 3} in run.logs
 
 

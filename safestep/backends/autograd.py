@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safestep import job
+from safestep.backends.home_made_skips import replacement_for
 from safestep.patches import keep_out_of_dynamo, patch
 from safestep.runtime import owners
 from safestep.step.backward import Backward
@@ -17,6 +19,8 @@ from safestep.step.indices.lookups import explain
 @patch("torch.autograd", "backward", "Shows which steps a loss belongs to, and who reduced them.")
 @keep_out_of_dynamo
 def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if (replacement := _replacement(*args, **kwargs)) is not None:
+        args, kwargs = (replacement,), {}
     backward = _begin(*args, **kwargs)
     if backward is None:
         return wrapped(*args, **kwargs)
@@ -27,6 +31,14 @@ def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         raise
     _finish(backward)
     return result
+
+
+@torch._disable_dynamo
+def _replacement(tensors: Any = None, grad_tensors: Any = None, *_: Any, **more: Any) -> Any:
+    is_plain = isinstance(tensors, Tensor) and grad_tensors is None and not more.get("inputs")
+    if job.world_size() == 1 or not is_plain or is_in_backward() or is_recorded_for_later():
+        return None
+    return replacement_for(tensors, [each for each in owners.guards_here() if not each.is_passive])
 
 
 @torch._disable_dynamo

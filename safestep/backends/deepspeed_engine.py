@@ -8,9 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from safestep import job
 from safestep.backends import autograd
 from safestep.backends.deepspeed_gradients import gradients_kind
+from safestep.backends.home_made_skips import (
+    awaits_real_loss,
+    is_disconnected_zero,
+    noted_stand_in,
+    say_it_cannot_be_skipped,
+)
 from safestep.patches import require_attributes, wrap_method
 from safestep.runtime import owners
 from safestep.step import backward, history, phase
@@ -53,6 +61,27 @@ class _EngineBackend(Backend):
         self._layout = Layout()
         self._layout.name, self._layout.is_sharded = f"ZeRO-{stage}", stage == 3
         self._layout.voters = Voters()
+        self._arrivals: dict[int, None] = {}
+        self._hooks: list[RemovableHandle] | None = None if stage == 2 else []
+
+    def watch_first_backward(self, engine: Any) -> None:
+        """ZeRO-2 fills its buckets as gradients come, so a stand-in must keep their order."""
+        if self._hooks is None:
+            trained = (each for each in engine.module.parameters() if each.requires_grad)
+            self._hooks = [each.register_hook(self._noter(id(each))) for each in trained]
+        else:
+            self.stop_watching()
+
+    def stop_watching(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def gradient_order(self, engine: Any) -> list[Tensor] | None:
+        by_id = {id(each): each for each in engine.module.parameters()}
+        return [by_id[key] for key in self._arrivals if key in by_id] or None
+
+    def _noter(self, key: int) -> Callable[[Tensor], None]:
+        return lambda _: self._arrivals.setdefault(key)
 
     def parameters(self) -> list[Tensor]:
         return []  # it takes gradients away from them as they come
@@ -73,7 +102,8 @@ def guard_of(engine: Any) -> Guard:
         return known
     require_attributes(engine, "_take_model_step", "_config")
     require_attributes(engine.optimizer, *gradients_kind(engine.optimizer).needs)
-    guard = owners.guards[engine] = Guard(_EngineBackend(engine))
+    guard = owners.guards[engine] = Guard(backend := _EngineBackend(engine))
+    guard.undo.callback(backend.stop_watching)
     for each in autograd.PATCHES:
         each.apply()
     wrappers: dict[str, Callable[..., Any]] = {
@@ -98,22 +128,34 @@ def _given(engine: weakref.ref[Any], wrapper: Callable[..., Any]) -> Callable[..
     return call
 
 
-def _backward(_: Any, guard: Guard, method: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-    _check(guard, loss)
-    return method(loss, *args, **kwargs)
+def _backward(
+    engine: Any, guard: Guard, method: Any, loss: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    return method(_checked(engine, guard, loss), *args, **kwargs)
 
 
 @torch._disable_dynamo
-def _check(guard: Guard, loss: Tensor) -> None:
+def _checked(engine: Any, guard: Guard, loss: Tensor) -> Tensor:
     """Before the engine scales it, after which a healthy loss may be infinite."""
+    backend = guard.backend
+    assert isinstance(backend, _EngineBackend)
     guard.start(guard.voters())
+    if job.world_size() > 1 and awaits_real_loss(guard.models[0]):
+        if not is_disconnected_zero(loss):
+            backend.watch_first_backward(engine)
+        elif guard.is_sharded():
+            say_it_cannot_be_skipped("ZeRO-3")
+        else:
+            loss = noted_stand_in(guard.models[0], backend.gradient_order(engine))
     backward.check([guard], loss)
+    return loss
 
 
 def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any) -> None:
     # Old releases never lower this flag outside fp16, and plain optimizers do not have it.
     engine.optimizer.overflow = False
     gradients = gradients_kind(engine.optimizer)(engine, lambda: method(*args, **kwargs))
+    guard.backend.stop_watching()  # type: ignore[attr-defined]
     outer, owners.here.is_updating = owners.here.is_updating, True
     try:
         gradients.step(lambda: guard.vote(gradients))

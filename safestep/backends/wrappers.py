@@ -55,7 +55,7 @@ def guarded_model(module: nn.Module) -> GuardedModel:
 
 
 def watch_forward(model: GuardedModel) -> None:
-    """For loops in which a call of the model is all that shows that a micro-batch begins."""
+    """In a hand-written loop, a call of the model is all that shows that a micro-batch begins."""
     if model.module is not None:
         watch_calls(model.module, model)
     for wrapper in owners.wrappers:

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 _MARKS_OF_SHARDING = ("ds_id", "_fsdp_flattened", "_local_tensor")  # ZeRO-3, FSDP1, FSDP2
 
 
-def zero_loss(model: nn.Module, device: torch.device) -> Tensor:
-    """Zero, with a zero gradient for each parameter that DDP or ZeRO would wait for."""
+def zero_loss(model: nn.Module, device: torch.device, order: list[Tensor] | None = None) -> Tensor:
+    """Zero, with a zero gradient for each parameter that DDP or ZeRO would wait for.
+
+    With ``order``, just those parameters get one, and in that order.
+    """
     _forget_unreduced_gradients(model)
     sparse = {id(module.weight) for module in model.modules() if _has_sparse_gradient(module)}
     loss = torch.zeros((), device=device, requires_grad=True) * 0
-    for parameter in model.parameters():
+    for parameter in model.parameters() if order is None else reversed(order):
         # A sharded parameter is awaited only if it was gathered for this pass.
         is_sharded = any(hasattr(parameter, mark) for mark in _MARKS_OF_SHARDING)
         if parameter.requires_grad and not is_sharded:

@@ -171,8 +171,7 @@ class Handle:
         for model in models:
             is_first = not model.guards
             model.guards.add(guard)
-            if not self.adapter.runs_forward:
-                watch_forward(model)
+            watch_forward(model)
             if not model.window_is_open and (is_first or not self.is_implicit):
                 model.save_buffers()
 

@@ -66,7 +66,7 @@ def decide(reports: list[Report], policy: Policy) -> Decision:
         fault.details.update(counts)
         history.count_update(norm, policy, **counts)
     else:
-        history.budget.count_skip(counts_towards_rate=not fault.is_for_lack_of_labels)
+        history.budget.count_skip(counts_towards_rate=not fault.is_empty_step)
     overrun = None if action is Action.RAISE else history.budget.overrun(policy)
     return Decision(Action.RAISE if overrun else action, fault, overrun, history)
 

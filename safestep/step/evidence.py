@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,9 @@ class ForwardPass:
     replay: Callable[[], Tensor] | None = None
     # Faults that the host saw for itself, with what happened.
     notes: list[tuple[Cause, str]] = field(default_factory=list)
+    # The DDP wrapper that the call went through, unless that was under no_sync.
+    reducing_wrapper: weakref.ref[Any] | None = None
+    has_stand_in_loss: bool = False
     backward_has_begun: bool = False
     has_backward: bool = False
 

@@ -23,6 +23,7 @@ class Cause(enum.Enum):
     RUINED_WEIGHTS = "weights"
     SPIKE = "spike"
     LEFT_EARLY = "left_early"
+    ZERO_LOSS = "zero_loss"
     REQUESTED = "requested"
     OUT_OF_MEMORY = "out_of_memory"
 
@@ -33,7 +34,8 @@ class Fault:
     text: str
     ranks: list[int] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    is_for_lack_of_labels: bool = False
+    # Whether there was nothing to learn from, which is no sign that anything is wrong.
+    is_empty_step: bool = False
 
 
 def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
@@ -71,7 +73,8 @@ def _noted(reports: list[Report]) -> Fault | None:
         return None
     cause, text = found[0]["notes"][0]
     ranks = [report["rank"] for report in found if report["notes"][0][0] == cause]
-    return Fault(Cause(cause), f"{text} on {describe_ranks(ranks)}", ranks)
+    is_empty = cause == Cause.ZERO_LOSS.value and len(ranks) == len(reports)
+    return Fault(Cause(cause), f"{text} on {describe_ranks(ranks)}", ranks, is_empty_step=is_empty)
 
 
 def _no_supervision(reports: list[Report]) -> Fault | None:
@@ -79,7 +82,7 @@ def _no_supervision(reports: list[Report]) -> Fault | None:
     if len(found) < len(reports):
         return None
     text = "no token was supervised: every label was -100"
-    return Fault(Cause.NO_SUPERVISED_TOKEN, text, ranks, is_for_lack_of_labels=True)
+    return Fault(Cause.NO_SUPERVISED_TOKEN, text, ranks, is_empty_step=True)
 
 
 def _bad_loss(reports: list[Report]) -> Fault | None:
@@ -108,13 +111,15 @@ def _bad_loss(reports: list[Report]) -> Fault | None:
 
 
 def _bad_gradient(reports: list[Report]) -> Fault:
-    found, _ = _having(reports, "parameter")
+    key = "parameter_before_clipping"
+    key = key if any(report[key] for report in reports) else "parameter"
+    found, _ = _having(reports, key)
     # Gradients are reduced before the vote, so those who hold a bad one may not have caused it.
     ranks = [reports[0]["rank"]] if len(reports) == 1 else []
     loss = ", with a finite loss" if total(reports, "micro_batches") else ""
     if not found:
         return Fault(Cause.GRADIENT, f"the gradient norm was not finite{loss}", ranks)
-    _, name = min(report["parameter"] for report in found)
+    _, name = min(report[key] for report in found)
     text = f"the gradient of {name} was not finite{loss}"
     return Fault(Cause.GRADIENT, text, ranks, {"parameter": name})
 

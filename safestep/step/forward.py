@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,13 +78,16 @@ class _CallPatch(ClassPatch):
 @torch._disable_dynamo
 def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
     here, model = owners.here, owners.models.get(module)
-    if model is None or here.model is model or here.records is not None or not model.guards:
+    if model is None or here.records is not None or not model.guards:
         return
     if not torch.is_grad_enabled() or is_recorded_for_later():
         return
-    if not is_in_backward():  # where checkpointing calls it again
+    # Checkpointing calls it again in the backward pass.
+    if here.model is not model and not is_in_backward():
         batch = {**dict(enumerate(args)), **kwargs} if kwargs or len(args) != 1 else args[0]
         model.begin_forward(batch)
+    if model.current is not None and vars(module).get("require_backward_grad_sync"):
+        model.current.reducing_wrapper = weakref.ref(module)
     if model.module is not None and model.module.training:
         here.model = model
 

@@ -46,12 +46,12 @@ class Gradients(abc.ABC):
         norms = [each[0] for each in found if each is not None and each[1] == 2]
         return combined_norm(norms) if len(norms) == len(found) else None
 
-    def non_finite_parameters(self, measured: Measured) -> list[Tensor]:
-        """Reads from the device, so only for after a bad vote."""
+    def non_finite_parameters(self, measured: Measured) -> tuple[list[Tensor], list[Tensor]]:
+        """All of them, and those that were so before clipping. It reads from the device."""
         pairs = [pair for pair in self.by_parameter() if not local_values(pair[1]).isfinite().all()]
         # Clipping spreads one NaN to every gradient, but its norms still show where that arose.
         sources = [p for p, g in pairs if id(g) in measured and not measured[id(g)][0].isfinite()]
-        return sources or [parameter for parameter, _ in pairs]
+        return [parameter for parameter, _ in pairs], sources
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor | None:

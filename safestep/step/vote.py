@@ -99,12 +99,13 @@ class Vote:
     def _report(self, norm: float) -> Report:
         is_finite = math.isfinite(norm)
         every = [] if is_finite or self.gradients is None else [self.gradients, *self.others]
-        bad = [p for each in every for p in each.non_finite_parameters(self._measured())]
+        found = [each.non_finite_parameters(self._measured()) for each in every]
         return {
             "rank": job.rank(),
             **self.step.report(),
             "norm": norm,
-            "parameter": self.name_first_of(bad),
+            "parameter": self.name_first_of([p for bad, _ in found for p in bad]),
+            "parameter_before_clipping": self.name_first_of([p for _, bad in found for p in bad]),
             "overflow": bool(every) and every[0].can_overflow(),
             "can_replay": any(forward.replay for forward in self.step.forwards),
             "is_isolated": self.is_isolated,

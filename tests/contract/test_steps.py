@@ -175,3 +175,24 @@ def test_any_schedule_of_faults_on_three_ranks_equals_leaving_those_windows_out(
     run = train(setup, plan, world=3)
     assert run.states == train(setup, plan.reference(), world=3).states
     assert [each["step"] for each in run.incidents] == sorted({key[0] for key in faults})
+
+
+@over(
+    [setup for setup in MAIN if setup.back in ("ddp", "zero1", "zero2")]
+    + [Setup("engine", "zero0"), Setup("lightning", "zero3"), Setup("unchanged", "ddp", "fp16")]
+)
+def test_a_zero_in_place_of_the_loss_is_a_skip_on_all_ranks(setup):
+    faults = {(2, 2, 1): "fresh_zero", (4, 2, 0): "detached_zero"}
+    plan = Plan(tuple(range(1, 6)), faults=faults)
+    run = train(setup, plan)
+    assert run.states == train(setup, plan.reference()).states
+    assert run.summary() == [(2, "skip", "zero_loss"), (4, "skip", "zero_loss")]
+    assert [each["ranks"] for each in run.incidents] == [[1], [0]]
+
+
+@over([Setup("unchanged", "ddp"), Setup("lightning", "ddp"), Setup("unchanged", "single")])
+def test_a_zero_that_no_rank_waits_for_trains_as_stock(setup):
+    plan = Plan(faults={(2, 1, last_rank(setup)): "fresh_zero"})
+    run = train(setup, plan)
+    assert run.states == train(setup, plan.but(way_in=None)).states
+    assert run.incidents == []

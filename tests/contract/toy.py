@@ -13,6 +13,7 @@ ROWS, WIDTH, CLASSES, BATCH = 11, 12, 6, 2
 _FAULTS = (
     *(None, "nan_input", "inf_loss", "nan_gradient", "bad_index", "negative_index", "bad_label"),
     *("no_labels", "zero_weight", "spike", "overflow", "out_of_memory", "return_none"),
+    *("fresh_zero", "detached_zero"),
 )
 # The cause that an incident gives for each plain fault.
 CAUSES = {
@@ -119,6 +120,10 @@ class Toy(nn.Module):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.00 TiB")
         logits = self.head(self.gate(nn.functional.dropout(hidden, 0.1, self.training), fault))
         loss = nn.functional.cross_entropy(logits.float(), labels.flatten())
+        if fault == "fresh_zero":
+            return {"loss": torch.zeros((), device=loss.device, requires_grad=True)}
+        if fault == "detached_zero":
+            return {"loss": loss.detach() * 0}
         if fault == "inf_loss":
             loss = loss + torch.inf
         return {"loss": loss * {"zero_weight": 0, "spike": 200, "overflow": 1e6}.get(fault, 1)}

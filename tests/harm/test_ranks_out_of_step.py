@@ -270,3 +270,51 @@ def run_backward_past_the_engine():
 @pytest.mark.skipif(older("deepspeed", "0.20"), reason="this DeepSpeed needs engine.backward()")
 def test_a_plain_backward_on_an_engine_is_recorded():
     assert run_ranks(run_backward_past_the_engine) == [[False, True]] * 2
+
+
+class Shuffled(nn.Module):
+    """Runs its layers in another order than it lists them, and leaves one out."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Linear(*size) for size in [(64, 96), (2, 64), (96, 1), (2, 2)]
+        )
+
+    def forward(self, x):
+        return self.layers[2](self.layers[0](self.layers[1](x))).sum()
+
+
+def replace_a_loss_with_zero(back_end, steps):
+    import deepspeed
+
+    safestep.patch_all()
+    torch.manual_seed(0)
+    optimizer = torch.optim.AdamW((model := Shuffled()).parameters())
+    if back_end == "ddp":
+        run, backward = (
+            DistributedDataParallel(model, find_unused_parameters=True),
+            torch.Tensor.backward,
+        )
+    else:
+        config = cpu_shims.deepspeed_config(int(back_end[-1]))
+        run = optimizer = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        backward = run.backward
+    for is_zero in steps:
+        loss = run(X)
+        backward(torch.zeros((), requires_grad=True) * 1.0 if on_rank_one(is_zero, False) else loss)
+        optimizer.step()
+        model.zero_grad()
+    return values_of(model)
+
+
+@pytest.mark.parametrize("back_end", ["ddp", "zero2"])
+def test_a_zero_loss_is_skipped_whatever_order_gradients_come_in(back_end):
+    expected = run_ranks(replace_a_loss_with_zero, back_end, [False, False])
+    assert run_ranks(replace_a_loss_with_zero, back_end, [False, True, False]) == expected
+
+
+def test_under_zero3_a_zero_loss_is_named_as_what_cannot_be_skipped():
+    job = run_job(replace_a_loss_with_zero, "zero3", [False, True, False], deadline_s=90)
+    assert "the loss was a zero that came from no parameter. This ZeRO-3" in job.outputs[1]
+    assert not job.timed_out

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from safestep.backends.deepspeed_engine import config_of, is_engine
 from safestep.backends.fsdp import is_sharded
+from safestep.backends.home_made_skips import WHAT_HAPPENED, is_disconnected_zero, noted_stand_in
 from safestep.backends.zero_loss import zero_loss
 from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter, Facts
@@ -107,12 +109,17 @@ class GuardedFit(Adapter):
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self.handle.undo.callback(wrap_method(owner, name, wrapper))
 
-    def _backward(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, method: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Under no_sync no rank waits for another, and ranks may differ in how often they get here.
-        if getattr(self._trainer.strategy.model, "require_backward_grad_sync", True):
+        wrapper = self._trainer.strategy.model
+        if getattr(wrapper, "require_backward_grad_sync", True):
             early_exit.attend()
+            # Lightning prepares DDP's reducer for a manual backward pass from its loss.
+            is_manual_ddp = isinstance(wrapper, DistributedDataParallel) and not self._is_automatic
+            if is_manual_ddp and self._voters.size > 1 and is_disconnected_zero(loss):
+                loss = noted_stand_in(self.handle.models[0])
         self._backward_passes += 1
-        return method(*args, **kwargs)
+        return method(loss, *args, **kwargs)
 
     def _guarded_training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_replaying:
@@ -147,13 +154,25 @@ class GuardedFit(Adapter):
         model = self.handle.models[0]
         finished, output = out_of_memory.survive(self, model, step)
         # On one device, returning None is Lightning's own way to pass over a batch.
-        returned_none = finished and output is None and self._is_automatic and self._voters.size > 1
-        if returned_none and not (model.micro_batch and model.micro_batch.skip_was_agreed):
-            self.handle.note(Cause.LEFT_EARLY, "training_step returned None")
-        return output, returned_none or not finished
+        if not (finished and self._is_automatic and self._voters.size > 1):
+            return output, not finished
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        # While DDP accumulates, no rank waits for another's gradients.
+        is_awaited = getattr(self._trainer.strategy.model, "require_backward_grad_sync", True)
+        if output is None:
+            fault = Cause.LEFT_EARLY, "training_step returned None"
+        elif is_awaited and is_disconnected_zero(loss):
+            fault = Cause.ZERO_LOSS, WHAT_HAPPENED
+        else:
+            return output, False
+        if not (model.micro_batch and model.micro_batch.skip_was_agreed):
+            self.handle.note(*fault)
+        return output, True
 
     def _stand_in_loss(self) -> Tensor:
-        return zero_loss(self._module, self.handle.models[0].device())
+        model = self.handle.models[0]
+        model.open_forward().has_stand_in_loss = True
+        return zero_loss(self._module, model.device())
 
     def _untoggle(self) -> None:
         """Undo ``toggle_optimizer()`` for a step that did not get as far."""

@@ -21,7 +21,7 @@ from safestep import job
 from safestep.cli.demos.stage import loopback_store
 from safestep.watch.hangs.exchange import Exchange
 from safestep.watch.hangs.explain import explain
-from safestep.watch.hangs.observer import Observer, main_stack
+from safestep.watch.hangs.observer import Observer
 from safestep.watch.hangs.snapshot import Channel, Collective, Position, Snapshot, encode
 from safestep.watch.hangs.verdict import judge
 from tests.harness import run_job, run_ranks
@@ -93,7 +93,7 @@ def healthy_costs():
     observer = Observer(dist.get_rank(), 0)
     note_us = micros(lambda: setattr(job.progress, "phase", "forward"), 10_000)
     look_us = micros(observer.look, 100)
-    snapshot_us = micros(lambda: observer.snapshot(main_stack(), "left"), 1)
+    snapshot_us = micros(lambda: observer.snapshot(observer.stack(), "left"), 1)
     (sidecar,) = [
         process
         for process in psutil.process_iter(["cmdline"])

@@ -9,7 +9,9 @@ from safestep.runtime import job_options, notices_given
 # Policy.silence takes these.
 GUARDING = "guarding"
 UNGUARDED = "unguarded"
-NAMES = (GUARDING, UNGUARDED)
+# The watchdog's, which docs/hangs.md explains.
+_WATCHDOG = ("no-progress", "no-flight-recorder", "uncounted-graph", "unknown-backend")
+NAMES = (GUARDING, UNGUARDED, *_WATCHDOG)
 
 
 def say_guarding(what: str) -> bool:

@@ -15,7 +15,7 @@ from safestep import job
 from safestep.incidents import warn_once
 from safestep.job import C10D, c10d_world, world_group
 from safestep.patches import patch
-from safestep.policy import checked_seconds
+from safestep.policy import checked_seconds, is_switched_off
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -42,6 +42,8 @@ def set_timeout(seconds: float | timedelta) -> None:
     already it reaches the collectives, but not ``send`` and ``recv``.
     """
     global _chosen
+    if is_switched_off():
+        return
     _chosen = timedelta(seconds=checked_seconds("seconds", seconds))
     if (world := world_group()) is not None:
         _follows_job[world] = True

@@ -8,6 +8,7 @@ from torch.distributed import new_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import safestep
+from safestep.patches import applied_patches
 from tests.harness import run_job, run_ranks
 
 
@@ -138,3 +139,13 @@ def test_a_rank_lists_only_its_own_groups():
 def test_a_wrong_timeout_is_refused(seconds):
     with pytest.raises(safestep.PolicyError, match="number of seconds"):
         safestep.set_timeout(seconds)
+
+
+def set_a_timeout():
+    safestep.set_timeout(77)
+    return safestep.group_timeouts(), len(applied_patches())
+
+
+def test_switched_off_it_changes_nothing():
+    results = run_ranks(set_a_timeout, world=1, env={"SAFESTEP_ENABLE": "0"})
+    assert results == [({"default": 613}, 0)]

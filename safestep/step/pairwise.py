@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -66,14 +65,12 @@ class PairwiseChannel:
         self.name = name
         self.ranks = ranks
         self.progress = Progress()
-        self.threads = {threading.get_ident()}  # all that have used it
         self._exchanges = exchanges
         self._pairs = pairs
 
     def all_reduce(self, values: Tensor, timeout: timedelta) -> None:
         options = dist.AllreduceOptions()
         options.timeout = timeout  # old gloo goes by the one that the pair was made with
-        self.threads.add(threading.get_ident())
         number = self.progress.issued + 1
         self.progress = Progress(number, pending=True)
         for partner, contributes in self._exchanges:

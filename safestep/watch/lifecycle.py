@@ -12,10 +12,13 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from safestep import job
+from safestep.diagnostics import note_swallowed_error
 from safestep.incidents import warn_once
 from safestep.job import C10D, world_group
 from safestep.patches import patch
 from safestep.policy import Policy
+from safestep.watch.hangs import recorder
 
 if TYPE_CHECKING:
     from safestep.watch.session import Session
@@ -25,24 +28,29 @@ _session: Session | None = None
 # The pid in which the hooks for exit are set, and when the world group was made, if known.
 _hooked_pid: int | None = None
 _world_since_ns = 0
-_group_is_inherited = False
+_group_is_inherited = _forked_in_training = False
 
 
 def start_watching(policy: Policy) -> None:
     """Watch the world group from now on, or from when it is made. Idempotent."""
     global _policy
     if policy.watchdog == "off":
+        if policy.stall_limit is not None and job.rank() == 0:
+            warn_once('stall_limit does nothing, because the watchdog is "off".')
         stop_watching()
         return
     _policy = policy
     _world_changes.apply()
+    recorder.before_new_group.apply()
     _watch_world()
+    if policy.stall_limit is not None and C10D in sys.modules and not _forked_in_training:
+        watch_lone_process()
 
 
 def watch_lone_process() -> None:
-    """Call when training starts. With no world group, only ``alert_command`` is worth a sidecar."""
+    """Call when training starts. With no world group, only two options need watching."""
     global _session
-    if _policy is not None and _policy.alert_command and world_group() is None:
+    if _policy and (_policy.alert_command or _policy.stall_limit) and world_group() is None:
         with _quietly():
             from safestep.watch.session import Session
 
@@ -92,6 +100,7 @@ def _quietly() -> Iterator[None]:
         yield
     except Exception as error:
         warn_once(f"the watchdog has failed, and training goes on without it: {error!r}", "watch")
+        note_swallowed_error()
 
 
 class _AfterExitHandlers:
@@ -117,8 +126,9 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
-    global _session, _group_is_inherited
+    global _session, _group_is_inherited, _forked_in_training
     session, _session = _session, None
+    _forked_in_training = job.progress.step is not None
     _group_is_inherited = world_group() is not None
     if session is not None:
         with _quietly():

@@ -13,10 +13,12 @@ from torch.distributed import distributed_c10d as c10d
 from safestep import incidents
 from safestep.policy import Policy
 from safestep.watch import records
-from safestep.watch.deaths.endings import Ending, current_ending, failure_record
+from safestep.watch.deaths.endings import Ending, current_ending, ending_at_destroy, failure_record
 from safestep.watch.deaths.sidecar_client import SidecarClient
-from safestep.watch.hangs.observer import Stack, position_of, stack_of
+from safestep.watch.hangs import graphs
+from safestep.watch.hangs.observer import position_of
 from safestep.watch.hangs.snapshot import FAILED, LEFT
+from safestep.watch.hangs.threads import Stack, stack_of
 from safestep.watch.hangs.watchdog import Watchdog
 
 
@@ -27,6 +29,9 @@ class Session:
         self._rank, self._world_size = 0, 1
         self._given_log_dir = self._log_dir = ""
         self._handled: int | None = None
+        self._is_alone = False
+        # Of an error that was in flight when the world group was destroyed.
+        self._held_error_is_first = False
         if sys.platform == "linux":
             try:
                 self._sidecar = SidecarClient()
@@ -36,27 +41,39 @@ class Session:
     def watch(self, group: Any, policy: Policy, since_ns: int) -> None:
         """Start on this world group, or just take up a new policy."""
         self._set_log_dir(policy.log_dir)
+        if self._watchdog is not None and self._is_alone:
+            self._watchdog.stop()
+            self._watchdog = None
         if self._watchdog is None:
             self._rank, self._world_size = group.rank(), group.size()
-            self._watchdog = Watchdog(
-                self._rank, self._world_size, since_ns, self._log_dir, self._sidecar
-            )
-            self._watchdog.start(c10d._world.pg_map[group][1])
-        self._watchdog.log_dir = self._log_dir
-        self._watchdog.may_stop = policy.watchdog == "stop"
-        self._brief_sidecar(policy)
+            self._is_alone, self._held_error_is_first = False, False
+            if c10d.is_nccl_available():
+                graphs.start_counting()
+            self._start_watchdog(since_ns, c10d._world.pg_map[group][1])
+        self._configure(policy)
 
     def watch_alone(self, policy: Policy) -> None:
-        """Without a world group nothing can hang, but the process can still die."""
+        """Without a world group no collective can hang, but the process can still stall or die."""
         self._set_log_dir(policy.log_dir)
-        self._brief_sidecar(policy)
+        if self._watchdog is None and policy.stall_limit is not None:
+            self._rank, self._world_size, self._is_alone = 0, 1, True
+            self._start_watchdog(since_ns=0, store=None)
+        self._configure(policy)
+
+    def _start_watchdog(self, since_ns: int, store: Any) -> None:
+        self._watchdog = Watchdog(
+            self._rank, self._world_size, since_ns, self._log_dir, self._sidecar
+        )
+        self._watchdog.start(store)
 
     def _set_log_dir(self, log_dir: str) -> None:
         if log_dir != self._given_log_dir:
             # The script may change its directory later, and the sidecar would not follow.
             self._given_log_dir, self._log_dir = log_dir, os.path.abspath(log_dir)
 
-    def _brief_sidecar(self, policy: Policy) -> None:
+    def _configure(self, policy: Policy) -> None:
+        if self._watchdog is not None:
+            self._watchdog.configure(policy, self._log_dir)
         self._tell(
             rank=self._rank,
             world_size=self._world_size,
@@ -65,6 +82,7 @@ class Session:
             alert_command=policy.alert_command,
             watched=True,
             erred=False,
+            held_failure=None,
         )
 
     def leave(self, exiting: bool) -> None:
@@ -72,19 +90,22 @@ class Session:
         if self._watchdog is not None and self._watchdog.is_ending_process:
             self._watchdog.stop()  # a peer was quicker to obey the verdict, which is no news
             return
-        ending = current_ending()
+        ending = current_ending() if exiting else ending_at_destroy(sys.exc_info()[1])
         if ending.error is not None:
             stack: Stack = stack_of(ending.error)
         else:
-            stack = [] if exiting else list(traceback.walk_stack(sys._getframe()))
+            # With this frame in it, the list would be a cycle that keeps the group and its port.
+            stack = [] if exiting else list(traceback.walk_stack(sys._getframe(1)))
         watchdog, self._watchdog = self._watchdog, None
         self._tell(watched=False)
-        if ending.kind != LEFT:
+        if not exiting and ending.kind == FAILED and not ending.expected and not ending.worker:
+            self._hold(ending, stack, watchdog)
+        elif ending.kind != LEFT:
             self._tell(erred=True)
-        # An error that passes through `finally: destroy_process_group()` comes here twice.
-        if not ending.expected and self._handled != id(ending.error):
-            self._handled = id(ending.error)
-            self._record(ending, stack, watchdog)
+            # An error that passes through `finally: destroy_process_group()` comes here twice.
+            if not ending.expected and self._handled != id(ending.error):
+                self._handled = id(ending.error)
+                self._record(ending, stack, watchdog)
         if watchdog is not None:
             watchdog.leave(stack, ending.kind, ending.cause)
 
@@ -99,9 +120,22 @@ class Session:
         if self._sidecar is not None:
             self._sidecar.disown()
 
+    def _hold(self, ending: Ending, stack: Stack, watchdog: Watchdog | None) -> None:
+        """The script may be handling this error. It counts only if the process ends badly."""
+        first = watchdog is not None and watchdog.claim_first_failure(is_sure=False)
+        self._held_error_is_first = first
+        failure = failure_record(ending, position_of(stack), self._rank, self._world_size)
+        self._tell(held_failure={key: failure[key] for key in ("error", "stack", "message")})
+
+    def _is_first_to_fail(self, watchdog: Watchdog | None) -> bool:
+        if watchdog is not None:
+            return watchdog.claim_first_failure(is_sure=True)
+        run_dir = incidents.run_dir(self._log_dir)
+        return self._held_error_is_first and records.claim(run_dir, "report")
+
     def _record(self, ending: Ending, stack: Stack, watchdog: Watchdog | None) -> None:
         failure = failure_record(ending, position_of(stack), self._rank, self._world_size)
-        first = ending.kind == FAILED and watchdog is not None and watchdog.claim_first_failure()
+        first = ending.kind == FAILED and self._is_first_to_fail(watchdog)
         try:
             records.write_failure(incidents.run_dir(self._log_dir), failure)
         except OSError as error:

@@ -58,7 +58,7 @@ def place(function, marker):
 
 
 def reports(output):
-    return re.findall(r"^safestep: .*\n(?:  .*\n)*", output, re.MULTILINE)
+    return re.findall(r"^safestep: (?!guarding ).*\n(?:  .*\n)*", output, re.MULTILINE)
 
 
 def only_report(job):

@@ -42,7 +42,7 @@ def total():
 
 def read_the_recorder():
     def calls():
-        (channel,) = collectives.recorded_channels(since_ns=0)
+        (channel,) = collectives.read_recording(since_ns=0).channels
         return channel.recent
 
     dist.all_reduce(ones(2, 3))

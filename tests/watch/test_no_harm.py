@@ -1,5 +1,6 @@
 """What the watchdog must leave as it was."""
 
+import collections
 import contextlib
 import faulthandler
 import os
@@ -284,3 +285,29 @@ def test_starting_imports_no_framework(tmp_path):
         "print('torch' in sys.modules)"
     )
     assert launch([sys.executable, "-c", script], tmp_path).stdout == "False\n"
+
+
+def prints_while_the_other_waits():
+    """torch's printing keeps a guard of the thread's dispatch state in a local variable."""
+    weight, deadline = torch.nn.Parameter(torch.ones(3)), time.monotonic() + 4
+    freed_by = collections.Counter()
+
+    class Guard:
+        def __del__(self):
+            freed_by[threading.current_thread().name] += 1
+
+    def show():
+        _guard = Guard()
+        return repr(weight)
+
+    while dist.get_rank() == 1 and time.monotonic() < deadline:
+        show()
+    dist.barrier()
+    return freed_by["safestep-watchdog"]
+
+
+def test_a_look_at_a_running_thread_does_not_outlast_its_frames(tmp_path):
+    job = run_watched(prints_while_the_other_waits, cwd=tmp_path)
+    assert job.exit_codes == [0, 0], job.output
+    # Of dozens of looks. Python may switch threads in the microseconds that one takes.
+    assert job.results[1] <= 3

@@ -1,14 +1,17 @@
 """The verdict against a simulator that knows which schedules can finish."""
 
+import os
 import random
-from dataclasses import dataclass
+import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safestep.watch.hangs.explain import explain
+from safestep.watch.hangs.neighbours import Neighbours, identity_of, with_the_silent
 from safestep.watch.hangs.snapshot import (
+    DIED,
     LEFT,
     Channel,
     Collective,
@@ -18,147 +21,52 @@ from safestep.watch.hangs.snapshot import (
     encode,
     spans_of,
 )
-from safestep.watch.hangs.verdict import CYCLE, MISMATCH, WAIT, judge
-
-SYMMETRIC = ["all_reduce", "all_gather", "barrier"]
-
-
-@dataclass(frozen=True)
-class Call:
-    group: int
-    operation: str
-    nbytes: int
-    asynchronous: bool
-
-
-WAIT_FOR_ALL = "wait"
-
-
-class Simulation:
-    """Ranks run their programs in any order. Their collectives finish as early as they could."""
-
-    def __init__(self, groups, programs):
-        self.groups, self.programs = groups, programs
-        self.next = [0] * len(programs)
-        self.issued = [[[] for _ in groups] for _ in programs]
-        self.blocking = [[] for _ in programs]
-
-    def is_done(self, rank, group, index):
-        members, call = self.groups[group], self.issued[rank][group][index]
-        peers = {
-            r: self.issued[r][group][index] for r in members if len(self.issued[r][group]) > index
-        }
-        if any((c.operation, c.nbytes) != (call.operation, call.nbytes) for c in peers.values()):
-            return False
-        if call.operation == "broadcast":  # the root needs one taker, and a taker only the root
-            return members[0] in peers and len(peers) >= min(2, len(members))
-        return len(peers) == len(members)
-
-    def pending(self, rank):
-        return [
-            (group, index)
-            for group, calls in enumerate(self.issued[rank])
-            for index in range(len(calls))
-            if not self.is_done(rank, group, index)
-        ]
-
-    def blocked_on(self, rank):
-        return [each for each in self.blocking[rank] if not self.is_done(rank, *each)]
-
-    def runnable(self):
-        return [
-            rank
-            for rank, program in enumerate(self.programs)
-            if self.next[rank] < len(program) and not self.blocked_on(rank)
-        ]
-
-    def advance(self, rank):
-        call = self.programs[rank][self.next[rank]]
-        self.next[rank] += 1
-        if call == WAIT_FOR_ALL:
-            self.blocking[rank] = self.pending(rank)
-        else:
-            calls = self.issued[rank][call.group]
-            calls.append(call)
-            self.blocking[rank] = [] if call.asynchronous else [(call.group, len(calls) - 1)]
-
-    def finished(self):
-        return not self.runnable() and not any(map(self.pending, range(len(self.programs))))
-
-    def snapshot(self, rank):
-        own = [group for group, members in enumerate(self.groups) if rank in members]
-        channels = [
-            Channel(
-                str(group),
-                "gloo",
-                spans_of(self.groups[group]),
-                issued=len(self.issued[rank][group]),
-                recent=tuple(
-                    Collective(i + 1, c.operation, not self.is_done(rank, group, i), "", c.nbytes)
-                    for i, c in enumerate(self.issued[rank][group])
-                ),
-            )
-            for group in own
-        ]
-        # A wait shows only that the rank sleeps, not which of its collectives it sleeps on.
-        blocked = [(own.index(group), index + 1) for group, index in self.blocked_on(rank)]
-        left = self.next[rank] == len(self.programs[rank]) and not blocked
-        return Snapshot(
-            rank, channels=tuple(channels), blocked_on=tuple(blocked), ending=LEFT * left
-        )
-
-
-def random_job(rng, operations):
-    """A sound schedule, with a few mistakes that may or may not be fatal."""
-    world = rng.randint(2, 5)
-    groups = [list(range(world))]
-    groups += [sorted(rng.sample(range(world), rng.randint(2, world))) for _ in range(2)]
-    programs = [[] for _ in range(world)]
-    for _ in range(rng.randint(1, 6)):
-        group, operation = rng.randrange(3), rng.choice(operations)
-        for rank in groups[group]:
-            programs[rank].append(Call(group, operation, 4, rng.random() < 0.3))
-    for _ in range(rng.randint(0, 3)):
-        program = rng.choice(programs)
-        if len(program) < 2:
-            continue
-        index, mistake = rng.randrange(len(program) - 1), rng.random()
-        if mistake < 0.7:
-            program[index : index + 2] = reversed(program[index : index + 2])
-        elif mistake < 0.85:
-            del program[index]
-        else:
-            program[index] = Call(program[index].group, program[index].operation, 8, False)
-    return Simulation(groups, [[*program, WAIT_FOR_ALL] for program in programs])
+from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, WAIT, judge
+from tests.watch.simulation import SYMMETRIC, random_job
 
 
 def verdicts_along_the_way(job, rng):
     verdicts = []
     while runnable := job.runnable():
         job.advance(rng.choice(runnable))
-        snapshots = {rank: job.snapshot(rank) for rank in range(len(job.programs))}
+        snapshots = {rank: job.snapshot(rank) for rank in range(job.world)}
         answering = {rank: each for rank, each in snapshots.items() if rng.random() < 0.8}
         verdicts += [judge(answering), judge(snapshots)]
     return verdicts
 
 
-def test_no_schedule_that_can_finish_is_ever_called_a_deadlock():
+@pytest.mark.parametrize(
+    "features",
+    [
+        (),
+        ("threads", "stray call"),
+        ("no recorder",),
+        ("no recorder", "threads"),
+        ("short ring", "threads"),
+        ("graphs", "threads", "stray call"),
+        ("graphs", "short ring"),
+        ("unseen captures",),
+    ],
+    ids="+".join,
+)
+def test_no_schedule_that_can_finish_is_ever_called_a_deadlock(features):
     finishing = 0
-    for seed in range(1500):
+    for seed in range(250):
         rng = random.Random(seed)
-        job = random_job(rng, [*SYMMETRIC, "broadcast", "broadcast"])
+        job = random_job(rng, [*SYMMETRIC, "broadcast", "broadcast"], features)
         verdicts = verdicts_along_the_way(job, rng)
         if job.finished():
             finishing += 1
             assert not any(verdict and verdict.proven for verdict in verdicts), seed
-    assert finishing > 500
+    assert finishing > 80
 
 
-def test_every_schedule_of_symmetric_collectives_that_sticks_is_proven_to():
+@pytest.mark.parametrize("features", [(), ("nccl",)], ids=["gloo", "nccl"])
+def test_every_schedule_of_symmetric_collectives_that_sticks_is_proven_to(features):
     kinds = set()
-    for seed in range(700):
+    for seed in range(250):
         rng = random.Random(seed)
-        job = random_job(rng, SYMMETRIC)
+        job = random_job(rng, SYMMETRIC, features)
         verdict = verdicts_along_the_way(job, rng)[-1]
         if not job.finished():
             assert verdict.proven, seed
@@ -200,6 +108,54 @@ def test_crossed_groups_are_a_cycle_only_if_the_hosts_are_blocked(blocked, kind)
 
     calls = (Collective(1, "all_reduce", True),)
     assert judge({0: crossed(0), 1: crossed(1)}).kind == kind
+
+
+def test_under_nccl_calls_that_are_pairing_well_outweigh_their_numbers():
+    def ahead(first):
+        calls = (Collective(first, "all_reduce", True), Collective(first + 1, "all_gather", True))
+        return nccl(first - 1, 2, *calls, issued=first + 1)
+
+    assert judge({0: ahead(1), 1: ahead(2)}).kind == WAIT
+
+
+def test_a_broadcast_into_a_larger_buffer_may_just_wait_for_a_slow_rank():
+    def gloo(rank, *calls):
+        return Snapshot(rank, channels=(Channel("0", "gloo", ((0, 3, 1),), len(calls), calls),))
+
+    root = gloo(0, Collective(1, "broadcast", True, nbytes=4))
+    taker = gloo(1, Collective(1, "broadcast", False, nbytes=8))
+    assert judge({0: root, 1: taker, 2: gloo(2)})[:2] == (WAIT, (2,))
+
+
+@pytest.mark.parametrize(("ours", "kind"), [(True, CYCLE), (False, WAIT)])
+def test_a_read_of_a_tensor_counts_as_blocked_only_against_a_roll_call(ours, kind):
+    def rank_in(rank, **fields):
+        call = (Collective(1, "all_reduce", True),)
+        jobs = Channel("default", "nccl", ((0, 2, 1),), 1 - rank, call * (1 - rank))
+        side = Channel("side", "gloo", ((0, 2, 1),), rank, call * rank, ours=ours)
+        return Snapshot(rank, channels=(jobs, side), **fields)
+
+    ranks = {0: rank_in(0, reads_device=True), 1: rank_in(1, blocked_on=((1, 1),))}
+    assert judge(ranks).kind == kind
+
+
+def test_a_ranks_answer_wins_over_a_neighbour_that_believes_it_dead():
+    waiter = nccl(0, 2, Collective(1, "all_reduce", True), neighbours=((1, DIED),))
+    at_work = nccl(1, 2, issued=0)
+    assert judge(with_the_silent({0: waiter, 1: at_work}, {}, [])).kind == WAIT
+    assert judge(with_the_silent({0: waiter}, {1: at_work}, [])).kind == DEPARTURE
+    left = at_work._replace(ending=LEFT)
+    assert with_the_silent({0: waiter, 1: left}, {}, [])[1] == left
+
+
+def test_a_neighbour_is_missed_only_if_its_process_was_once_seen():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        neighbours = Neighbours(1, 3)
+        # A clone of this host has the same boot id, and its pids mean nothing here.
+        on_a_clone = identity_of(0, os.getpid())._replace(pid=process.pid)
+        neighbours.meet({0: on_a_clone, 2: identity_of(2, process.pid)})
+        assert neighbours.look() == ()
+    assert neighbours.look() == ((2, DIED),)
 
 
 def test_a_report_on_thousands_of_ranks_fits_a_screen_and_keeps_the_culprit():

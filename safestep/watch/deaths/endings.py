@@ -36,8 +36,17 @@ class Ending(NamedTuple):
 
 def current_ending() -> Ending:
     """Judged by the exception in flight or, at exit, by the one that Python last printed."""
+    return _ending_of(sys.exc_info()[1])
+
+
+def ending_at_destroy(handled: BaseException | None) -> Ending:
+    """``handled``: the exception in flight on the thread that destroys the world group."""
+    return Ending(LEFT) if isinstance(handled, StopIteration) else _ending_of(handled)
+
+
+def _ending_of(handled: BaseException | None) -> Ending:
     interactive = hasattr(sys, "ps1")
-    last = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+    last = handled or (None if interactive else getattr(sys, "last_value", None))
     errors = [error for error in _chain(last) if not isinstance(error, SystemExit)]
     if not errors or (isinstance(last, SystemExit) and not last.code):
         return Ending(LEFT, last)

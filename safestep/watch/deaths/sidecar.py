@@ -209,7 +209,9 @@ class _Sidecar:
             message = (
                 f"safestep: {self._who()} exited with code {os.WEXITSTATUS(status)}{self._when()}"
             )
-            self._record({"exit_code": os.WEXITSTATUS(status), "message": message})
+            # As after `except Exception: destroy_process_group(); sys.exit(1)`.
+            held = self._news.get("held_failure") or {}
+            self._record({"exit_code": os.WEXITSTATUS(status), "message": message, **held})
 
     def _record_stop(self, status: int) -> None:
         """A request to stop is no failure, but a run that has a folder should tell of it."""

@@ -1,38 +1,39 @@
-"""This rank's collectives, from torch's sequence numbers and its Flight Recorder."""
+"""This rank's recent collectives, from torch's sequence numbers and its Flight Recorder."""
 
 from __future__ import annotations
 
-import json
 import math
-import threading
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from safestep.job import backends_of
 from safestep.step import pairwise
+from safestep.watch.hangs import graphs, recorder
+from safestep.watch.hangs.backends import Name, group_label, known_backends
 from safestep.watch.hangs.snapshot import Channel, Collective, spans_of
-
-_DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
-_BACKENDS = {"ProcessGroupGloo": "gloo", "ProcessGroupNCCL": "nccl"}
 
 # Kept around the oldest pending collective. Under NCCL the host may be far ahead of it.
 _BEFORE, _AFTER = 4, 8
 
 _OPERATIONS = {
     "all_reduce_barrier": "barrier",
+    "allreduce_coalesced": "all_reduce",
+    "all_reduce_coalesced": "all_reduce",
     "_all_gather_base": "all_gather",
     "all_gather_into_tensor": "all_gather",
+    "all_gather_into_tensor_coalesced": "all_gather",
     "all_gather_single": "all_gather",
+    "all_gather_single_coalesced": "all_gather",
     "_reduce_scatter_base": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_single_coalesced": "reduce_scatter",
     "all_to_all_single": "all_to_all",
 }
-_SAME_SIZE_EVERYWHERE = {"all_reduce", "all_gather", "broadcast", "reduce"}
+_SAME_SIZE_EVERYWHERE = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"}
 _DTYPES = {
     "Byte": torch.uint8,
     "Char": torch.int8,
@@ -46,20 +47,17 @@ _DTYPES = {
     "Bool": torch.bool,
 }
 
-# (group, backend)
-Name = tuple[str, str]
+Entry = dict[str, Any]
 
 
-def group_label(group: Any) -> str:
-    return "default" if group is None or group is c10d._world.default_pg else group.group_name
-
-
-def sequence_numbers() -> dict[Name, int]:
-    """How many operations each channel has issued. On gloo, sends and receives count too."""
-    return {
-        (group_label(group), kind): backend._get_sequence_number_for_group()
-        for group, kind, backend in _backends()
-    } | {(each.name, "gloo"): each.progress.issued for each in pairwise.open_channels()}
+class Recording(NamedTuple):
+    channels: list[Channel]
+    # For each channel, the threads that issued its pending collectives.
+    pending_threads: list[set[int]]
+    # How many of the recorded collectives each thread issued.
+    issued_by_thread: Counter[int]
+    # Some operation that `channels` does not show may be unfinished: a receive, say.
+    is_partial: bool
 
 
 def bare_channels() -> list[Channel]:
@@ -67,54 +65,64 @@ def bare_channels() -> list[Channel]:
     return _torch_channels() + [each._replace(recent=()) for each in _pairwise_channels()]
 
 
+def read_recording(since_ns: int) -> Recording:
+    """``since_ns``: when the world group was made."""
+    by_channel: dict[Name, list[Entry]] = defaultdict(list)
+    recorded: dict[str, bool] = {}  # whether the ring still holds the first entry
+    for backend in recorder.DUMPS:
+        for entry in recorder.entries(backend) if can_read_entries(backend) else ():
+            recorded.setdefault(backend, entry["record_id"] == 0)
+            if entry["time_created_ns"] >= since_ns:
+                _append(by_channel[entry["process_group"][0], backend], entry)
+
+    recording = Recording([], [], Counter(), graphs.log.has_collectives)
+    ours, is_partial = _pairwise_channels(), recording.is_partial
+    for bare in _torch_channels():
+        group = c10d._get_default_group().group_name if bare.group == "default" else bare.group
+        entries = by_channel.pop((group, bare.backend), [])
+        channel, is_whole = bare._replace(recorded=bare.backend in recorded), not bare.issued
+        calls = _one_for_each_number(entries) if bare.issued else []
+        if calls:
+            channel = _with_calls(channel, calls, from_the_first=recorded[bare.backend])
+            is_whole = _shows_all(channel, bare.issued, entries)
+        is_partial |= not is_whole
+        recording.channels.append(channel)
+        recording.pending_threads.append({_thread_of(each) for each in calls if _is_pending(each)})
+        recording.issued_by_thread.update(map(_thread_of, calls))
+    # What is left belongs to back ends that were made by hand.
+    is_partial |= any(_is_pending(each) for entries in by_channel.values() for each in entries)
+    recording.channels.extend(ours)
+    recording.pending_threads.extend(set() for _ in ours)
+    return recording._replace(is_partial=is_partial)
+
+
+def can_read_entries(backend: str) -> bool:
+    # Some releases record a captured collective, and never retire it.
+    return backend != "nccl" or not (graphs.log.has_collectives and recorder.frees_events())
+
+
+def collective(
+    number: int, operation: str, pending: bool, dtype: Any = None, shape: Any = ()
+) -> Collective:
+    operation = _OPERATIONS.get(operation, operation)
+    if dtype is None:
+        return Collective(number, operation, pending)
+    # NCCL's barrier is an all_reduce of a tensor of its own.
+    comparable = operation in {*_SAME_SIZE_EVERYWHERE, "barrier"} and isinstance(dtype, torch.dtype)
+    nbytes = math.prod(shape) * dtype.itemsize if comparable else None
+    tensors = f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
+    return Collective(number, operation, pending, "" if operation == "barrier" else tensors, nbytes)
+
+
 def _torch_channels() -> list[Channel]:
-    return [
-        Channel(
-            group_label(group),
-            kind,
-            spans_of(c10d._world.pg_group_ranks.get(group) or range(group.size())),
-            issued=backend._get_sequence_number_for_group(),
-            recorded=False,
-        )
-        for group, kind, backend in _backends()
-    ]
-
-
-def recorder_progress() -> list[tuple[str, str]]:
-    """The last issued and the last finished number of each recorded channel. Microseconds."""
-    return [
-        (status["last_enqueued_collective"], status["last_completed_collective"])
-        for kind in _DUMPS
-        for status in _dump(kind, with_entries=False).get("pg_status", {}).values()
-    ]
-
-
-def recorded_channels(since_ns: int) -> list[Channel]:
-    """The channels with their recent collectives. ``since_ns``: when the world group was made."""
-    entries: dict[Name, list[dict[str, Any]]] = defaultdict(list)
-    recorded = set()
-    for kind in _DUMPS:
-        for entry in _dump(kind, with_entries=True).get("entries", ()):
-            recorded.add(kind)
-            if entry.get("is_p2p") or entry["time_created_ns"] < since_ns:
-                continue
-            earlier = entries[entry["process_group"][0], kind]
-            # Names are used again after destroy_process_group(), and the numbers start anew.
-            if earlier and (
-                earlier[-1]["pg_id"] != entry["pg_id"]
-                or earlier[-1]["collective_seq_id"] > entry["collective_seq_id"]
-            ):
-                earlier.clear()
-            earlier.append(entry)
-    default_name = c10d._get_default_group().group_name
     channels = []
-    for channel in _torch_channels():
-        name = default_name if channel.group == "default" else channel.group
-        channel = channel._replace(recorded=channel.backend in recorded)
-        if channel.issued and (own := entries.get((name, channel.backend))):
-            channel = _with_entries(channel, own)
-        channels.append(channel)
-    return channels + _pairwise_channels()
+    for group, kind, backend in known_backends():
+        name = group_label(group), kind
+        members = spans_of(c10d._world.pg_group_ranks.get(group) or range(group.size()))
+        issued = graphs.log.launched(name, backend._get_sequence_number_for_group())
+        numbered = name not in graphs.log.uncounted
+        channels.append(Channel(*name, members, issued, recorded=False, numbered=numbered))
+    return channels
 
 
 def _pairwise_channels() -> list[Channel]:
@@ -126,66 +134,95 @@ def _pairwise_channels() -> list[Channel]:
             spans_of(each.ranks),
             issued=issued,
             recent=(Collective(issued, "all_reduce", True),) if pending else (),
-            threaded=each.threads != {threading.main_thread().ident},
+            ours=True,
         )
         for each in pairwise.open_channels()
         for issued, pending in [each.progress]
     ]
 
 
-def collective(
-    number: int, operation: str, pending: bool, dtype: Any = None, shape: Any = ()
-) -> Collective:
-    operation = _OPERATIONS.get(operation, operation)
-    if dtype is None or operation == "barrier":
-        return Collective(number, operation, pending)
-    tensors = f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
-    comparable = operation in _SAME_SIZE_EVERYWHERE and isinstance(dtype, torch.dtype)
-    nbytes = math.prod(shape) * dtype.itemsize if comparable else None
-    return Collective(number, operation, pending, tensors, nbytes)
+def _append(entries: list[Entry], entry: Entry) -> None:
+    # Names are used again after destroy_process_group(), and the numbers start anew.
+    if entries and (
+        entries[-1]["pg_id"] != entry["pg_id"]
+        or entries[-1]["collective_seq_id"] > entry["collective_seq_id"]
+    ):
+        entries.clear()
+    # A batch ends with an entry that has no inputs and the number of the collective before it.
+    is_first_or_after_p2p = not entries or entries[-1].get("is_p2p")
+    if entry["profiling_name"] == "nccl:coalesced" and is_first_or_after_p2p:
+        entry = entry | {"is_p2p": True}
+    entries.append(entry)
 
 
-def _with_entries(channel: Channel, entries: list[dict[str, Any]]) -> Channel:
-    by_number: dict[int, Collective] = {}
+def _one_for_each_number(entries: list[Entry]) -> list[Entry]:
+    """The operations of a coalesced batch share a number. Only the last entry is ever retired."""
+    by_number: dict[int, Entry] = {}
     for entry in entries:
-        call = _from_entry(entry)
-        if call.number in by_number:  # NCCL gives one number to operations that it coalesces
-            call = Collective(call.number, "coalesced", call.pending)
-        by_number[call.number] = call
-    calls = list(by_number.values())
+        number = entry["collective_seq_id"]
+        if not entry.get("is_p2p"):
+            is_batch = number in by_number
+            by_number[number] = entry | {"profiling_name": ":coalesced"} if is_batch else entry
+    return list(by_number.values())
+
+
+def _with_calls(channel: Channel, entries: list[Entry], from_the_first: bool) -> Channel:
+    if channel.backend == "nccl":
+        history = graphs.log.history((channel.group, channel.backend))
+        calls, numbered = in_launch_order(entries, history, from_the_first)
+        channel = channel._replace(numbered=channel.numbered and numbered)
+    else:
+        calls = [_from_entry(entry, entry["collective_seq_id"]) for entry in entries]
+        channel = channel._replace(issued=calls[-1].number)  # without the sends and receives
     oldest = next((index for index, call in enumerate(calls) if call.pending), len(calls))
     # The newest is kept too, for it is the one that a blocking call waits for.
     kept = calls[max(0, oldest - _BEFORE) : oldest + _AFTER] + calls[oldest + _AFTER :][-1:]
-    background = {
-        str(thread.ident)
-        for thread in threading.enumerate()
-        # Autograd's threads, which Python did not start, work for the main thread.
-        if thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread)
-    }
-    return channel._replace(
-        issued=calls[-1].number,
-        recent=tuple(kept),
-        threaded=any(entry.get("thread_id") in background for entry in entries),
-    )
+    return channel._replace(recent=tuple(kept))
 
 
-def _from_entry(entry: dict[str, Any]) -> Collective:
-    # On gloo the state stays "scheduled", and only `retired` tells.
-    pending = not entry["retired"] and entry["state"] != "completed"
-    head = (entry["collective_seq_id"], entry["profiling_name"].partition(":")[2], pending)
+def in_launch_order(
+    entries: list[Entry], history: graphs.History, from_the_first: bool
+) -> tuple[list[Collective], bool]:
+    """NCCL pairs collectives by that order. Also returns whether every number is accounted for."""
+    calls, numbered = [], True
+    expected = 1 if from_the_first else None
+    for entry in entries:
+        number = entry["collective_seq_id"]
+        totals = history.before(number)
+        if history.is_captured(number):
+            # Any other entry there is of a thread that ran a collective during the capture.
+            numbered &= entry["profiling_name"].endswith("coalesced")
+        elif totals is None:
+            numbered &= not _is_pending(entry)
+            expected = None
+        else:
+            # A gap is a capture that we did not see, or a batch of sends on an older torch.
+            numbered &= expected in (None, number - totals.captured)
+            expected = number - totals.captured + 1
+            calls.append(_from_entry(entry, history.launch_number(number)))
+    return calls, numbered
+
+
+def _shows_all(channel: Channel, counter: int, entries: list[Entry]) -> bool:
+    if channel.backend == "gloo":  # whose sends and receives show in the counter alone
+        return channel.issued == counter
+    last_p2p = next((entry for entry in reversed(entries) if entry.get("is_p2p")), None)
+    return last_p2p is None or not _is_pending(last_p2p)
+
+
+def _from_entry(entry: Entry, number: int) -> Collective:
+    head = (number, entry["profiling_name"].partition(":")[2], _is_pending(entry))
     if len(entry["input_sizes"]) != 1:
         return collective(*head)
     dtype = entry["input_dtypes"][0]
     return collective(*head, _DTYPES.get(dtype, dtype), entry["input_sizes"][0])
 
 
-def _dump(kind: str, with_entries: bool) -> dict[str, Any]:
-    dump = getattr(torch._C._distributed_c10d, _DUMPS[kind], None)
-    return json.loads(dump(with_entries, False)) if dump else {}
+def _is_pending(entry: Entry) -> bool:
+    # On gloo the state stays "scheduled", and only `retired` tells.
+    return not entry["retired"] and entry["state"] != "completed"
 
 
-def _backends() -> Iterator[tuple[Any, str, Any]]:
-    for group in list(c10d._world.pg_map):
-        for name, backend in {type(each).__name__: each for each in backends_of(group)}.items():
-            if name in _BACKENDS:
-                yield group, _BACKENDS[name], backend
+def _thread_of(entry: Entry) -> int:
+    ident = str(entry.get("thread_id", ""))
+    return int(ident) if ident.isdigit() else 0

@@ -7,176 +7,111 @@ Nothing here uses ``compare_set``, which crashes the interpreter on torch 2.3.
 from __future__ import annotations
 
 import functools
-import queue
 import re
-import select
-import socket
-import threading
-from collections.abc import Callable, Sequence
-from concurrent import futures
-from datetime import timedelta
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from collections.abc import Sequence
+from typing import Any
 
 from safestep import job
 from safestep.watch.hangs.snapshot import Snapshot, decode, encode
-
-_T = TypeVar("_T")
+from safestep.watch.hangs.store_client import CONNECT_S, StoreClient
 
 _KEYS_PER_READ = 512
-_CONNECT_S = 20.0
 _RUN_NAME = re.compile(r"[\w-]{1,64}")
 
 
-class StoreUnreachable(Exception):
-    """The store is gone, or gave no answer in time."""
-
-
 class Exchange:
-    """Every method returns or raises :class:`StoreUnreachable` within its patience."""
+    """Every method returns or raises ``StoreUnreachable`` within its patience."""
 
     def __init__(self, rank: int, patience_s: float) -> None:
         self.rank = rank
         self.run = ""
-        self.lost = False
-        self._patience_s = patience_s
-        self._store: Any = None
-        self._canary: socket.socket | None = None
-        self._errands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._last: futures.Future[Any] | None = None
-        # A store whose host is stopped blocks its callers for good.
-        self._thread = threading.Thread(target=self._serve, name="safestep-store", daemon=True)
-        self._thread.start()
+        self._client = StoreClient(patience_s)
 
-    def join(self, store: Any, card: Snapshot) -> None:
+    @property
+    def lost(self) -> bool:
+        return self._client.lost
+
+    def join(self, jobs_store: Any, card: Snapshot) -> None:
         """Agree on the run's name without waiting for any rank, and say who this rank is."""
 
-        def join() -> None:
-            self._connect(store)
+        def join(store: Any) -> None:
             # Through the job's own prefix: several jobs may share a store.
-            self.run = _agree_on_name(store, "safestep/run")
-            self._take_seat(card)
+            self.run = _agree_on_name(jobs_store, "safestep/run")
+            self._take_seat(store, card)
 
-        self._do(join, _CONNECT_S)
+        self._client.connect(jobs_store)
+        self._client.call(join, CONNECT_S)
 
     def follow_restart(self, card: Snapshot) -> bool:
         """Move on if this rank took a free seat of an earlier attempt. True if it moved."""
-        moved = self._do(lambda: self._store.check([self._key("next")]))
+        moved = self.is_claimed("next")
         if moved:
-            self._do(lambda: self._take_seat(card))
+            self._client.call(lambda store: self._take_seat(store, card))
         return moved
 
     def read_round(self) -> tuple[int, str | None]:
         """The current round and, once the job is to end, the reason."""
 
-        def read_round() -> tuple[int, str | None]:
-            if self._store.check([self._key("stop")]):
-                return 0, self._store.get(self._key("stop")).decode(errors="replace")
-            return int(self._store.get(self._key("round"))), None
+        def read_round(store: Any) -> tuple[int, str | None]:
+            if store.check([self._key("stop")]):
+                return 0, store.get(self._key("stop")).decode(errors="replace")
+            return int(store.get(self._key("round"))), None
 
-        return self._do(read_round)
+        return self._client.call(read_round)
 
     def open_round(self, number: int) -> bool:
         """True for the one rank that gets to judge this round."""
         if self.read_round() != (number - 1, None):
             return False
         first = self.claim(f"judge/{number}")
-        # The others set it too, in case the judge dies right here.
-        self._do(lambda: self._store.set(self._key("round"), str(number)))
+        self._set("round", str(number))  # the others too, in case the judge dies right here
         return first
 
     def stop_job(self, reason: str) -> None:
-        self._do(lambda: self._store.set(self._key("stop"), reason))
+        self._set("stop", reason)
 
     def publish(self, snapshot: Snapshot) -> None:
-        # `set` awaits no reply, so torch stays quiet if the store's host exits at this moment.
-        self._do(lambda: self._store.set(self._key(f"rank/{snapshot.rank}"), encode(snapshot)))
+        self._set(f"rank/{snapshot.rank}", encode(snapshot))
 
     def read(self, ranks: Sequence[int]) -> dict[int, Snapshot]:
         """The latest snapshots of those of ``ranks`` that have ever published one."""
         values = []
         for start in range(0, len(ranks), _KEYS_PER_READ):
             keys = [self._key(f"rank/{rank}") for rank in ranks[start : start + _KEYS_PER_READ]]
-            values += self._do(functools.partial(self._get_existing, keys))
+            values += self._client.call(functools.partial(_get_existing, keys=keys))
         return {each.rank: each for each in map(decode, values) if each is not None}
 
     def claim(self, task: str) -> bool:
         """True for the first rank that asks."""
-        return self._do(lambda: self._store.add(self._key(task), 1)) == 1
+        return self._client.call(lambda store: store.add(self._key(task), 1)) == 1
 
     def is_claimed(self, task: str) -> bool:
-        return self._do(lambda: self._store.check([self._key(task)]))
+        return self._client.call(lambda store: store.check([self._key(task)]))
 
     def close(self) -> None:
-        self._errands.put(None)
-        if self._last is None or self._last.done():
-            self._thread.join(self._patience_s)
+        self._client.close()
 
-    def _connect(self, store: Any) -> None:
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
-            # torch logs a C++ stack for each call to a store that is gone, as it is whenever
-            # rank 0 finishes first. An idle connection shows that beforehand.
-            self._canary = socket.create_connection((store.host, store.port), _CONNECT_S)
-            # A client of our own, because the job's is locked while the main thread waits on it.
-            store = dist.TCPStore(store.host, store.port, timeout=timedelta(seconds=_CONNECT_S))
-        self._store = store
+    def _set(self, name: str, value: str) -> None:
+        # `set` awaits no reply, so torch stays quiet if the store's host exits at this moment.
+        self._client.call(lambda store: store.set(self._key(name), value))
 
-    def _take_seat(self, card: Snapshot) -> None:
+    def _take_seat(self, store: Any, card: Snapshot) -> None:
         """A store can outlive a restart. Who finds its seat taken starts the next run."""
-        while (
-            self._store.check([self._key("next")])
-            or self._store.add(self._key(f"seat/{self.rank}"), 1) > 1
-        ):
-            self.run = _agree_on_name(self._store, self._key("next"))
-        self._store.add(self._key("round"), 0)  # makes sure that it exists
-        self._store.set(self._key(f"rank/{self.rank}"), encode(card))
-
-    def _get_existing(self, keys: list[str]) -> list[bytes]:
-        # Asking for a key that is not there would wait for it.
-        if self._store.check(keys):
-            return self._store.multi_get(keys)
-        half = len(keys) // 2
-        return self._get_existing(keys[:half]) + self._get_existing(keys[half:]) if half else []
+        while store.check([self._key("next")]) or store.add(self._key(f"seat/{self.rank}"), 1) > 1:
+            self.run = _agree_on_name(store, self._key("next"))
+        store.add(self._key("round"), 0)  # makes sure that it exists
+        store.set(self._key(f"rank/{self.rank}"), encode(card))
 
     def _key(self, name: str) -> str:
         return f"safestep/{self.run}/{name}"
 
-    def _do(self, errand: Callable[[], _T], patience_s: float | None = None) -> _T:
-        if self.lost or (self._last is not None and not self._last.done()):
-            raise StoreUnreachable("it does not answer")
-        result: futures.Future[_T] = futures.Future()
-        self._last = result
-        self._errands.put((result, errand))
-        try:
-            return result.result(patience_s or self._patience_s)
-        except futures.TimeoutError:
-            raise StoreUnreachable("it does not answer") from None
-        except Exception as error:
-            self.lost = True
-            raise StoreUnreachable(str(error).partition("\n")[0]) from None
 
-    def _serve(self) -> None:
-        while (item := self._errands.get()) is not None:
-            result, errand = item
-            try:
-                if self._canary is not None and _has_closed(self._canary):
-                    raise ConnectionError("its host has closed it")
-                result.set_result(errand())
-            except Exception as error:
-                result.set_exception(error.with_traceback(None))
-            del item, result, errand  # they may hold the job's store, and with it its port
-        self._store = None
-        if self._canary is not None:
-            self._canary.close()
-
-
-def _has_closed(connection: socket.socket) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
+def _get_existing(store: Any, keys: list[str]) -> list[bytes]:
+    # Asking for a key that is not there would wait for it.
+    if store.check(keys):
+        return store.multi_get(keys)
+    half = len(keys) // 2
+    return _get_existing(store, keys[:half]) + _get_existing(store, keys[half:]) if half else []
 
 
 def _agree_on_name(store: Any, key: str) -> str:

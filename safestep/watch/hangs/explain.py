@@ -23,7 +23,7 @@ from safestep.watch.hangs.snapshot import (
     Channel,
     Snapshot,
 )
-from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, Verdict
+from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, STALL, Verdict
 from safestep.watch.records import printable
 
 _MOST_ROWS = 8
@@ -110,6 +110,8 @@ def _headline(verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> str:
         return f"deadlock{place}"
     if verdict.kind == CYCLE:
         return "deadlock across groups: the ranks wait for each other"
+    if verdict.kind == STALL:
+        return f"no step and no collective on any rank for {verdict.stalled_s:.0f} s"
     waiting = [each for each in snapshots.values() if each.waiting]
     who = describe_ranks((each.rank for each in waiting), most_spans=3)
     whom = describe_ranks(verdict.culprits, most_spans=3) if verdict.culprits else ""
@@ -134,6 +136,8 @@ def _group(channel: Channel) -> str:
 
 def _row(snapshot: Snapshot, verdict: Verdict, with_step: bool, one_line: bool) -> _Row:
     what, tensors, line, notes = snapshot.call or "is at work", "", snapshot.position.line, []
+    if verdict.kind == STALL and snapshot.resting:
+        what = "waits"
     origin = Origin(framework_line=snapshot.evidence.framework_line)
     if snapshot.ending in (LEFT, FAILED, DIED):
         what, tensors = snapshot.ending, snapshot.cause

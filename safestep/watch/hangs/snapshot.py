@@ -45,8 +45,12 @@ class Channel(NamedTuple):
     recent: tuple[Collective, ...] = ()
     # False when `recent` was read off the stack, for want of a Flight Recorder.
     recorded: bool = True
-    # A background thread uses it, so a blocked main thread does not keep the rank away.
+    # A pending collective was issued by another thread than the one that trains.
     threaded: bool = False
+    # False if this rank's numbers may differ from those of the calls that they pair with.
+    numbered: bool = True
+    # A roll call or vote of safestep's, which all members reach at the same point of a step.
+    ours: bool = False
 
     @property
     def key(self) -> tuple[str, str, Spans]:
@@ -72,14 +76,14 @@ class Snapshot(NamedTuple):
     round: int = 0
     host: str = ""
     pid: int = 0
-    # Equal for processes that can see each other by pid.
-    pid_space: str = ""
+    # Whoever reads the same for this pid sees this very process.
+    fingerprint: str = ""
     step: int | None = None
     phase: str = ""
     idle_s: float = 0.0
     position: Position = Position()
     channels: tuple[Channel, ...] = ()
-    # (index into channels, number): the rank cannot move before one of these has finished.
+    # (index into channels, number): the training thread cannot move before one of these finishes.
     blocked_on: tuple[tuple[int, int], ...] = ()
     # The torch.distributed function that it is inside, or "device sync".
     call: str = ""
@@ -90,6 +94,14 @@ class Snapshot(NamedTuple):
     neighbours: tuple[tuple[int, str], ...] = ()
     # For the advice alone. No verdict may rest on it.
     evidence: Evidence = Evidence()
+    # The training thread reads a tensor, and so waits for a collective or for a kernel.
+    reads_device: bool = False
+    # The training thread runs, sleeps or writes a file: its pending collectives do not hold it.
+    elsewhere: bool = False
+    # It has done next to nothing for the latter half of `idle_s`.
+    resting: bool = False
+    # Other threads that could issue a collective while the training thread is blocked.
+    free_threads: tuple[str, ...] = ()
 
     def pending(self) -> list[tuple[Channel, Collective]]:
         return [(on, each) for on in self.channels for each in on.recent if each.pending]
@@ -132,6 +144,7 @@ def decode(data: bytes | str) -> Snapshot | None:
             blocked_on=tuple((index, number) for index, number in raw.blocked_on),
             neighbours=tuple((rank, state) for rank, state in raw.neighbours),
             evidence=evidence_from_json(raw.evidence),
+            free_threads=tuple(raw.free_threads),
         )
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None

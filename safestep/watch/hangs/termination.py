@@ -1,4 +1,4 @@
-"""Ends a process whose main thread is stuck in C++, where no exception or signal handler runs."""
+"""Ends a process that is stuck in C++, where no exception or signal handler runs."""
 
 from __future__ import annotations
 

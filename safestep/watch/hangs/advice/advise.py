@@ -11,7 +11,7 @@ from safestep.watch.hangs.advice import calls, modules, passes, saves
 from safestep.watch.hangs.advice.order import lead_of, wrong_pair
 from safestep.watch.hangs.advice.sides import Advice, Side, sides_of
 from safestep.watch.hangs.snapshot import LEFT, TIMED_OUT, Snapshot
-from safestep.watch.hangs.verdict import DEPARTURE, Verdict
+from safestep.watch.hangs.verdict import DEPARTURE, STALL, Verdict
 
 Cause = Callable[[Side, Side], Advice | None]
 
@@ -42,7 +42,7 @@ def advise(
     verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int, stopped: set[int]
 ) -> Advice:
     if not verdict.proven:
-        return Advice(_on_waiting(verdict.culprits, snapshots, stopped))
+        return Advice(_on_waiting(verdict, snapshots, stopped))
     sides = sides_of(verdict, snapshots, world_size)
     sides = sides[:1] + sides[1:][-_MOST_SIDES:]  # the largest, and the odd ones out
     if advice := _first_fit(_ROOT_CAUSES, sides):
@@ -83,8 +83,9 @@ def _facts(one: Side, other: Side) -> Advice | None:
 
 
 def _on_waiting(
-    awaited: Sequence[int], snapshots: Mapping[int, Snapshot], stopped: set[int]
+    verdict: Verdict, snapshots: Mapping[int, Snapshot], stopped: set[int]
 ) -> list[str]:
+    awaited = list(snapshots) if verdict.kind == STALL else verdict.culprits
     answered = [snapshots[rank] for rank in awaited if rank in snapshots]
     advice = []
     if stopped:
@@ -95,10 +96,12 @@ def _on_waiting(
         advice.append("It waits for its data loader. DataLoader(timeout=...) makes that an error.")
     if answered and all(each.waiting for each in answered):
         advice.append("The awaited ranks wait too. Check the order of collectives across groups.")
+    for each in [each for each in answered if each.free_threads][:1]:
+        advice.append(f"On rank {each.rank}, {each.free_threads[0]} could still call a collective.")
     if any(each.ending == TIMED_OUT for each in snapshots.values()):
         advice.append(
             "If that work needs longer, raise the timeout: safestep.set_timeout(seconds)."
         )
-    elif not any(each.waiting and each.ending for each in snapshots.values()):
+    elif verdict.limit_s is None and not any(s.waiting and s.ending for s in snapshots.values()):
         advice.append("This is no proof of a deadlock, so the job goes on.")
     return advice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import sys
 import zlib
@@ -12,6 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from safestep.step.pairwise import NAME_PREFIX
 from safestep.watch import frameworks, source
+from safestep.watch.hangs import graphs
 from safestep.watch.hangs.evidence import control_flow
 from safestep.watch.hangs.evidence.model import (
     BUFFERS,
@@ -127,13 +129,15 @@ def _recorded_stacks(snapshot: Snapshot) -> dict[tuple[str, str, int], Sequence[
     wanted = {(on.group, on.backend, call.number) for on in channels for call in on.recent}
     default_name = getattr(c10d._world.default_pg, "group_name", None)
     stacks: dict[tuple[str, str, int], Sequence[Line]] = {}
+    histories = functools.cache(graphs.log.history)
     for backend in {on.backend for on in channels}:
         dump = getattr(torch._C._distributed_c10d, _DUMPS.get(backend, ""), None)
         entries = pickle.loads(dump(True, True, False)).get("entries", ()) if dump else ()
         # Later entries win: a group's name may have been used before.
         for entry in entries:
             name = entry["process_group"][0]
-            key = "default" if name == default_name else name, backend, entry["collective_seq_id"]
+            channel = "default" if name == default_name else name, backend
+            key = *channel, histories(channel).launch_number(entry["collective_seq_id"])
             if key in wanted and not entry.get("is_p2p"):
                 frames = entry.get("frames", ())
                 stacks[key] = [Line(at["filename"], at["line"], at["name"]) for at in frames]

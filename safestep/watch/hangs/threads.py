@@ -1,0 +1,194 @@
+"""This rank's Python threads: which one trains, and whether another could issue a collective."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from types import CodeType, FrameType, SimpleNamespace
+from typing import cast
+
+from torch.distributed import distributed_c10d as c10d
+
+from safestep.watch import frameworks
+
+# Innermost frame first.
+Stack = Sequence[tuple[FrameType, int]]
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+# Parts of paths. The threads that these start never touch a process group.
+BYSTANDERS = (
+    "/torch/utils/data/_utils/pin_memory.py",
+    "/torch/_inductor/",
+    "/strategies/launchers/subprocess_script.py",
+    "/multiprocessing/queues.py",
+    "/multiprocessing/resource_sharer.py",
+    "/tqdm/",
+    "/rich/",
+    "/tensorboard/",
+    "/tensorboardX/",
+    "/wandb/",
+    "/mlflow/",
+)
+
+
+class TrainingThread:
+    """The thread that made the world group or a guard, unless it has handed the work to another."""
+
+    def __init__(self) -> None:
+        self.starter = self._thread = threading.current_thread()
+        # By thread id, from the last dump of the recorder.
+        self._issued: Mapping[int, int] = {}
+        self._known_to_issue: set[int] = set()
+
+    def note_collectives(self, issued: Mapping[int, int]) -> None:
+        self._issued = issued
+        self._known_to_issue |= issued.keys() & {self.starter.ident}
+
+    def stack(self, with_variables: bool) -> Stack:
+        """Looks for the thread anew. In a backward pass, autograd's thread is put on top.
+
+        Ask for variables only if the thread is blocked. A frame that is held past its return has
+        them freed late and on our thread, and torch keeps guards of a thread's state in some.
+        """
+        frames = _other_threads_frames()
+        self._thread = self._choose(frames)
+        frame = frames.get(self._thread.ident or 0)
+        if frame is None:
+            return []
+        stack = list(traceback.walk_stack(frame))
+        if in_backward(frame) and (native := frames.keys() - _python_threads().keys()):
+            stack = list(traceback.walk_stack(frames[min(native)])) + stack
+        return stack if with_variables else [(_copy_of(each), line) for each, line in stack]
+
+    def instruction(self) -> tuple[CodeType, int] | None:
+        frame = _other_threads_frames().get(self._thread.ident or 0)
+        return (frame.f_code, frame.f_lasti) if frame else None
+
+    def is_background(self, ident: int) -> bool:
+        """Autograd's threads, which Python did not start, work for the one that trains."""
+        return ident != self._thread.ident and ident in _python_threads()
+
+    def handled_error(self) -> BaseException | None:
+        found = sys._current_exceptions().get(self._thread.ident or 0)
+        return found[1] if isinstance(found, tuple) else found
+
+    def cpu_s(self) -> float:
+        if sys.platform != "linux":
+            return time.process_time()
+        # After a fork, Python keeps the parent's id for the main thread.
+        is_main = self._thread is threading.main_thread()
+        native_id = os.getpid() if is_main else self._thread.native_id or 0
+        try:
+            # Linux's id of a thread's clock. pthread_getcpuclockid crashes on one that has ended.
+            return time.clock_gettime(~native_id << 3 | 6)
+        except OSError:
+            return 0.0
+
+    def free_threads(self, stack: Stack) -> tuple[str, ...]:
+        """Names the other threads that could issue a collective while ``stack`` is blocked."""
+        threads, blocked = _python_threads(), {id(frame) for frame, _ in stack}
+        names = []
+        for ident, frame in _other_threads_frames().items():
+            name = threads[ident].name if ident in threads else "a native thread"
+            is_blocked = ident == self._thread.ident or id(frame) in blocked
+            if not name.startswith("safestep-") and not is_blocked and _is_free(frame):
+                names.append(name[:64])
+        rpc = sys.modules.get("torch.distributed.rpc")
+        if getattr(rpc, "_is_current_rpc_agent_set", bool)():
+            names.append("torch's RPC agent")
+        return tuple(sorted(names)[:4])
+
+    def _choose(self, frames: Mapping[int, FrameType]) -> threading.Thread:
+        starter = self.starter if self.starter.is_alive() else threading.main_thread()
+        frame = frames.get(starter.ident or 0)
+        if frame is None or not (starter is not self.starter or _only_supervises(frame)):
+            return starter
+        others = [
+            thread
+            for ident, thread in _python_threads().items()
+            if thread is not starter
+            and ident in frames
+            and (ident in self._issued or _in_collectives(frames[ident]))
+        ]
+        # One that has trained, and now waits for a queue, is not replaced by some heartbeat.
+        if starter.ident in self._known_to_issue and not _is_joining(frame):
+            return starter
+        return max(others, key=lambda each: self._issued.get(each.ident or 0, 0), default=starter)
+
+
+def stack_of(error: BaseException) -> Stack:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def in_backward(frame: FrameType) -> bool:
+    return frameworks.is_frame(frame, *frameworks.NATIVE_WAITS[0])
+
+
+def in_standard_library(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
+
+
+def _other_threads_frames() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    # With our own frame it would be a cycle, and keep the script's tensors until a collection.
+    del frames[threading.get_ident()]
+    return frames
+
+
+def _copy_of(frame: FrameType) -> FrameType:
+    place = {"f_code": frame.f_code, "f_lasti": frame.f_lasti, "f_back": None, "f_trace": None}
+    return cast(FrameType, SimpleNamespace(**place, f_locals={}, f_globals={}, f_builtins={}))
+
+
+def _python_threads() -> dict[int, threading.Thread]:
+    return {
+        thread.ident: thread
+        for thread in threading.enumerate()
+        if thread.ident and not isinstance(thread, threading._DummyThread)
+    }
+
+
+def _in_collectives(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == c10d.__file__ or in_backward(frame)
+
+
+def _only_supervises(frame: FrameType) -> bool:
+    return frame.f_code.co_filename == threading.__file__ or "/ray/" in frame.f_code.co_filename
+
+
+def _is_joining(frame: FrameType) -> bool:
+    return frame.f_code.co_name != "wait"
+
+
+def _is_free(innermost: FrameType) -> bool:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    foreign = [frame for frame in frames if not in_standard_library(frame)]
+    if any(map(_is_bystanders, frames)):
+        # With other code on its stack, it is a user of that library, which may wake it.
+        return not all(map(_is_bystanders, foreign))
+    return not _sleeps_until_woken(innermost)
+
+
+def _is_bystanders(frame: FrameType) -> bool:
+    # The script's own folders may have any name.
+    file = frame.f_code.co_filename
+    _, installed, within = file.rpartition("-packages")
+    if "/multiprocessing/queues.py" in file and frame.f_code.co_name != "_feed":
+        return False
+    return (bool(installed) or in_standard_library(frame)) and any(p in within for p in BYSTANDERS)
+
+
+def _sleeps_until_woken(frame: FrameType) -> bool:
+    """Whether only another thread of this process can end its wait."""
+    if frameworks.is_frame(frame, "concurrent/futures/thread.py", "_worker"):
+        return True
+    if frame.f_code.co_filename != threading.__file__:
+        return False
+    name = frame.f_code.co_name
+    is_wait = name in ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
+    return is_wait and frame.f_locals.get("timeout") in (None, -1)

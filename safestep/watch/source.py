@@ -13,12 +13,12 @@ _SAFESTEP = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Frameworks may be installed from a checkout, and the user's own package from a wheel.
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/src/(transformers|accelerate|lightning)/")
 _PLUMBING = re.compile(
-    r"^<frozen|/torch/(_\w+|autograd|cuda|distributed|nn|optim|utils)\b"
+    r"^<frozen|/torch/(_\w+|autograd|cuda|distributed|nn|optim|overrides|utils)\b"
     r"|/deepspeed/(runtime|comm|utils)/|/wrapt/|/typing_extensions.py"
 )
 # These pass on a collective that their caller asked for.
 _CARRIER_FILES = re.compile(
-    r"^<frozen|/wrapt/|/typing_extensions.py|/torch/(_\w+|autograd|utils)\b|/torch/nn/modules/module.py"
+    r"^<frozen|/wrapt/|/typing_extensions.py|/torch/(_\w+|autograd|overrides|utils)\b|/torch/nn/modules/module.py"
     r"|/torch/distributed/(distributed_c10d|c10d_logger|_functional_collectives|nn/functional)"
     r"|/deepspeed/(comm|utils)/|/accelerate/(state|optimizer|utils/(operations|deepspeed)).py"
     r"|/(lightning\w*|pytorch_lightning)/(\w+/)?(strategies|utilities|plugins)/"

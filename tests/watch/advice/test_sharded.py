@@ -52,14 +52,14 @@ DEFAULT_REUSE = {"stage3_max_reuse_distance": 10**9, "stage3_max_live_parameters
 PREFETCH = DEFAULT_REUSE | {"stage3_prefetch_bucket_size": 100}
 
 
-def starves_an_expert(stage, zero, expert, fix=None):
+def starves_an_expert(stage, zero, expert, fix=None, at_step=2):
     model = Routed(runs_empty=fix == "empty batch")
     if fix == "leaf":
         deepspeed.utils.set_z3_leaf_modules(model, [Mixture])
     engine = engine_of(model, stage, **zero)
     for step in range(4):
-        route = torch.arange(8) % 4
-        if (step, dist.get_rank()) == (2, 1):
+        route = torch.arange(4).repeat(2)
+        if (step, dist.get_rank()) == (at_step, 1):
             route[route == expert] = (expert + 1) % 4
         engine.backward(engine(X, route))
         engine.step()
@@ -74,9 +74,29 @@ def test_an_expert_without_tokens_under_zero3(tmp_path, zero, expert):
     finishes(starves_an_expert, 3, zero, expert, "leaf", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_an_expert_without_tokens_under_zero1_and_2(tmp_path, stage):
-    found = hang(starves_an_expert, stage, {}, 2, cwd=tmp_path)
+def starves_another_expert_on_each_rank():
+    engine = engine_of(Routed(runs_empty=False), **DEFAULT_REUSE)
+    for step in range(4):
+        route = torch.arange(4).repeat(2)
+        if step == 2:
+            route[route == 1 + dist.get_rank()] = 0
+        engine.backward(engine(X, route))
+        engine.step()
+
+
+def test_experts_of_one_size_pair_silently_until_the_backward_pass(tmp_path):
+    found = hang(starves_another_expert_on_each_rank, cwd=tmp_path)
+    assert "Rank 1 left out `moe.experts.2`, which rank 0 ran" in found.advice
+
+
+def test_an_expert_without_tokens_before_zero3_has_a_trace(tmp_path):
+    found = hang(starves_an_expert, 3, {}, 1, None, 0, cwd=tmp_path)
+    assert "Rank 1 left out `moe.experts.1`, which rank 0 ran" in found.advice
+
+
+@pytest.mark.parametrize(("stage", "bucket"), [(1, 4096), (2, 4096), (2, 100)])
+def test_an_expert_without_tokens_under_zero1_and_2(tmp_path, stage, bucket):
+    found = hang(starves_an_expert, stage, {"reduce_bucket_size": bucket}, 2, cwd=tmp_path)
     assert "DeepSpeed's reduction of gradients" in found.row("rank 0")
     assert "Rank 1 left out `moe.experts.2`" in found.advice
     assert "on an empty batch" in found.advice
@@ -187,6 +207,18 @@ def reports_during_a_rollout():
 
 def test_a_collective_too_many_is_no_rollout_and_no_module_left_out(tmp_path):
     assert hang(reports_during_a_rollout, cwd=tmp_path).names_no_cause
+
+
+def reports_within_a_pass():
+    model = Multimodal()
+    engine = engine_of(model)
+    for _ in range(dist.get_rank()):
+        model.layers[0].register_forward_hook(lambda *_: dist.barrier())
+    engine(X)
+
+
+def test_a_collective_within_a_forward_pass_is_no_module_left_out(tmp_path):
+    assert hang(reports_within_a_pass, cwd=tmp_path).names_no_cause
 
 
 def skips_a_batch():

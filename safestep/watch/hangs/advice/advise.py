@@ -26,6 +26,7 @@ _CAUSES: Sequence[Cause] = (
     calls.different_synced_keys,
     passes.unequal_rollouts,
     modules.left_out_of_forward,
+    modules.left_out_of_backward,
     modules.left_without_gradient,
     passes.step_without_a_pass,
     passes.left_out_step,

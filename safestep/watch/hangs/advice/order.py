@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from safestep.watch.hangs.advice.sides import Side
-from safestep.watch.hangs.evidence.model import SCRIPT, Place
+from safestep.watch.hangs.evidence.model import LIBRARY, METRICS, SCRIPT, Place
 from safestep.watch.hangs.snapshot import LEFT
 
 
@@ -73,12 +73,14 @@ def _first_loop(places: Sequence[Place]) -> str:
 
 
 def wrong_pair(one: Side, other: Side) -> int | None:
-    """The number at which a call of the script's met one of another kind, of the same size."""
+    """The number at which two unrelated calls met, which had the same size by chance."""
     if one.channel is None or other.channel is None or one.channel.key != other.channel.key:
         return None
     own, theirs = one.origins(), other.origins()
     for number in sorted(own.keys() & theirs.keys()):
         kinds = {own[number].kind, theirs[number].kind}
-        if one.call and number < one.call.number and SCRIPT in kinds and len(kinds) > 1:
+        # Lightning begins its reductions with a barrier, which pairs with any other of its own.
+        is_odd = len(kinds) > 1 and kinds & {SCRIPT, LIBRARY} and kinds != {LIBRARY, METRICS}
+        if one.call and number < one.call.number and is_odd:
             return number
     return None

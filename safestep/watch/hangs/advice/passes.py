@@ -48,14 +48,13 @@ def step_without_a_pass(one: Side, other: Side) -> Advice | None:
         return None
     if not (_has_no_gradient(one, other) or _missed_first_reduction(one, other)):
         return None
+    reached = f"{one.who} reached the optimizer step"
     if other.origin.kind in (FORWARD, BUFFERS):
-        cause = f"without the forward pass that {other.verb('runs', 'run')}."
-    else:
-        cause = "with no gradient: no backward pass ran, or its loss did not come from the model."
-    fix = [_ALWAYS_STEP] if one.snapshot.phase == "vote" else []
-    return Advice(
-        [f"{one.who} reached the optimizer step {cause}", *fix, _NO_DUMMY_LOSS], one.ranks
-    )
+        cause = f"{reached} without the forward pass that {other.verb('runs', 'run')}."
+        return Advice([cause, _NO_DUMMY_LOSS], one.ranks)
+    cause = f"{reached} with no gradient: it ran no backward pass, or none through the model."
+    fixes = [_ALWAYS_STEP, _NO_DUMMY_LOSS] if one.snapshot.phase == "vote" else [_NO_DUMMY_LOSS]
+    return Advice([cause, *fixes], one.ranks)
 
 
 def _has_no_gradient(one: Side, other: Side) -> bool:

@@ -79,7 +79,8 @@ class Replica(NamedTuple):
     forward_calls: Runs = ()
     # ZeRO-3: the same for the whole model.
     root_forward_calls: int = 0
-    # ZeRO-3: the innermost module whose forward call is under way.
+    # ZeRO-3: whether a forward pass is under way, and its innermost module.
+    is_in_forward: bool = False
     inside: str = ""
     buffer_sizes: Runs = ()
     # Names are the same on all ranks, so only a few ranks send them.

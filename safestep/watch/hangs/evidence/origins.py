@@ -54,7 +54,7 @@ def read_origins(
                 description += _buffer_names(call, buffers)
             elif "gather" in description and origin.wrapper and snapshot.position.gathering:
                 is_same = _is_awaited(call, channel) and origin.line == source.user_line(stack)
-                description += " of " if is_same else ", before that of "
+                description += " of " if is_same else ", at or before that of "
                 description += snapshot.position.gathering
             yield index, call.number, origin._replace(description=description)
 

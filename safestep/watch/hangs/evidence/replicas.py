@@ -111,6 +111,7 @@ def _with_forward_calls(
     return replica._replace(
         forward_calls=_runs(calls(modules[name]) if needs_gather(name) else -1 for name in units),
         root_forward_calls=calls(modules[""]),
+        is_in_forward=any(under_way[key] for key in names),
         inside=names.get(id(stack[-1]), "") if stack else "",
     )
 

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import operator
 
-from safestep.watch.hangs.advice.order import apparent_lead_of, lead_of, wrong_pair
+from safestep.watch.hangs.advice.order import (
+    apparent_lead_of,
+    differ_by_a_pass,
+    lead_of,
+    wrong_pair,
+)
 from safestep.watch.hangs.advice.sides import Advice, Side, expand, same_models, some_of
 from safestep.watch.hangs.evidence.model import (
     BUFFERS,
@@ -119,7 +124,7 @@ def different_sizes(one: Side, other: Side) -> Advice | None:
         return None
     if one.call.tensors == other.call.tensors or one.call.operation != "all_gather":
         return None
-    if apparent_lead_of(one, other) or apparent_lead_of(other, one) or wrong_pair(one, other):
+    if differ_by_a_pass(one, other) or wrong_pair(one, other):
         return None
     if len({call.tensors.partition("[")[0] for call in (one.call, other.call)}) > 1:
         return Advice(["The ranks gather different dtypes in one call.", "Cast them to one dtype."])

@@ -12,7 +12,7 @@ from safestep.watch.hangs.advice.module_order import (
     passed_in_forward,
     split_at_model,
 )
-from safestep.watch.hangs.advice.order import apparent_lead_of
+from safestep.watch.hangs.advice.order import differ_by_a_pass
 from safestep.watch.hangs.advice.sides import Advice, Side, expand, same_models, some_of
 from safestep.watch.hangs.evidence.model import BACKWARD, FORWARD, GRADIENTS, Replica
 
@@ -27,7 +27,7 @@ def left_out_of_forward(one: Side, other: Side) -> Advice | None:
     if other.origin.wrapper != "ZeRO" or other.origin.kind not in (FORWARD, BACKWARD, GRADIENTS):
         return None
     for own, theirs, named in same_models(one, other):
-        if not own.forward_calls or _differ_by_a_pass(one, other):
+        if not own.forward_calls or _in_different_passes(one, other):
             continue
         own_calls, their_calls = _calls(one, own, named), _calls(other, theirs, named)
         their_places = other.evidence.places
@@ -58,7 +58,7 @@ def left_out_of_forward(one: Side, other: Side) -> Advice | None:
 
 def left_out_of_backward(one: Side, other: Side) -> Advice | None:
     """Ranks that leave out different experts of one size get as far as the backward pass."""
-    if other.origin.kind != BACKWARD or one.has_gone_on or _differ_by_a_pass(one, other):
+    if other.origin.kind != BACKWARD or one.has_gone_on or _in_different_passes(one, other):
         return None
     for own, theirs, named in same_models(one, other):
         if own.forward_calls and one.is_in("reduction") and one.is_in("end of backward"):
@@ -73,7 +73,7 @@ def left_out_of_backward(one: Side, other: Side) -> Advice | None:
 
 
 def left_without_gradient(one: Side, other: Side) -> Advice | None:
-    if other.origin.kind != GRADIENTS or _differ_by_a_pass(one, other):
+    if other.origin.kind != GRADIENTS or _in_different_passes(one, other):
         return None
     for own, theirs, named in same_models(one, other):
         if own.wrapper != other.origin.wrapper or own.allows_unused:
@@ -95,7 +95,7 @@ def left_without_gradient(one: Side, other: Side) -> Advice | None:
 def different_modules(one: Side, other: Side) -> Advice | None:
     """The cause is sure, but not who left out what."""
     own, theirs = one.origin, other.origin
-    if (own.kind, own.wrapper) != (theirs.kind, theirs.wrapper) or _differ_by_a_pass(one, other):
+    if (own.kind, own.wrapper) != (theirs.kind, theirs.wrapper) or _in_different_passes(one, other):
         return None
     if own.wrapper not in ("ZeRO", "FSDP") or not one.call or not other.call:
         return None
@@ -131,13 +131,12 @@ def _in_backward(side: Side) -> bool:
     return side.is_in("backward") or side.is_in("end of backward")
 
 
-def _differ_by_a_pass(one: Side, other: Side) -> bool:
+def _in_different_passes(one: Side, other: Side) -> bool:
     """In a loop around the model, not in one of the model's own."""
     outside = [split_at_model(side.evidence.places)[0] for side in (one, other)]
     if outside[0] and outside[0] == outside[1] and one.evidence.loops == other.evidence.loops:
         return False
-    leads = apparent_lead_of(one, other), apparent_lead_of(other, one)
-    return any(lead and lead.by_a_pass for lead in leads)
+    return differ_by_a_pass(one, other)
 
 
 def _in_same_pass(side: Side, own: Replica, theirs: Replica) -> bool:

@@ -38,6 +38,11 @@ def apparent_lead_of(one: Side, other: Side) -> Lead | None:
     return lead_in_source(one.evidence.places, other.evidence.places)
 
 
+def differ_by_a_pass(one: Side, other: Side) -> bool:
+    leads = apparent_lead_of(one, other), apparent_lead_of(other, one)
+    return any(lead and lead.by_a_pass for lead in leads)
+
+
 def lead_in_source(own: Sequence[Place], theirs: Sequence[Place]) -> Lead | None:
     for depth, (here, there) in enumerate(zip(own, theirs, strict=False)):
         if not here.file or (here.file, here.function) != (there.file, there.function):

@@ -35,7 +35,7 @@ class Picky(transformers.Trainer):
     def compute_loss(self, model, inputs, *_, **__):
         odd = self.odd_batch if (self.state.global_step, dist.get_rank()) == (2, 1) else None
         if odd == "dummy loss":
-            return torch.zeros((), requires_grad=True) * 1
+            return torch.ones((), requires_grad=True) * 1  # the guard may take a zero for a skip
         return model(inputs["x"], has_extra=odd != "unused") * (odd != "zero weight")
 
 

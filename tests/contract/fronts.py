@@ -174,8 +174,6 @@ def prepare_accelerate(setup):
         return False
     if setup.back.startswith("zero"):
         cpu_shims.accelerate_deepspeed_on_cpu()
-    if setup.back.startswith("fsdp"):
-        cpu_shims.accelerate_fsdp_on_cpu()
     return setup.back in ("single", "ddp")
 
 
@@ -304,11 +302,8 @@ def lightning_strategy(pl, setup, plan):
         return pl.strategies.DDPStrategy(**options)
     if setup.back == "fsdp2":
         return pl.strategies.ModelParallelStrategy(dist.get_world_size(), 1, False, BACKEND)
-    if setup.back == "fsdp1" and ON_CUDA:
-        return pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})
     if setup.back == "fsdp1":
-        options["parallel_devices"] = [torch.device("cpu")] * dist.get_world_size()
-        return cpu_shims.lightning_fsdp_on_cpu(pl)(auto_wrap_policy={torch.nn.Linear}, **options)
+        return pl.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})
     config = deepspeed_config(setup, plan)
     del config["gradient_accumulation_steps"]
     if ON_CUDA:

@@ -95,7 +95,15 @@ def missing_framework(setup):
     return next((name for name in frameworks if name in needed and not find_spec(name)), None)
 
 
+def needs_cuda(setup):
+    """These front ends refuse FSDP on a CPU, or quietly use DDP there."""
+    by_accelerate = setup.front in ("accelerate", "trainer") and setup.back.startswith("fsdp")
+    return by_accelerate or (setup.front, setup.back) == ("lightning", "fsdp1")
+
+
 def stock_cannot_run(setup):
+    if needs_cuda(setup) and not ON_CUDA:
+        return "needs a GPU or the stand-in: make test-nccl"
     if name := missing_framework(setup):
         return f"{name} is not installed"
     if setup.back.startswith("fsdp") and older("torch", "2.6"):

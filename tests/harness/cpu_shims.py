@@ -1,4 +1,7 @@
-"""Lets the frameworks take, on CPU ranks, the paths that they take on GPUs."""
+"""Lets the frameworks take, on CPU ranks, the paths that they take on GPUs.
+
+The oldest stack has no stand-in, so these are its only way to DeepSpeed.
+"""
 
 import importlib
 import inspect
@@ -79,37 +82,6 @@ def lightning_deepspeed_on_cpu(pl):
             super().setup(trainer)
 
     return DeepSpeedOnCpu
-
-
-def lightning_fsdp_on_cpu(pl):
-    """Lightning's FSDP strategy, less its need for a device index."""
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    class FsdpOnCpu(pl.strategies.FSDPStrategy):
-        def _setup_model(self, model):
-            return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
-
-    # Trainer refuses the pair of this strategy and a CPU by name.
-    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
-    connector._check_strategy_and_fallback = lambda self: None
-    return FsdpOnCpu
-
-
-def accelerate_fsdp_on_cpu():
-    """Call before TrainingArguments or Accelerator. Accelerate would quietly use DDP."""
-    from accelerate.state import AcceleratorState
-    from accelerate.utils import DistributedType
-
-    initialize = AcceleratorState.__init__
-
-    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            self.device = torch.device("cpu")  # FSDP1 takes "cpu:0" for another device
-
-    accelerate_deepspeed_on_cpu()
-    AcceleratorState.__init__ = with_fsdp
 
 
 def load_to_indexed_cpu():

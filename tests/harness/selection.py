@@ -3,33 +3,35 @@
 import pytest
 import torch
 
-from tests.harness.devices import ON_STAND_IN
+from tests.harness.devices import ON_CUDA, ON_STAND_IN
 
-# The heart of the contract. On CUDA, the rest of it runs on a few set-ups only.
+# The heart of the contract. On the stand-in it runs on each fp32 set-up.
 MAIN_TESTS = (
     "test_a_healthy_run_is_bit_identical_to_stock",
     "test_each_kind_of_fault_is_skipped_without_a_trace",
 )
+# A job takes seconds to start on a GPU, so there it runs on the main set-ups and these alone.
+ALSO_ON_A_GPU = ("plain-ddp-fp16", "engine-zero0-fp32", "engine-zero3-bf16")
+ALSO_ON_THE_STAND_IN = ("trainer-ddp-bf16", "engine-zero2-fp16-offload")
+# The rest of the contract runs on these.
+FOR_OTHER_TESTS = ("lightning-ddp-fp32", "trainer-zero3-fp32", "plain-ddp-fp16")
 
 
-def _marker_for_row(test, setup):
-    """A job starts in seconds on a GPU, so it gets fewer rows of the contract than the stand-in."""
-    from tests.contract.setups import MAIN
+def _marker_for_row(item):
+    """The marker that brings a test which is parametrized by set-up into a run on CUDA."""
+    from tests.contract.setups import MAIN, Setup, needs_cuda
 
-    if test not in MAIN_TESTS:
-        is_wanted = str(setup) in ("lightning-ddp-fp32", "trainer-zero3-fp32", "plain-ddp-fp16")
-        return "stand_in" if is_wanted else None
-    if setup in MAIN or str(setup) in ("plain-ddp-fp16", "engine-zero0-fp32", "engine-zero3-bf16"):
-        return "nccl"
-    is_plain_fp32 = setup.precision == "fp32" and not setup.offload and setup.back != "single"
-    is_wanted = is_plain_fp32 or str(setup) in ("trainer-ddp-bf16", "engine-zero2-fp16-offload")
-    return "stand_in" if is_wanted else None
-
-
-def _contract_row_marker(item):
     setup = item.callspec.params.get("setup") if hasattr(item, "callspec") else None
-    is_row = setup is not None and item.path.parent.name == "contract"
-    return _marker_for_row(item.originalname, setup) if is_row else None
+    if not isinstance(setup, Setup):
+        return None
+    if item.originalname not in MAIN_TESTS:
+        is_wanted = item.path.parent.name == "contract" and str(setup) in FOR_OTHER_TESTS
+    elif setup in MAIN or str(setup) in ALSO_ON_A_GPU:
+        return "nccl"
+    else:
+        is_fp32 = setup.precision == "fp32" and not setup.offload and setup.back != "single"
+        is_wanted = is_fp32 or str(setup) in ALSO_ON_THE_STAND_IN
+    return "stand_in" if is_wanted or needs_cuda(setup) else None
 
 
 def _why_not_here(item):
@@ -49,5 +51,5 @@ def pytest_collection_modifyitems(items):
         if reason := _why_not_here(item):
             item.add_marker(pytest.mark.skip(reason))
         # These marks only select: the contract runs on any device.
-        elif marker := _contract_row_marker(item):
+        elif ON_CUDA and (marker := _marker_for_row(item)):
             item.add_marker(marker)

@@ -10,7 +10,7 @@ PARTS = COLLECTIVES, INDICES, NORM, BALLOT, REST = (
     "ballot",
     "wrappers and bookkeeping",
 )
-_PART_OF_MODULE = {"safestep.step.indices.functional": INDICES, "safestep.step.clipping": NORM}
+_PART_OF_MODULE = {"safestep.step.indices.functional": INDICES, "safestep.backends.clipping": NORM}
 
 
 class Stopwatch:
@@ -51,9 +51,12 @@ class Stopwatch:
         from safestep.step.optimizers import OptimizerGate, OptimizerGradients
 
         from safestep import patches
+        from safestep.backends import updates
+        from safestep.backends.optimizers import OptimizerGradients
         from safestep.integrations.lightning.fit import GuardedFit
-        from safestep.step import vote
+        from safestep.step import forward
         from safestep.step.guard import Guard
+        from safestep.step.vote import Vote
         from safestep.step.voters import Voters
 
         def around(wrapper):
@@ -65,23 +68,18 @@ class Stopwatch:
             return lambda *args: (instead if self.bypasses_safestep else function)(*args)
 
         def wrap_for_patch(patch, *site):
-            patch.wrapper = around(patch.wrapper)
+            if patch.wrapper is not updates._step:
+                patch.wrapper = around(patch.wrapper)
             return wrap(patch, *site)
 
         def wrap_method(proxy, owner, name, wrapper):
             initialize(proxy, owner, name, around(wrapper))
 
-        def gated_step(gate, step, *call):
-            return gate_step(gate, self.timed(step, None), *call)
-
         wrap, patches.Patch._wrap = patches.Patch._wrap, wrap_for_patch
         initialize, patches._MethodWrapper.__init__ = patches._MethodWrapper.__init__, wrap_method
-        gate_step = OptimizerGate._step
-        OptimizerGate._step = unless_bypassed(
-            self.timed(gated_step), lambda _, step, args, kwargs: step(*args, **kwargs)
-        )
+        updates._step = around(updates._step)
         for owner, name in [
-            (_ForwardListener, "__call__"),
+            (forward, "_enter"),
             (GuardedFit, "batch_starts"),
             (GuardedFit, "log_counters"),
         ]:
@@ -89,8 +87,7 @@ class Stopwatch:
         for owner, name, part in [
             (Voters, "all_reduce_sum", COLLECTIVES),
             (OptimizerGradients, "norm", NORM),
-            (vote, "ballot", BALLOT),
-            (Guard, "decide", REST),
-            (OptimizerGate, "_skips", REST),
+            (Vote, "_ballot", BALLOT),
+            (Guard, "vote", REST),
         ]:
             setattr(owner, name, self.timed(getattr(owner, name), part))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safestep
-from safestep.patches import applied_patches
+from safestep.patches import ClassPatch, applied_patches
 from tests import tiny_models
 from tests.harness import cpu_shims, run_ranks
 from tests.harness.launchers import ROOT
@@ -106,7 +106,11 @@ def every_patch():
     safestep.patch_all()
     model = torch.nn.Linear(1, 1)
     Accelerator(cpu=True).prepare(model, torch.optim.SGD(model.parameters(), lr=1))
-    return [patch.attribute for patch in applied_patches()]
+    # The manual names the method of a class that is known only at run time.
+    return [
+        patch.attribute.rpartition(".")[2] if isinstance(patch, ClassPatch) else patch.attribute
+        for patch in applied_patches()
+    ]
 
 
 def test_every_patch_is_documented():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -91,11 +92,22 @@ class ThisThread(threading.local):
     is_updating = False
     # Accelerate's prepare methods call each other.
     is_preparing = False
-    last_model: weakref.ref[GuardedModel] | None = None
-    last_backward: weakref.ref[BackwardPass] | None = None
     # The id of a loss that a GradScaler has just scaled, and its value before.
     scaled_loss: tuple[int, Any] | None = None
     votes = 0
+
+    def __init__(self) -> None:
+        # Weak references.
+        self.last_model: Callable[[], GuardedModel | None] = lambda: None
+        self.last_backward: Callable[[], BackwardPass | None] = lambda: None
+
+    @contextlib.contextmanager
+    def updating(self, is_updating: bool = True) -> Iterator[None]:
+        outer, self.is_updating = self.is_updating, is_updating
+        try:
+            yield
+        finally:
+            self.is_updating = outer
 
 
 class Owners:
@@ -145,6 +157,6 @@ class Owners:
 
     def after_fork(self) -> None:
         """A loader's worker inherits an open step, and will never vote on it."""
-        vars(self.here).clear()
+        self.here = ThisThread()
         for guard in self.guards.values():
             guard.sleep()

@@ -44,7 +44,7 @@ class _NormListener(TorchFunctionMode):
 def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return wrapped(*args, **kwargs)
-    backward = owners.here.last_backward and owners.here.last_backward()
+    backward = owners.here.last_backward()
     if backward is None:
         return wrapped(*args, **kwargs)
     return _listen(backward.norms_before_clipping, wrapped, args, kwargs)

@@ -61,11 +61,8 @@ class ClosureStep:
             self._backend.moves_weights_early = True
         if self._results:
             self._guard.abandon()  # the previous call's loss was only a probe
-        owners.here.is_updating = False  # the closure may step optimizers of its own
-        try:
+        with owners.here.updating(False):  # the closure may step optimizers of its own
             self._results.append(self._closure(*args, **kwargs))
-        finally:
-            owners.here.is_updating = True
         if len(self._results) == 1:
             self._is_counted = not (is_known or has_moved)
             self._vote(is_final=self._is_counted)

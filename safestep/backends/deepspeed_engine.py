@@ -156,11 +156,8 @@ def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any
     engine.optimizer.overflow = False
     gradients = gradients_kind(engine.optimizer)(engine, lambda: method(*args, **kwargs))
     guard.backend.stop_watching()  # type: ignore[attr-defined]
-    outer, owners.here.is_updating = owners.here.is_updating, True
-    try:
+    with owners.here.updating():
         gradients.step(lambda: guard.vote(gradients))
-    finally:
-        owners.here.is_updating = outer
     phase.enter("between steps")
 
 

@@ -14,6 +14,7 @@ import wrapt
 
 from safestep.patches import Patch
 from safestep.policy import job_policy
+from safestep.runtime import owners
 
 LIGHTNING_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -77,7 +78,9 @@ def watch_plain_loops() -> None:
 def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
     from safestep.integrations.deepspeed.engine import guard_engine
 
-    wrapped(*args, **kwargs)
+    # Old releases step the optimizer once here, to make its state.
+    with owners.here.updating():
+        wrapped(*args, **kwargs)
     guard_engine(engine)
 
 

@@ -52,7 +52,7 @@ class Handle:
         self._default_policy = effective_policy(policy or default_policy)
         self._guards: WeakList[Guard] = WeakList()
         # An optimizer that is rebuilt over the same parameters goes on with the same history.
-        self._histories: dict[object, History] = {}
+        self._histories: dict[tuple[GuardedModel, str, int], History] = {}
 
     @property
     def policy(self) -> Policy:
@@ -64,7 +64,9 @@ class Handle:
             raise SetupError(f"safestep: the model must be a torch.nn.Module, not {kind}.")
         model = guarded_model(module)
         if model not in self.models:
-            self.models.append(model)
+            # One Accelerator may serve a whole sweep.
+            self.models = [*(each for each in self.models if each.module is not None), model]
+            self._histories = {k: v for k, v in self._histories.items() if k[0] in self.models}
             model.handles.append(self)
         return model
 
@@ -159,7 +161,7 @@ class Handle:
     ) -> None:
         others = [each for each in guard.memberships if each.entry_point is not self]
         shared = next((each.history for each in others if not each.entry_point.is_implicit), None)
-        key = guard.backend.name, hash(ids)
+        key = models[0], guard.backend.name, hash(ids)
         self._histories[key] = shared or self._histories.get(key) or History()
         mine = Membership(self, self._histories[key], voters)
         guard.memberships = [mine, *others] if self.is_implicit else [*others, mine]

@@ -54,7 +54,9 @@ def adopt(optimizer: Any) -> Guard | None:
     known = [each for each in dict.fromkeys(owners.models.values()) if each.module is not None]
     models = [each for each in known if holds_any(each.module, ids)]  # type: ignore[arg-type]
     if job_policy() is not None:
-        models = models or [guarded_model(each) for each in models_holding(parameters)]
+        held = {id(p) for each in models for p in each.module.parameters()}  # type: ignore[union-attr]
+        rest = [parameter for parameter in parameters if id(parameter) not in held]
+        models = [*map(guarded_model, models_holding(rest)), *models]
     if any(model.is_left_alone for model in models):
         return None
     for model in models:
@@ -66,7 +68,7 @@ def adopt(optimizer: Any) -> Guard | None:
 
 
 def hold_scheduler(scheduler: Any) -> None:
-    optimizer = getattr(scheduler, "optimizer", None)
+    optimizer: Any = getattr(scheduler, "optimizer", None)
     while owners.guards.get(optimizer) is None and "optimizer" in getattr(
         optimizer, "__dict__", ()
     ):
@@ -107,7 +109,7 @@ def _adopt_existing() -> None:
             hold_scheduler(each)
 
 
-def _subclasses_of(kind: type) -> Iterator[type]:
+def _subclasses_of(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses_of(subclass)

@@ -56,7 +56,7 @@ class _CallPatch(ClassPatch):
         own_call = vars(owner).get("__call__")
         models = owners.models.by_id
 
-        def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
             # Looked up each time, since tracers replace nn.Module's for a while.
             call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
             if torch.compiler.is_compiling() or id(module) not in models:

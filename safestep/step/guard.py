@@ -175,7 +175,8 @@ class Guard:
         if voters is not None and voters.size > 1:
             early_exit.attend(voters)
         phase.enter("vote", self.step_number())
-        self.start(voters)
+        if voters is not None or gradients.by_parameter():  # an empty step shows nothing yet
+            self.start(voters)
         self.step.seal(self.forwards())
         peers = self._peers(voters)
         vote = self._prepare(gradients, voters, peers)

@@ -73,7 +73,7 @@ class Step:
 
     def limit_kept_batches(self) -> None:
         """Call it when the next micro-batch begins."""
-        if self.losses and (batch := self.losses[-1].batch).value is not None:
+        if self.forwards and (batch := self.forwards[-1].batch).value is not None:
             self._kept_bytes += batches.size_of(batch.value)
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 batch.keep_only_flags()

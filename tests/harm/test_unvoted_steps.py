@@ -200,3 +200,12 @@ def test_both_notices_can_be_silenced(caplog):
     loop.step(model(X).sum(), sgd(model))
     torch.optim.SGD([torch.ones(1)], lr=1.0).step()
     assert caplog.messages == []
+
+
+def test_a_model_that_is_built_around_a_guarded_one_is_guarded_whole():
+    loop, encoder = Loop("patch_all"), nn.Linear(2, 2)
+    loop.step(encoder(X).sum(), sgd(encoder))
+    model = nn.Sequential(encoder, nn.BatchNorm1d(2))
+    optimizer, before = sgd(model), snapshot(model)
+    loop.step(model(NAN).sum(), optimizer)
+    assert not has_moved(model, before)

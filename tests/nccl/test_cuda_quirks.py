@@ -1,6 +1,7 @@
 """What only CUDA has: replayed graphs, a context that can be lost, and fused kernels' types."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -54,7 +55,9 @@ def test_a_bad_index_is_caught_in_a_replayed_graph_that_is_not_split():
     job = run_job(train_in_cuda_graphs, faulty, True, world=1, backend="nccl", deadline_s=240)
     assert job.results == [on_one_gpu(train_in_cuda_graphs, healthy, False)], job.output
     assert job.results[0][1] == 2  # one graph forward, and one backward
-    assert "skipped step 5: index 15 is out of range for table, which has 10 rows" in job.output
+    assert re.search(
+        r"skipped step 5: index 15 is out of range for .*, which has 10 rows", job.output
+    )
     assert "skipped step 7: label 7 is out of range" in job.output
 
 

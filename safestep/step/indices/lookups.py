@@ -145,7 +145,7 @@ def _maker_of(scores: Tensor | None) -> GuardedModel | None:
         if not scores.requires_grad:
             return None
     # Compiled code has no graph to ask, and FSDP's has gathered copies of the parameters.
-    model = owners.here.last_model and owners.here.last_model()
+    model = owners.here.last_model()
     if model is None or model.current is None or model.current.has_backward:
         return None
     return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None

@@ -8,8 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from safestep.samples.ledger import Ledger
+
 if TYPE_CHECKING:
     from safestep.integrations.handle import Handle
+    from safestep.samples.loaders import Feed
     from safestep.step.early_exit import EarlyExits
     from safestep.step.evidence import BackwardPass
     from safestep.step.guard import Guard
@@ -137,6 +140,11 @@ class Owners:
         # would make torch refuse to swap it.
         self.holders: dict[int, tuple[weakref.ref[Any], str]] = {}
         self.holders_date: object = None
+        # What loaders have handed out, and by iterator, what they are yet to.
+        self.ledger = Ledger()
+        self.feeds: ByIdentity[Feed] = ByIdentity()
+        # By a dataset from which Trainer has removed columns.
+        self.whole_datasets: ByIdentity[weakref.ref[Any]] = ByIdentity()
         # For should_skip() in a process that has no guard.
         self.unguarded_history: History | None = None
 
@@ -152,6 +160,8 @@ class Owners:
             table.clear()
         for items in (self.known_modules, self.wrappers, self.unguarded_optimizers):
             items.clear()
+        self.feeds.clear()
+        self.ledger = Ledger()
         self.holders = {}
         self.holders_date = self.unguarded_history = None
 

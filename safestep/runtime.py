@@ -12,6 +12,7 @@ from typing import Any
 from safestep import timeouts
 from safestep.owners import Owners
 from safestep.policy import Policy, job_options_set_by
+from safestep.samples.patches import follow_loaders
 from safestep.watch.lifecycle import start_watching, stop_watching
 
 _options: Policy | None = None
@@ -30,6 +31,7 @@ def start_job(policy: Policy, replaces: bool = False) -> None:
     changes: dict[str, Any] = job_options_set_by(policy)
     _options = policy if _options is None or replaces else dataclasses.replace(_options, **changes)
     timeouts.inherit_timeouts(_options.timeout)
+    follow_loaders()
     start_watching(_options)
 
 

@@ -31,17 +31,19 @@ def announce(
         )
     elif decision.action is Action.RAISE:
         error = _error_for(fault, which, whose)
+    origin = f"\n  {fault.origin}" if fault.origin else ""
     if error is not None:
+        error.args = (f"{error}{origin}",)
         message = str(error).removeprefix("safestep: ")
     elif decision.action is Action.DROP:
         message = (
             f"dropped {fault.details['dropped']} of {fault.details['micro_batches']} micro-batches "
-            f"from {which}: {fault.text} ({budget.dropped} in all).{whose}"
+            f"from {which}: {fault.text} ({budget.dropped} in all).{whose}{origin}"
         )
     else:
         message = (
             f"skipped {which}{_where(voters)}: {fault.text} "
-            f"({budget.in_a_row} in a row, {budget.skipped} in all).{whose}"
+            f"({budget.in_a_row} in a row, {budget.skipped} in all).{whose}{origin}"
         )
     if voters.is_first:
         if error is None:

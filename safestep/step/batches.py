@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
+import operator
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 FORMAT_VERSION = 1
 MAX_SAVED_BYTES = 64 * 2**20
@@ -19,11 +21,53 @@ _LONGEST_MIXED_LIST = 16
 
 def tensors_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The plain tensors in nested containers, each with its dotted path."""
+    return (leaf for leaf in leaves_in(batch, path, depth) if isinstance(leaf[1], Tensor))
+
+
+def leaves_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """The plain tensors, and the lists of numbers or words."""
     if _is_readable(batch):
         yield path or "input", batch.detach()
         return
+    if type(batch) in (list, tuple) and batch and all(map(_is_scalar, batch[:_LONGEST_MIXED_LIST])):
+        yield path or "input", batch
+        return
     for key, value in _items_of(batch) if depth else ():
-        yield from tensors_in(value, f"{path}.{key}" if path else key, depth - 1)
+        yield from leaves_in(value, f"{path}.{key}" if path else key, depth - 1)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | str | PurePath)
+
+
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """What ``forward`` calls the arguments that it takes by position."""
+    forward = inspect.getattr_static(type(module), "forward", None)
+    if not inspect.isfunction(forward):
+        return ()
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
+
+def named_arguments(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call as one batch. A lone container is the batch, and names its own parts."""
+    if len(args) == 1 and not kwargs and not (names and isinstance(args[0], Tensor)):
+        return args[0]
+    return {**{names[n] if n < len(names) else n: arg for n, arg in enumerate(args)}, **kwargs}
+
+
+def rows_holding(batch: Any, fault: dict[str, Any]) -> dict[str, list[int]]:
+    """Where a bad index came from, if an input has it at the very place of the lookup."""
+    value, position = fault["value"], fault["position"]
+    if fault["kind"] == "label":  # a loss gets them shifted and flattened
+        labels = labels_of(batch)
+        rows = [] if labels is None else _flagged(~_all_in_row(labels != value))
+        return {"labels": rows} if rows else {}
+    for name, ids in tensors_in(batch) if position else ():
+        fits = ids.dim() == len(position) and all(map(operator.lt, position, ids.shape))
+        if fits and ids.dtype in (torch.int64, torch.int32) and ids[tuple(position)] == value:
+            return {name: position[:1]}
+    return {}
 
 
 def _items_of(batch: Any) -> list[tuple[str, Any]]:
@@ -31,6 +75,8 @@ def _items_of(batch: Any) -> list[tuple[str, Any]]:
     with contextlib.suppress(Exception):
         if isinstance(batch, Mapping):
             return [(str(key), value) for key, value in batch.items()]
+        if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+            return list(zip(batch._fields, batch, strict=True))
         if isinstance(batch, list | tuple) and not _is_raw_data(batch):
             return [(str(index), value) for index, value in enumerate(batch)]
         if dataclasses.is_dataclass(batch) and not isinstance(batch, type):

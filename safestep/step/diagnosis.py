@@ -67,7 +67,11 @@ class Diagnosis:
         if not self.wants_batches(policy) or (fault.ranks and job.rank() not in fault.ranks):
             return
         seen = [loss.batch for loss in step.losses] or [each.batch for each in step.forwards]
-        for place, batch in step.bad_batches() or enumerate(seen, 1):
+        noted = step.noted_batch()
+        given_up = (
+            [(seen.index(noted) + 1 if noted in seen else len(seen) + 1, noted)] if noted else []
+        )
+        for place, batch in step.bad_batches() or given_up or enumerate(seen, 1):
             if self.wants_batches(policy) and batch.value is not None:
                 self._saved += 1
                 name = f"batch-step{number}-rank{job.rank()}-{place}.safetensors"

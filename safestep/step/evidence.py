@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from safestep.samples.origin import origin_of
+from safestep.samples.sketch import Sketch
 from safestep.step import batches
 from safestep.step.batches import RowFlags
 from safestep.step.faults import Cause
@@ -22,6 +24,7 @@ class Batch:
 
     value: Any = None
     _flags: RowFlags | None = None
+    _sketch: Sketch | None = None
 
     def flags(self) -> RowFlags:
         return self._flags or RowFlags.of(self.value)
@@ -32,7 +35,21 @@ class Batch:
         return batches.labels_of(self.value) is not None
 
     def keep_only_flags(self) -> None:
-        self._flags, self.value = self.flags(), None
+        self._flags, self._sketch, self.value = self.flags(), self._sketched(), None
+
+    def report(self) -> dict[str, Any]:
+        """The rows at fault and where they came from, as JSON. Reads from the device."""
+        rows = self.flags().read()
+        suspects = dict(rows["non_finite_rows"])
+        if rows["unsupervised_rows"]:
+            suspects["labels"] = rows["unsupervised_rows"]
+        return rows | self.origin(suspects)
+
+    def origin(self, suspects: dict[str, list[int]]) -> dict[str, Any]:
+        return origin_of(self._sketched(), suspects)
+
+    def _sketched(self) -> Sketch:
+        return self._sketch or Sketch.of(self.value)
 
 
 @dataclass(eq=False)

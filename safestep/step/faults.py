@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safestep.job import describe_ranks
+from safestep.samples.messages import clues, tell_origin
 from safestep.step.indices.messages import headline
 
 Report = dict[str, Any]
@@ -36,6 +37,8 @@ class Fault:
     details: dict[str, Any] = field(default_factory=dict)
     # Whether there was nothing to learn from, which is no sign that anything is wrong.
     is_empty_step: bool = False
+    # Sentences that name the samples at fault.
+    origin: str = ""
 
 
 def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
@@ -64,7 +67,7 @@ def _bad_index(reports: list[Report]) -> Fault | None:
         return None
     first = found[0]["index"]
     text = f"{headline(first)}, on {describe_ranks(ranks)}"
-    return Fault(Cause(first["kind"]), text, ranks, {"index": first})
+    return _with_batches(Fault(Cause(first["kind"]), text, ranks, {"index": first}), found)
 
 
 def _noted(reports: list[Report]) -> Fault | None:
@@ -74,7 +77,11 @@ def _noted(reports: list[Report]) -> Fault | None:
     cause, text = found[0]["notes"][0]
     ranks = [report["rank"] for report in found if report["notes"][0][0] == cause]
     is_empty = cause == Cause.ZERO_LOSS.value and len(ranks) == len(reports)
-    return Fault(Cause(cause), f"{text} on {describe_ranks(ranks)}", ranks, is_empty_step=is_empty)
+    found = [report for report in found if report["rank"] in ranks]
+    text += f" on {describe_ranks(ranks)}"
+    if batch := found[0].get("batch"):
+        text += _listed(clues(batch), ranks)
+    return _with_batches(Fault(Cause(cause), text, ranks, is_empty_step=is_empty), found)
 
 
 def _no_supervision(reports: list[Report]) -> Fault | None:
@@ -82,7 +89,8 @@ def _no_supervision(reports: list[Report]) -> Fault | None:
     if len(found) < len(reports):
         return None
     text = "no token was supervised: every label was -100"
-    return Fault(Cause.NO_SUPERVISED_TOKEN, text, ranks, is_empty_step=True)
+    fault = Fault(Cause.NO_SUPERVISED_TOKEN, text, ranks, is_empty_step=True)
+    return _with_batches(fault, found)
 
 
 def _bad_loss(reports: list[Report]) -> Fault | None:
@@ -92,22 +100,17 @@ def _bad_loss(reports: list[Report]) -> Fault | None:
     first = found[0]["losses"][0]
     values = {loss["value"] for report in found for loss in report["losses"]}
     text = f"the loss was {' or '.join(sorted(values))} on {describe_ranks(ranks)}"
-    clues = [
-        f"{name} was not finite in {_rows(rows)}" for name, rows in first["non_finite_rows"].items()
-    ][:2]
-    if first["unsupervised_rows"]:
-        clues.append(f"no token was supervised in {_rows(first['unsupervised_rows'])}")
+    facts = clues(first)
     if found[0]["micro_batches"] > 1:
-        clues.insert(0, f"micro-batch {first['micro_batch']} of {found[0]['micro_batches']}")
-    if clues:
-        text += (", " if len(ranks) == 1 else f"; on rank {ranks[0]}, ") + ", ".join(clues)
+        facts.insert(0, f"micro-batch {first['micro_batch']} of {found[0]['micro_batches']}")
+    text += _listed(facts, ranks)
     losses = [
         {"rank": report["rank"], **loss}
         for report in found[:_MOST_RANKS_DETAILED]
         for loss in report["losses"]
     ]
     lacks_labels = total(reports, "bad_losses_without_labels") == total(reports, "bad_losses")
-    return Fault(Cause.LOSS, text, ranks, {"losses": losses}, lacks_labels)
+    return Fault(Cause.LOSS, text, ranks, {"losses": losses}, lacks_labels, _origin(first, ranks))
 
 
 def _bad_gradient(reports: list[Report]) -> Fault:
@@ -124,5 +127,18 @@ def _bad_gradient(reports: list[Report]) -> Fault:
     return Fault(Cause.GRADIENT, text, ranks, {"parameter": name})
 
 
-def _rows(rows: list[int]) -> str:
-    return describe_ranks(rows).replace("rank", "row")
+def _listed(facts: list[str], ranks: list[int]) -> str:
+    lead = ", " if len(ranks) == 1 else f"; on rank {ranks[0]}, "
+    return lead + ", ".join(facts) if facts else ""
+
+
+def _with_batches(fault: Fault, found: list[Report]) -> Fault:
+    told = [report for report in found[:_MOST_RANKS_DETAILED] if report.get("batch")]
+    if batches := [{"rank": r["rank"], **r["batch"]} for r in told if any(r["batch"].values())]:
+        fault.details["batches"] = batches
+        fault.origin = _origin(found[0].get("batch") or {}, fault.ranks)
+    return fault
+
+
+def _origin(batch: dict[str, Any], ranks: list[int]) -> str:
+    return tell_origin(batch, "that batch" if len(ranks) == 1 else f"rank {ranks[0]}'s batch")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
 from safestep.runtime import owners
 from safestep.step import phase
+from safestep.step.batches import named_arguments
 from safestep.step.evidence import MicroBatch
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.indices.lookups import explain
@@ -84,8 +85,7 @@ def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
         return
     # Checkpointing calls it again in the backward pass.
     if here.model is not model and not is_in_backward():
-        batch = {**dict(enumerate(args)), **kwargs} if kwargs or len(args) != 1 else args[0]
-        model.begin_forward(batch)
+        model.begin_forward(named_arguments(model.argument_names, args, kwargs))
     if model.current is not None and vars(module).get("require_backward_grad_sync"):
         model.current.reducing_wrapper = weakref.ref(module)
     if model.module is not None and model.module.training:

@@ -17,6 +17,7 @@ from safestep.owners import WeakList
 from safestep.policy import Policy
 from safestep.runtime import owners
 from safestep.step import phase
+from safestep.step.batches import argument_names
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.diagnosis import Diagnosis
 from safestep.step.evidence import Batch, ForwardPass, MicroBatch
@@ -47,6 +48,7 @@ class GuardedModel:
 
     def __init__(self, module: nn.Module) -> None:
         self.name = class_name(module)
+        self.argument_names = argument_names(module)
         self.guards: WeakList[ModelGuard] = WeakList()
         self.handles: list[Any] = []
         self.current: ForwardPass | None = None

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safestep.diagnostics import quietly
 from safestep.step import batches
 from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
+from safestep.step.faults import Cause
 from safestep.step.gradients import local_values, total_norm
 from safestep.step.voters import Voters
 
@@ -132,6 +134,11 @@ class Step:
         """Read the evidence back from the device, as JSON."""
         values = [float(loss.magnitude) for loss in self.losses]
         bad = [(n, value) for n, value in enumerate(values, 1) if not math.isfinite(value)]
+        is_unsupervised = (
+            bool(values)
+            and not any(value > 0 for value in values)
+            and all(loss.batch.flags().has_no_supervision() for loss in self.losses)
+        )
         return {
             "micro_batches": len(values),
             "dropped": sum(loss.dropped for loss in self.losses),
@@ -143,17 +150,35 @@ class Step:
                 {
                     "micro_batch": number,
                     "value": "NaN" if math.isnan(value) else "infinite",
-                    **self.losses[number - 1].batch.flags().read(),
+                    **self.losses[number - 1].batch.report(),
                 }
                 for number, value in bad[:_MOST_LOSSES_DESCRIBED]
             ],
-            "unsupervised": bool(values)
-            and not any(value > 0 for value in values)
-            and all(loss.batch.flags().has_no_supervision() for loss in self.losses),
+            "unsupervised": is_unsupervised,
+            "batch": self._suspect_batch(is_unsupervised),
             "notes": self.notes(),
             "index": self.first_bad_index(),
             "inherits_skip": self.inherits_skip,
         }
+
+    def noted_batch(self) -> Batch | None:
+        """The batch of the first fault that the host saw, if it is sure which that is."""
+        noted = next((each for each in self.forwards if each.notes), None)
+        if noted is not None and noted.batch.value is None and noted.notes[0][0] is Cause.LOSS:
+            # should_skip(loss) is about the pass that waits for its backward pass.
+            waiting = (each for each in self.forwards if not each.has_backward)
+            noted = next((each for each in waiting if each.batch.value is not None), None)
+        return None if noted is None or noted.batch.value is None else noted.batch
+
+    def _suspect_batch(self, is_unsupervised: bool) -> dict[str, Any] | None:
+        """For the faults that come with no bad loss."""
+        with quietly():
+            for each in self.forwards:
+                if fault := each.indices.first_fault():
+                    return each.batch.origin(batches.rows_holding(each.batch.value, fault))
+            if batch := self.noted_batch() or (is_unsupervised and self.losses[0].batch):
+                return batch.report()
+        return None
 
     def _take_sample(self, parameter: Tensor | None) -> None:
         if parameter is not None:

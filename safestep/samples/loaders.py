@@ -1,0 +1,109 @@
+"""Notes which rows each batch of a DataLoader was made from, in the process that trains."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, dataloader
+
+from safestep.diagnostics import quietly
+from safestep.patches import keep_out_of_dynamo
+from safestep.runtime import owners
+from safestep.samples import datasets
+from safestep.samples.ledger import Delivery, Source
+from safestep.samples.sketch import Sketch
+
+# Another library's iterator may pair requests and batches in another way.
+_TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+
+
+class Feed:
+    """One iterator's requests that have not been answered yet."""
+
+    def __init__(self, iterator: Any, loader: Any) -> None:
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        keeps_order = datasets.keeps_order(loader)
+        self.source = Source(weakref.ref(loader), weakref.ref(iterator), is_iterable, keeps_order)
+        self.has_keys = not is_iterable and type(iterator) in _TORCHS
+        self._asked: dict[int, list[Any] | None] = {}
+
+    def note_request(self, iterator: Any, index: Any) -> None:
+        number = getattr(iterator, "_send_idx", 0)
+        if not number:  # there are no workers, or persistent ones begin an epoch
+            self._asked.clear()
+        self._asked[number] = _keys_in(index, iterator._auto_collation)
+
+    def take_answered(self, iterator: Any) -> list[Any] | None:
+        """The keys of the one request that the workers no longer have."""
+        waiting = getattr(iterator, "_task_info", ())
+        answered = [self._asked.pop(each) for each in list(self._asked) if each not in waiting]
+        return answered[0] if len(answered) == 1 else None
+
+
+@keep_out_of_dynamo
+def begin(wrapped: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    wrapped(loader, *args, **kwargs)
+    _begin(iterator, loader)
+
+
+@keep_out_of_dynamo
+def ask(wrapped: Any, iterator: Any) -> Any:
+    index = wrapped()
+    _note_request(iterator, index)
+    return index
+
+
+@keep_out_of_dynamo
+def deliver(wrapped: Any, iterator: Any) -> Any:
+    feed = owners.feeds.by_id.get(id(iterator))
+    if feed is None:
+        return wrapped()
+    try:
+        batch = wrapped()
+    finally:
+        keys = feed.take_answered(iterator)
+    _note_delivery(feed, keys, batch)
+    return batch
+
+
+def remove_columns(wrapped: Any, _: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    narrow = wrapped(dataset, *args, **kwargs)
+    if narrow is not dataset and datasets.is_arrow(dataset) and datasets.is_arrow(narrow):
+        owners.whole_datasets[narrow] = weakref.ref(dataset)
+    return narrow
+
+
+@torch._disable_dynamo
+def _begin(iterator: Any, loader: Any) -> None:
+    with quietly():
+        owners.feeds[iterator] = Feed(iterator, loader)
+        owners.ledger.has_seen_a_loader = True
+
+
+@torch._disable_dynamo
+def _note_request(iterator: Any, index: Any) -> None:
+    feed = owners.feeds.get(iterator)
+    if feed is not None and feed.has_keys:
+        with quietly():
+            feed.note_request(iterator, index)
+
+
+@torch._disable_dynamo
+def _note_delivery(feed: Feed, keys: list[Any] | None, batch: Any) -> None:
+    with quietly():
+        sketch = Sketch.of(batch, is_routine=True)
+        owners.ledger.deliveries.append(Delivery(feed.source, keys, sketch))
+
+
+def _keys_in(index: Any, is_batch: bool) -> list[Any] | None:
+    """A copy, since a sampler may fill one list again. A generator must not be used up."""
+    if type(index) is Tensor and not index.is_cpu:
+        return None
+    if type(index) is Tensor or type(index).__module__ == "numpy":
+        index = index.tolist()
+    if isinstance(index, list | range) or (is_batch and isinstance(index, tuple)):
+        return list(index)
+    return [index] if not is_batch and isinstance(index, int | str) else None

@@ -18,6 +18,7 @@ from torch._guards import CompileContext
 from torch.jit._builtins import _find_builtin, _register_builtin
 
 from safestep.patches import Patch, on_removal
+from safestep.step.indices import gathers
 from safestep.step.indices.lookups import clamp_indices, clamp_labels
 
 _PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
@@ -33,6 +34,8 @@ def check_lookups() -> None:
         return
     for lookup_patch in _PATCHES:
         _apply_to_builtin(lookup_patch)
+    _apply_to_builtin(gathers.FUNCTION_PATCH)
+    gathers.METHOD_PATCH.apply()
     # Compile caches key on the graph above our patches, and must not mix up the two programs.
     config: Any = getattr(torch.compiler, "config", None)
     if hasattr(config, "cache_key_tag"):

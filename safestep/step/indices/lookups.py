@@ -54,7 +54,7 @@ def clamp_indices(
 def clamp_labels(
     labels: Tensor,
     classes: int,
-    ignore_index: int,
+    ignore_index: int | None,
     grad_enabled: bool,
     scores: Tensor | None = None,
     in_graph: bool = False,
@@ -66,7 +66,9 @@ def clamp_labels(
     model = here.model or (_maker_of(scores) if grad_enabled else None)
     if (records := _records_for(model, grad_enabled)) is None:
         return labels
-    table = Table("the model's output", True, model.tokenizer_length if model else None)
+    length = model.tokenizer_length if model else None
+    name = "the input of gather()" if ignore_index is None else "the model's output"
+    table = Table(name, True, length, is_gathered=ignore_index is None)
     return records.clamp(labels, classes, table, ignore_index, in_graph)
 
 

@@ -12,6 +12,7 @@ class Table(NamedTuple):
     name: str
     is_labels: bool = False
     tokenizer_length: int | None = None
+    is_gathered: bool = False
 
 
 def describe(table: Table, size: int, excess: int, position: list[int] | None) -> dict[str, Any]:
@@ -46,6 +47,8 @@ def error_message(fault: dict[str, Any], where: str) -> str:
 
 
 def _likely_fix(table: Table, value: int, size: int) -> str:
+    if value < 0 and table.is_gathered:
+        return "gather() has no ignore_index: give it labels.clamp(min=0), and mask its result."
     if value < 0 and table.is_labels:
         return "To leave a label out of the loss, set it to the loss's ignore_index (usually -100)."
     if value == -100:

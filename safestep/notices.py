@@ -11,7 +11,10 @@ GUARDING = "guarding"
 UNGUARDED = "unguarded"
 # The watchdog's, which docs/hangs.md explains.
 _WATCHDOG = ("no-progress", "no-flight-recorder", "uncounted-graph", "unknown-backend")
-NAMES = (GUARDING, UNGUARDED, *_WATCHDOG)
+# Of evaluation, which docs/samples.md explains.
+EVALUATION_LOSS = "evaluation-loss"
+EVALUATION_LABELS = "evaluation-labels"
+NAMES = (GUARDING, UNGUARDED, *_WATCHDOG, EVALUATION_LOSS, EVALUATION_LABELS)
 
 
 def say_guarding(what: str) -> bool:
@@ -33,6 +36,11 @@ def say_out_of_data(is_dry: list[bool]) -> None:
     if job.rank() == 0 and not all(is_dry):
         ranks = job.describe_ranks(rank for rank, dry in enumerate(is_dry) if dry)
         warn(f"{ranks} ran out of data first, so all ranks end the epoch here.")
+
+
+def is_news_on_this_rank(name: str) -> bool:
+    """For a warning about what only this rank has seen. True once, unless it is silenced."""
+    return _is_new(name) and name not in job_options().silence
 
 
 def _is_new(text: str) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
 from safestep.runtime import owners
+from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
 from safestep.step.batches import named_arguments
 from safestep.step.evidence import MicroBatch
@@ -65,7 +66,10 @@ class _CallPatch(ClassPatch):
             outer = owners.here.model
             try:
                 _enter(module, None, args, kwargs)
-                return call(*args, **kwargs)
+                output = call(*args, **kwargs)
+                if not torch.is_grad_enabled():
+                    _check_evaluation(module, args, kwargs, output)
+                return output
             except Exception as error:
                 _explain(error, outer)
                 raise
@@ -90,6 +94,19 @@ def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
         model.current.reducing_wrapper = weakref.ref(module)
     if model.module is not None and model.module.training:
         here.model = model
+
+
+@torch._disable_dynamo
+def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    """For hand-written loops. Frameworks show their evaluation's batches and bounds themselves."""
+    here, model = owners.here, owners.models.get(module)
+    if model is None or model.module is None or model.module.training or model.window_is_open:
+        return
+    is_frameworks = here.records is not None or any(h.adapter.runs_forward for h in model.handles)
+    if not (is_frameworks or is_recorded_for_later()) and (loss := loss_in(output)) is not None:
+        evaluation = Evaluation()
+        evaluation.add(named_arguments(model.argument_names, args, kwargs), loss)
+        evaluation.announce(is_whole=False)
 
 
 @torch._disable_dynamo

@@ -11,6 +11,7 @@ from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
 from safestep.integrations.automatic import LIGHTNING_NAMESPACES
 from safestep.integrations.lightning.fit import GuardedFit
+from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import start_job
@@ -43,6 +44,7 @@ class SafeStepCallback(_Callback):
         self._policy = effective_policy(policy) if self._is_on else policy
         self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
+        self._validation: Validation | None = None
         self._saved_state: Any = None
 
     def __reduce__(self) -> Any:
@@ -85,8 +87,23 @@ class SafeStepCallback(_Callback):
         phase.enter("evaluation")
         if self._is_on and not self._fit:
             guarded_model(pl_module)
+        if self._is_on and not trainer.sanity_checking and not trainer.predicting:
+            self._validation = Validation()
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._validation:
+            self._validation.batch_ends(trainer, outputs, batch)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        validation, self._validation = self._validation, None
+        if validation:
+            validation.evaluation.announce()
 
     on_test_start = on_predict_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._fit:

@@ -1,4 +1,4 @@
-"""A bad index in one rank's evaluation batch raises on all ranks."""
+"""A bad index in one rank's evaluation batch raises on all ranks, and bad rows are named."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from safestep.backends.wrappers import guarded_model
 from safestep.integrations import accelerate
 from safestep.patches import wrap_method
 from safestep.policy import is_switched_off
+from safestep.samples.evaluation import Evaluation
 from safestep.step import phase
 from safestep.step.indices import lookups
 
@@ -24,10 +25,15 @@ def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
     model.note_tokenizer(tokenizer_of(trainer))
     voters = accelerate.voters_of(trainer.accelerator)
 
+    evaluation = Evaluation()
+
     def prediction_step(method: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
         # Trainer gathers after each batch, so the ranks are in step here.
         with lookups.checked_together(model, voters, trainer.args.device):
-            return method(*args, **kwargs)
+            output = method(*args, **kwargs)
+        evaluation.add(inputs, output[0])
+        return output
 
     with contextlib.ExitStack() as undo:
         _evaluating.add(trainer)
@@ -35,6 +41,7 @@ def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
         undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
         phase.enter("evaluation")
         output = evaluate()
+        evaluation.announce()
         phase.enter("between steps")
         return output
 

@@ -1,0 +1,98 @@
+"""Reports the rows that spoil an evaluation. Each rank tells of its own, with no collective."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from safestep import incidents, job
+from safestep.diagnostics import quietly
+from safestep.notices import EVALUATION_LABELS, EVALUATION_LOSS, is_news_on_this_rank
+from safestep.runtime import job_options, notices_given
+from safestep.samples.messages import clues, tell_origin
+from safestep.step.batches import labels_of
+from safestep.step.evidence import Batch
+
+_MOST_BATCHES_DESCRIBED = 4
+_HEADLINES = {
+    EVALUATION_LOSS: (
+        "the evaluation loss was not finite",
+        "A mean over it is not finite either, and cannot pick the best checkpoint.",
+    ),
+    EVALUATION_LABELS: (
+        "evaluation rows had no supervised token",
+        "They add nothing to the loss, which is NaN for a batch that has only such rows.",
+    ),
+}
+
+
+class Evaluation:
+    """One pass over evaluation data."""
+
+    def __init__(self) -> None:
+        self._batches = 0
+        self._counts = dict.fromkeys(_HEADLINES, 0)
+        self._described: dict[str, list[dict[str, Any]]] = {name: [] for name in _HEADLINES}
+
+    def add(self, batch: Any, loss: Any) -> None:
+        """Reads from the device. A batch with no loss is a prediction, and needs no labels."""
+        self._batches += 1
+        with quietly():
+            if _is_loss(loss) and (name := _finding(batch, loss)):
+                self._counts[name] += 1
+                if self._counts[name] <= _MOST_BATCHES_DESCRIBED:
+                    self._described[name].append({"batch": self._batches, **Batch(batch).report()})
+
+    def announce(self, is_whole: bool = True) -> None:
+        """Unless ``is_whole``, this was one batch of a loop whose bounds we do not see."""
+        for name, count in self._counts.items():
+            if count and is_news_on_this_rank(name):
+                with quietly():
+                    self._announce(name, is_whole)
+
+    def _announce(self, name: str, is_whole: bool) -> None:
+        headline, consequence = _HEADLINES[name]
+        share = f", in {self._counts[name]} of {self._batches} batches" if is_whole else ""
+        lines = [f"{headline} on rank {job.rank()}{share}. {consequence}"]
+        for each in self._described[name]:
+            label = f"Batch {each['batch']}" if is_whole else "The first such batch"
+            facts = ", ".join(clues(each)) or "no input stood out"
+            lines.append(f"{label}: {facts}. {tell_origin(each)}".rstrip())
+        message = "\n  ".join(lines)
+        incidents.warn(message)
+        incident = {
+            "kind": "evaluation",
+            "cause": name,
+            "step": job.progress.step,
+            "ranks": [job.rank()],
+            "world_size": job.world_size(),
+            "message": message,
+            "batches": self._described[name],
+        }
+        incidents.record(job_options().log_dir, incident)
+
+
+def loss_in(output: Any) -> Any:
+    """The loss in a model's or a step's output, where it is called so."""
+    return output["loss"] if isinstance(output, Mapping) and "loss" in output else None
+
+
+def _is_loss(loss: Any) -> bool:
+    return (
+        type(loss) is Tensor and loss.numel() == 1 and loss.is_floating_point() and not loss.is_meta
+    )
+
+
+def _finding(batch: Any, loss: Tensor) -> str | None:
+    silence = job_options().silence
+    wanted = [name for name in _HEADLINES if name not in notices_given and name not in silence]
+    if wanted and not math.isfinite(loss.item()):
+        return EVALUATION_LOSS if EVALUATION_LOSS in wanted else None
+    labels = labels_of(batch) if EVALUATION_LABELS in wanted else None
+    # With one label for each row, -100 leaves that row out on purpose.
+    if labels is not None and labels.dim() > 1 and (labels == -100).flatten(1).all(1).any():
+        return EVALUATION_LABELS
+    return None

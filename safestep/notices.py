@@ -11,10 +11,11 @@ GUARDING = "guarding"
 UNGUARDED = "unguarded"
 # The watchdog's, which docs/hangs.md explains.
 _WATCHDOG = ("no-progress", "no-flight-recorder", "uncounted-graph", "unknown-backend")
-# Of evaluation, which docs/samples.md explains.
+# Of data, which docs/samples.md explains.
+BAD_SAMPLE = "bad-sample"
 EVALUATION_LOSS = "evaluation-loss"
 EVALUATION_LABELS = "evaluation-labels"
-NAMES = (GUARDING, UNGUARDED, *_WATCHDOG, EVALUATION_LOSS, EVALUATION_LABELS)
+NAMES = (GUARDING, UNGUARDED, *_WATCHDOG, BAD_SAMPLE, EVALUATION_LOSS, EVALUATION_LABELS)
 
 
 def say_guarding(what: str) -> bool:

@@ -93,6 +93,8 @@ class ThisThread(threading.local):
     early_exits: EarlyExits | None = None
     # Within a guarded update, optimizers that it calls are part of that update.
     is_updating = False
+    # In a framework's predict(), no sample may stand in for another.
+    is_predicting = False
     # Accelerate's prepare methods call each other.
     is_preparing = False
     # The id of a loss that a GradScaler has just scaled, and its value before.

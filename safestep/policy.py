@@ -19,7 +19,15 @@ _PREFIX = "SAFESTEP_"
 _SWITCH = "SAFESTEP_ENABLE"
 
 # These belong to the job. A guard's policy changes them only where it sets them.
-JOB_OPTIONS = ("timeout", "log_dir", "watchdog", "stall_limit", "silence", "alert_command")
+JOB_OPTIONS = (
+    "on_bad_sample",
+    "timeout",
+    "log_dir",
+    "watchdog",
+    "stall_limit",
+    "silence",
+    "alert_command",
+)
 
 # A parser takes an argument or a variable's text. Its ValueError says what is valid.
 _Parser = Callable[[Any], Any]
@@ -136,6 +144,7 @@ class Policy:
             bad micro-batch, or ``"raise"``.
         on_bad_index: For an index or label out of range: ``"raise"`` or ``"skip"``.
         on_out_of_memory: For an out-of-memory error in a forward pass: ``"raise"`` or ``"skip"``.
+        on_bad_sample: For a sample whose loading raises: ``"raise"``, or ``"skip"`` it.
         max_consecutive_skips: One skip more than this, in a row, raises on every rank.
         max_skip_rate: Losing more than this share of 100 successive steps raises too.
         spike_factor: Skip a step whose gradient norm is this many times the recent median.
@@ -152,6 +161,7 @@ class Policy:
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
     on_bad_index: str = _option("on_bad_index", "raise", _one_of("raise", "skip"))
     on_out_of_memory: str = _option("on_out_of_memory", "raise", _one_of("raise", "skip"))
+    on_bad_sample: str = _option("on_bad_sample", "raise", _one_of("raise", "skip"))
     max_consecutive_skips: int = _option("max_consecutive_skips", 10, _count)
     max_skip_rate: float = _option("max_skip_rate", 0.25, _share)
     spike_factor: float | None = _option("spike_factor", None, _optional(_factor))

@@ -7,6 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from safestep.samples.bad_samples import BadSamples
     from safestep.samples.sketch import Sketch
 
 # Enough for Trainer, which loads a whole accumulation window ahead.
@@ -38,3 +39,4 @@ class Ledger:
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)
         self.has_seen_a_loader = False
+        self.bad_samples: BadSamples | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any
 
@@ -10,9 +11,13 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, dataloader
 
 from safestep.diagnostics import quietly
+from safestep.errors import SkipBudgetError
+from safestep.notices import say_unguarded
 from safestep.patches import keep_out_of_dynamo
-from safestep.runtime import owners
+from safestep.runtime import job_options, owners
 from safestep.samples import datasets
+from safestep.samples.bad_samples import BadSamples
+from safestep.samples.fetching import Repaired, TolerantCollate
 from safestep.samples.ledger import Delivery, Source
 from safestep.samples.sketch import Sketch
 
@@ -28,12 +33,16 @@ class Feed:
         keeps_order = datasets.keeps_order(loader)
         self.source = Source(weakref.ref(loader), weakref.ref(iterator), is_iterable, keeps_order)
         self.has_keys = not is_iterable and type(iterator) in _TORCHS
+        self.bad_samples: BadSamples | None = None
+        # Copies of a batch, in place of earlier ones of which nothing could be loaded.
+        self.owed: list[Any] = []
         self._asked: dict[int, list[Any] | None] = {}
 
     def note_request(self, iterator: Any, index: Any) -> None:
         number = getattr(iterator, "_send_idx", 0)
         if not number:  # there are no workers, or persistent ones begin an epoch
             self._asked.clear()
+            self.owed.clear()
         self._asked[number] = _keys_in(index, iterator._auto_collation)
 
     def take_answered(self, iterator: Any) -> list[Any] | None:
@@ -61,15 +70,27 @@ def deliver(wrapped: Any, iterator: Any) -> Any:
     feed = owners.feeds.by_id.get(id(iterator))
     if feed is None:
         return wrapped()
+    if feed.owed:
+        return feed.owed.pop()
     try:
         batch = wrapped()
     finally:
         keys = feed.take_answered(iterator)
+    if feed.bad_samples is not None:
+        batch, keys = _after_repairs(wrapped, iterator, feed, batch, keys)
     _note_delivery(feed, keys, batch)
     return batch
 
 
-def remove_columns(wrapped: Any, _: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+def predict(wrapped: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer, owners.here.is_predicting = owners.here.is_predicting, True
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        owners.here.is_predicting = outer
+
+
+def remove_columns(wrapped: Any, _: Any, /, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     narrow = wrapped(dataset, *args, **kwargs)
     if narrow is not dataset and datasets.is_arrow(dataset) and datasets.is_arrow(narrow):
         owners.whole_datasets[narrow] = weakref.ref(dataset)
@@ -79,8 +100,44 @@ def remove_columns(wrapped: Any, _: Any, dataset: Any, *args: Any, **kwargs: Any
 @torch._disable_dynamo
 def _begin(iterator: Any, loader: Any) -> None:
     with quietly():
-        owners.feeds[iterator] = Feed(iterator, loader)
-        owners.ledger.has_seen_a_loader = True
+        feed = owners.feeds[iterator] = Feed(iterator, loader)
+        ledger = owners.ledger
+        ledger.has_seen_a_loader = True
+        if job_options().on_bad_sample != "skip" or owners.here.is_predicting:
+            return
+        if feed.has_keys:
+            feed.bad_samples = ledger.bad_samples = ledger.bad_samples or BadSamples()
+            iterator._collate_fn = TolerantCollate(iterator._collate_fn)
+        else:
+            kind = "an iterable dataset" if feed.source.is_iterable else type(loader).__name__
+            say_unguarded(f'on_bad_sample="skip" has no effect on {kind}')
+
+
+@torch._disable_dynamo
+def _after_repairs(
+    fetch: Any, iterator: Any, feed: Feed, answer: Any, keys: list[Any] | None
+) -> tuple[Any, list[Any] | None]:
+    bad_samples, missing = feed.bad_samples, 0
+    assert bad_samples is not None
+    while isinstance(answer, Repaired):
+        keys = bad_samples.book(answer, iterator._dataset, keys)
+        if answer.batch:
+            (answer,) = answer.batch
+            break
+        missing += 1
+        try:
+            answer = fetch()
+        except StopIteration:
+            raise SkipBudgetError(
+                "safestep: no sample could stand in for the epoch's last batch, whose loading "
+                f"raised {bad_samples.last_error}."
+            ) from None
+        finally:
+            keys = feed.take_answered(iterator)
+    else:
+        bad_samples.count_whole_batch()
+    feed.owed = [copy.deepcopy(answer) for _ in range(missing)]
+    return answer, keys
 
 
 @torch._disable_dynamo

@@ -7,6 +7,11 @@ from typing import Any
 from safestep.patches import Patch, Wrapper, keep_out_of_dynamo
 
 _LOADER = "torch.utils.data.dataloader"
+_PREDICTORS = (
+    "transformers.trainer",
+    "lightning.pytorch.trainer.trainer",
+    "pytorch_lightning.trainer.trainer",
+)
 
 
 def _in_loaders(name: str) -> Wrapper:
@@ -25,6 +30,10 @@ _PATCHES = [
         (_LOADER, "_BaseDataLoaderIter.__init__", "begin", "Sees a pass over a loader begin."),
         (_LOADER, "_BaseDataLoaderIter._next_index", "ask", "Learns which rows a batch has."),
         (_LOADER, "_BaseDataLoaderIter.__next__", "deliver", "Lets a batch be recognized later."),
+        *(
+            (module, "Trainer.predict", "predict", "Each prediction must be its own sample's.")
+            for module in _PREDICTORS
+        ),
         (
             "transformers.trainer",
             "Trainer._remove_unused_columns",

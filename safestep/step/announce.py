@@ -78,6 +78,11 @@ def _error_for(fault: Fault, which: str, whose: str) -> SafeStepError:
             + f"{whose}\n  The error is held back until the update, so an `except IndexError` "
             "around the lookup does not see it. To allow such indices, replace them before it."
         )
+    if fault.cause is Cause.BAD_SAMPLES:
+        return SkipBudgetError(
+            f"safestep: stopped at {which}: {fault.text}.\n"
+            "  No weights were changed in this step. The incident log names each sample."
+        )
     if fault.cause is Cause.RUINED_WEIGHTS:
         return InvalidStepError(
             f"safestep: {which} is invalid: {fault.text}.{whose}\n"

@@ -79,7 +79,7 @@ def _action_for(
     if fault.cause in (Cause.INDEX, Cause.LABEL):
         # A rank that cannot tell the others must not skip alone.
         return Action.RAISE if total(reports, "is_isolated") else Action(policy.on_bad_index)
-    if fault.cause is Cause.RUINED_WEIGHTS:
+    if fault.cause in (Cause.RUINED_WEIGHTS, Cause.BAD_SAMPLES):
         return Action.RAISE
     if fault.cause not in (Cause.LOSS, Cause.GRADIENT, Cause.NO_SUPERVISED_TOKEN):
         return Action.SKIP

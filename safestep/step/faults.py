@@ -26,6 +26,7 @@ class Cause(enum.Enum):
     LEFT_EARLY = "left_early"
     ZERO_LOSS = "zero_loss"
     REQUESTED = "requested"
+    BAD_SAMPLES = "bad_samples"
     OUT_OF_MEMORY = "out_of_memory"
 
 
@@ -45,6 +46,7 @@ def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
     """The fault that best explains a bad vote. Causes come before what they lead to."""
     return (
         _bad_index(reports)
+        or _too_many_bad_samples(reports)
         or _noted(reports)
         or _no_supervision(reports)
         or _bad_loss(reports)
@@ -68,6 +70,15 @@ def _bad_index(reports: list[Report]) -> Fault | None:
     first = found[0]["index"]
     text = f"{headline(first)}, on {describe_ranks(ranks)}"
     return _with_batches(Fault(Cause(first["kind"]), text, ranks, {"index": first}), found)
+
+
+def _too_many_bad_samples(reports: list[Report]) -> Fault | None:
+    """It ends the run, so no other note may hide it."""
+    cause = Cause.BAD_SAMPLES
+    texts = {r["rank"]: text for r in reports for name, text in r["notes"] if name == cause.value}
+    if not texts:
+        return None
+    return Fault(cause, f"{texts[min(texts)]} on {describe_ranks(texts)}", list(texts))
 
 
 def _noted(reports: list[Report]) -> Fault | None:

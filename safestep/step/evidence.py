@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safestep.diagnostics import quietly
 from safestep.samples.origin import origin_of
 from safestep.samples.sketch import Sketch
 from safestep.step import batches
@@ -49,7 +50,9 @@ class Batch:
         return origin_of(self._sketched(), suspects)
 
     def _sketched(self) -> Sketch:
-        return self._sketch or Sketch.of(self.value)
+        with quietly():
+            return self._sketch or Sketch.of(self.value)
+        return Sketch({}, {})
 
 
 @dataclass(eq=False)

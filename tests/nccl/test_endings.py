@@ -40,6 +40,18 @@ def verdict_of(job, folder):
     return hang["message"], hang
 
 
+def leave_the_batch_out():
+    return True
+
+
+def test_a_rank_that_does_continue_is_shown_beside_the_others(tmp_path):
+    job = run_watched(ddp_loop, leave_the_batch_out, cwd=tmp_path, backend="nccl")
+    report, hang = verdict_of(job, tmp_path)
+    assert hang["cause"] == "mismatch"
+    assert place(ddp_loop, "logs") in row(report, "rank 0")
+    assert place(ddp_loop, "barrier") in row(report, "rank 1")
+
+
 def gather_unequal_lengths():
     mine = ones(2**20 if dist.get_rank() == 2 else 2**19)
     dist.all_gather_into_tensor(everyones := ones(3 * len(mine)), mine)

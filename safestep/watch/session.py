@@ -17,7 +17,7 @@ from safestep.watch.deaths.endings import Ending, current_ending, ending_at_dest
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs import graphs
 from safestep.watch.hangs.observer import position_of
-from safestep.watch.hangs.snapshot import FAILED, LEFT
+from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT
 from safestep.watch.hangs.threads import Stack, stack_of
 from safestep.watch.hangs.watchdog import Watchdog
 
@@ -108,6 +108,8 @@ class Session:
                 self._record(ending, stack, watchdog)
         if watchdog is not None:
             watchdog.leave(stack, ending.kind, ending.cause)
+            if ending.kind == CUT_OFF:  # perhaps by a judge's exit, before its verdict was heard
+                incidents.hear_of_hang(self._log_dir)
 
     def stop(self) -> None:
         if self._watchdog is not None:

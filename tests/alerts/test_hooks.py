@@ -143,7 +143,8 @@ def train_with_bad_hooks(words):
         safestep.on_incident(function)
     is_finite = train([2, 3], alert_command=words)
     wait_until(lambda: len(called(".")) == 2)
-    wait_until(lambda: Path("train.log").read_text().count("safestep: ") >= 4)
+    warnings = ("safestep: alert_command", "safestep: the on_incident function")
+    wait_until(lambda: all(each in Path("train.log").read_text() for each in warnings))
     return is_finite
 
 

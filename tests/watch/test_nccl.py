@@ -91,7 +91,8 @@ def test_a_dead_peer_ends_the_job_before_the_backends_timeout(backend, tmp_path)
 def wait_for_a_slow_rank():
     total()
     if dist.get_rank() == 1:
-        wait_until(lambda: incidents("."))
+        # NCCL takes seconds to connect, which at this pace earns warnings that name no rank.
+        wait_until(lambda: any(each["ranks"] == [1] for each in incidents(".")))
         time.sleep(1)  # long enough for a false verdict to be confirmed
     return total()
 
@@ -101,4 +102,5 @@ def test_a_slow_rank_is_named_and_awaited(backend, tmp_path):
     options = {"cwd": tmp_path, "backend": backend, "env": RECORDING, "pace": IMPATIENT}
     job = run_watched(wait_for_a_slow_rank, **options)
     assert job.results == [2, 2], job.output
-    assert {(each["kind"], *each["ranks"]) for each in incidents(tmp_path)} == {("stall", 1)}
+    assert {each["kind"] for each in incidents(tmp_path)} == {"stall"}
+    assert incidents(tmp_path)[-1]["ranks"] == [1]

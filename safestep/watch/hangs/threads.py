@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, repeat, takewhile
 from types import CodeType, FrameType, SimpleNamespace
-from typing import cast
+from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
@@ -54,7 +56,7 @@ class TrainingThread:
         Ask for variables only if the thread is blocked. A frame that is held past its return has
         them freed late and on our thread, and torch keeps guards of a thread's state in some.
         """
-        frames = _other_threads_frames()
+        frames = _other_threads_frames() if with_variables else _copies_of_frames()
         self._thread = self._choose(frames)
         frame = frames.get(self._thread.ident or 0)
         if frame is None:
@@ -62,10 +64,10 @@ class TrainingThread:
         stack = list(traceback.walk_stack(frame))
         if in_backward(frame) and (native := frames.keys() - _python_threads().keys()):
             stack = list(traceback.walk_stack(frames[min(native)])) + stack
-        return stack if with_variables else [(_copy_of(each), line) for each, line in stack]
+        return stack
 
     def instruction(self) -> tuple[CodeType, int] | None:
-        frame = _other_threads_frames().get(self._thread.ident or 0)
+        frame = _copies_of_frames().get(self._thread.ident or 0)
         return (frame.f_code, frame.f_lasti) if frame else None
 
     def is_background(self, ident: int) -> bool:
@@ -140,9 +142,30 @@ def _other_threads_frames() -> dict[int, FrameType]:
     return frames
 
 
-def _copy_of(frame: FrameType) -> FrameType:
-    place = {"f_code": frame.f_code, "f_lasti": frame.f_lasti, "f_back": None, "f_trace": None}
-    return cast(FrameType, SimpleNamespace(**place, f_locals={}, f_globals={}, f_builtins={}))
+def _copies_of_frames() -> dict[int, FrameType]:
+    """The other threads' frames, without their variables."""
+    # Lazy iterators of C, drained by one call. With no bytecode between taking the frames and
+    # dropping them, no thread can return from a frame that we hold, unless a garbage collection
+    # happens to run Python code just then.
+    frames_now = map(operator.methodcaller("__call__"), [sys._current_frames])
+    ids_and_frames: Any = chain.from_iterable(chain.from_iterable(map(dict.items, frames_now)))
+    stacks: dict[int, list[Any]] = dict(_with_places(ids_and_frames))
+    del stacks[threading.get_ident()]
+    copies: dict[int, Any] = {}
+    for ident, places in stacks.items():
+        for code, instruction, line in reversed(places):
+            place = {"f_code": code, "f_lasti": instruction, "f_lineno": line, "f_trace": None}
+            variables: dict[str, Any] = {"f_locals": {}, "f_globals": {}, "f_builtins": {}}
+            copies[ident] = SimpleNamespace(**place, **variables, f_back=copies.get(ident))
+    return copies
+
+
+def _with_places(ids_and_frames: Any) -> Any:
+    """Lazily pairs each thread's id with the places of its frame and of that frame's callers."""
+    steps: Any = map(chain, zip(ids_and_frames), repeat(repeat("f_back")))
+    callers: Any = map(takewhile, repeat(bool), map(accumulate, steps, repeat(getattr)))
+    places: Any = map(map, repeat(operator.attrgetter("f_code", "f_lasti", "f_lineno")), callers)
+    return zip(ids_and_frames, map(list, places), strict=False)
 
 
 def _python_threads() -> dict[int, threading.Thread]:

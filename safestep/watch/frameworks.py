@@ -88,7 +88,7 @@ COLLECTIVES = {
     ],
     (kinds.GRADIENTS, "FSDP", "FSDP's reduction of gradients"): [
         ("fsdp/_runtime_utils.py", "_reduce_grad"),
-        ("/_fsdp_collectives.py", "foreach_reduce"),
+        ("/_fsdp_param_group.py", "post_backward"),
     ],
     (kinds.METRICS, "", "Lightning's reduction of a logged value"): [
         ("logger_connector/result.py", "compute"),

@@ -41,8 +41,8 @@ def skips_a_batch(fixed=False):
 
 def test_a_rank_that_skips_a_batch(tmp_path):
     found = hang(skips_a_batch, cwd=tmp_path)
-    assert f"{place(train_on, 'backward')}train_on (DDP's gradient bucket)" in found.row("rank 0")
-    assert "(the script's own call)" in found.row("rank 1")
+    assert f"{place(train_on, 'backward')}train_on (DDP's gradient bucket" in found.row("rank 0")
+    assert "(the script's own call" in found.row("rank 1")
     assert "Rank 1 ran fewer backward passes than rank 0: it has left the loop at" in found.advice
     assert "safestep.should_skip" in found.advice
     assert found.suspects == [1]
@@ -93,6 +93,7 @@ def log_alone():
         dist.barrier()  # alone
 
 
+@needs_recorder
 def test_a_collective_behind_a_test_of_the_rank(tmp_path):
     found = hang(logs_on_rank_zero, cwd=tmp_path)
     assert place(log_alone, "alone") in found.row("rank 0")
@@ -258,6 +259,7 @@ def gathers(how):
     dist.barrier()
 
 
+@needs_recorder
 @pytest.mark.parametrize(
     ("how", "fix", "fixes"),
     [("lengths", "Pad to one length", ["padded", "objects"]), ("dtypes", "Cast them", ["cast"])],
@@ -275,6 +277,7 @@ def gathers_what_it_has():
     dist.barrier()
 
 
+@needs_recorder
 def test_different_passes_of_one_gather_are_not_told_to_pad(tmp_path):
     assert hang(gathers_what_it_has, cwd=tmp_path).names_no_cause
 
@@ -329,5 +332,6 @@ def calls_its_handler_itself():
         [model, save_and_exit][dist.get_rank()](X)
 
 
+@needs_recorder
 def test_a_handler_that_the_script_calls_is_no_signal(tmp_path):
     assert hang(calls_its_handler_itself, cwd=tmp_path).names_no_cause

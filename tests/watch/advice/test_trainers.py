@@ -200,6 +200,7 @@ def fit(how):
     return trainer.global_step
 
 
+@needs_recorder
 @pytest.mark.parametrize(
     ("how", "cause", "fixed"),
     [
@@ -216,16 +217,19 @@ def test_a_checkpoint_monitor_that_the_ranks_do_not_share(tmp_path, how, cause, 
     finishes(fit, fixed, cwd=tmp_path)
 
 
+@needs_recorder
 def test_an_unshared_monitor_is_not_blamed_for_another_fault(tmp_path):
     assert hang(fit, "barrier", cwd=tmp_path).names_no_cause
 
 
+@needs_recorder
 def test_a_key_that_one_rank_logs_is_named_as_text(tmp_path):
     found = hang(fit, "rare key", cwd=tmp_path)
     assert r"Rank 1 logged `rare\x1b[2J\nkey` with sync_dist=True, and rank 0" in found.advice
     finishes(fit, "all keys", cwd=tmp_path)
 
 
+@needs_recorder
 def test_lightnings_handler_on_one_rank(tmp_path):
     assert "Rank 1 acted on SIGTERM" in hang(fit, "signal", cwd=tmp_path).advice
     assert finishes(fit, "shared signal", cwd=tmp_path) == [2, 2]

@@ -53,7 +53,7 @@ def read_replica(wrapped: Any, rank: int) -> Replica:
         has_reduced=bool(reduced),
         buffer_sizes=_runs(buffer.numel() for buffer in buffers.values()),
     )
-    if "ds_id" in vars(model):  # ZeRO-3 has hooked it
+    if not is_ddp and wrapped.zero_optimization_stage() == 3:
         replica = _with_forward_calls(replica, modules, units)
     if rank >= _RANKS_THAT_SEND_NAMES:
         return replica
@@ -105,7 +105,7 @@ def _with_forward_calls(
 
     def needs_gather(name: str) -> bool:
         # Small parameters stay whole, and a leaf block is gathered as one.
-        is_hooked = "ds_id" in vars(modules[name])
+        is_hooked = not vars(modules[name]).keys().isdisjoint(("ds_id", "id"))  # new, old
         return is_hooked and not all(vars(each).get("ds_persist") for each in units[name])
 
     return replica._replace(

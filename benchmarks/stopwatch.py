@@ -47,8 +47,6 @@ class Stopwatch:
 
     def watch_safestep(self):
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
-        from safestep.step.optimizers import OptimizerGradients
-
         from safestep import patches
         from safestep.backends import updates
         from safestep.backends.optimizers import OptimizerGradients

@@ -183,10 +183,13 @@ def test_an_optimizer_that_steps_in_backward_trains_as_stock_and_is_said_to_be_u
         Loop(entry_point)
         model = nn.Linear(2, 1)
         optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
+
+        def update(parameter):
+            optimizers[parameter].step()
+            optimizers[parameter].zero_grad()
+
         for parameter in optimizers:
-            parameter.register_post_accumulate_grad_hook(
-                lambda p: (optimizers[p].step(), optimizers[p].zero_grad()) and None
-            )
+            parameter.register_post_accumulate_grad_hook(update)
         for _ in range(3):
             model(X).square().sum().backward()
         return values_of(model)

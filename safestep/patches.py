@@ -101,7 +101,7 @@ class Patch:
             return call(original, None, args, kwargs)
 
         @keep_out_of_dynamo
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return call(MethodType(original, self), self, args, kwargs)
 
         return functools.wraps(original)(method if isinstance(owner, type) else function)
@@ -149,6 +149,13 @@ class ClassPatch(Patch):
         self.active = True
         _applied_to_classes.add(self)
         self._install(SimpleNamespace(**{owner.__name__: owner}))
+        if inspect.isfunction(installed := vars(owner)[method]):
+            # Or dill would pickle all of that module's globals with the class.
+            installed.__module__ = installed.__globals__["__name__"]
+
+    def __reduce__(self) -> Any:
+        """cloudpickle and dill copy a script's classes whole. In the copy, the patch is off."""
+        return functools.partial(SimpleNamespace, active=False), ()
 
     @staticmethod
     def is_on(owner: type, wrapper: Wrapper) -> bool:

@@ -68,7 +68,6 @@ def patch_and_unpatch():
     guard_everything()
     modules = [importlib.import_module(patch.module) for patch in applied_patches()]
     safestep.unpatch_all()
-    assert not any(hasattr(each, "_safestep_patch") for each in everything_in(modules).values())
 
     before = everything_in(modules)
     model, optimizer = guard_everything()

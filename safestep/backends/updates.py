@@ -135,14 +135,17 @@ def _voting_guard(optimizer: Any) -> Guard | None:
     if owners.here.is_updating:
         return None
     guard = owners.guards.get(optimizer) or guard_within(optimizer)
-    if guard is None and owners.adopt_optimizer is not None:
-        guard = owners.adopt_optimizer(optimizer)
+    # The module that held its parameters may have been made for the moment, and be gone.
+    if (guard is None or guard.forget_freed_models()) and owners.adopt_optimizer is not None:
+        guard = owners.adopt_optimizer(optimizer) or guard
     if guard is None or guard.is_passive:
         return None
     if is_in_backward():
         guard.give_up("it steps during the backward pass")
     elif is_recorded_for_later():
         guard.give_up("they are traced or captured in a CUDA graph")
+    elif any(each.is_meta for each in guard.backend.parameters()[:1]):
+        return None
     elif guard.backend.device().type in ("xla", "lazy"):
         guard.give_up("a vote would make this device wait")
     return None if guard.is_passive else guard

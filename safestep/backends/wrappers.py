@@ -80,16 +80,24 @@ def models_holding(parameters: Iterable[Tensor]) -> list[nn.Module]:
     for parent in known if found else ():
         for child in _own(parent, "_modules"):
             parents.setdefault(id(child), []).append(parent)
-    roots: dict[int, nn.Module] = {}
+    tops: list[nn.Module] = []
     seen = set(map(id, found))
     for module in found:  # grows as it climbs
         above = parents.get(id(module), [])
         found += [parent for parent in above if id(parent) not in seen]
         seen.update(map(id, above))
         if not above:
-            inner = wrapper_chain(module)[-1]
-            roots[id(inner)] = inner
-    return list(roots.values())
+            tops.append(wrapper_chain(module)[-1])
+    roots = (root for top in tops for root in _callable_parts(top, seen))
+    return list({id(root): root for root in roots}.values())
+
+
+def _callable_parts(module: nn.Module, among: set[int]) -> list[nn.Module]:
+    """A bare container is never called, and is often made just to list its parameters."""
+    if type(module) not in (nn.ModuleList, nn.ModuleDict):
+        return [module]
+    children = (wrapper_chain(child)[-1] for child in module.children() if id(child) in among)
+    return [part for child in children for part in _callable_parts(child, among)]
 
 
 def watch_new_modules(and_existing: bool = False) -> None:

@@ -51,17 +51,17 @@ def adopt(optimizer: Any) -> Guard | None:
     """Guard ``optimizer`` if it trains a model that is guarded, or any under ``patch_all()``."""
     parameters = parameters_of(optimizer)
     ids = set(map(id, parameters))
-    known = [each for each in dict.fromkeys(owners.models.values()) if each.module is not None]
-    models = [each for each in known if holds_any(each.module, ids)]  # type: ignore[arg-type]
+    known = (each.module for each in dict.fromkeys(owners.models.values()))
+    modules = [each for each in known if each is not None and holds_any(each, ids)]
     if job_policy() is not None:
-        held = {id(p) for each in models for p in each.module.parameters()}  # type: ignore[union-attr]
-        rest = [parameter for parameter in parameters if id(parameter) not in held]
-        models = [*map(guarded_model, models_holding(rest)), *models]
+        held = {id(parameter) for each in modules for parameter in each.parameters()}
+        modules[:0] = models_holding(each for each in parameters if id(each) not in held)
+    models = {owners.models.get(each) or guarded_model(each): each for each in modules}
     if any(model.is_left_alone for model in models):
         return None
-    for model in models:
+    for model, module in models.items():
         if job_policy() is not None and not any(each.is_implicit for each in model.handles):
-            Handle(_PlainLoop()).add_model(model.module)  # type: ignore[arg-type]
+            Handle(_PlainLoop()).add_model(module)
         for handle in list(model.handles):
             handle.add_optimizer(optimizer)
     return owners.guards.get(optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 import torch
+from torch import nn
 
 from safestep import job
 from safestep.backends.fsdp import is_sharded
@@ -26,16 +27,23 @@ def start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> Non
     """Every voter must call this. Only the first call for these voters and this policy counts."""
     model, policy = guard.models[0], guard.policy
     occasion = None if voters is None else voters.key, policy
-    module = model.module
-    if occasion in model.started or module is None:
+    if occasion in guard.started:
         return
-    is_first = not model.started
-    model.started.append(occasion)
+    # Ranks may free a model at different times, so no single model decides this.
+    earlier = [*guard.started, *(each for known in guard.models for each in known.started)]
+    guard.started.append(occasion)
+    for known in guard.models:
+        known.started += [] if occasion in known.started else [occasion]
+    if occasion in earlier:
+        return
+    module = model.module if model.module is not None else nn.Module()
     start_job(policy)
     watch_lone_process()
     gather = functools.partial((voters or ALONE).all_gather_json, device=guard.backend.device())
     require_one_policy(gather([job.rank(), compared_options(policy)]))
-    is_news = (is_first or voters is not None) and say_guarding(_describe(adapter, guard, voters))
+    is_news = (not earlier or voters is not None) and say_guarding(
+        _describe(adapter, guard, voters)
+    )
     if voters is None:
         if guard.backend.layout().name is None:
             say_unguarded(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,29 +56,32 @@ def micro_batch(
 
 class _CallPatch(ClassPatch):
     def _wrap(self, owner: Any, original: Any) -> Any:
-        own_call = vars(owner).get("__call__")
-        models = owners.models.by_id
+        own_call, self.models = vars(owner).get("__call__"), owners.models.by_id
 
-        def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
+        # It reaches safestep only through `self`, which a pickle of the class leaves behind.
+        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Looked up each time, since tracers replace nn.Module's for a while.
             call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
-            if torch.compiler.is_compiling() or id(module) not in models:
+            if torch.compiler.is_compiling() or not self.active or id(module) not in self.models:
                 return call(*args, **kwargs)
-            outer = owners.here.model
-            try:
-                _enter(module, None, args, kwargs)
-                output = call(*args, **kwargs)
-                if not torch.is_grad_enabled():
-                    _check_evaluation(module, args, kwargs, output)
-                return output
-            except Exception as error:
-                _explain(error, outer)
-                raise
-            finally:
-                owners.here.model = outer
+            return self.call_watched(call, module, args, kwargs)
 
-        __call__._safestep_patch = self  # type: ignore[attr-defined]
-        return keep_out_of_dynamo(__call__)
+        return functools.wraps(original)(keep_out_of_dynamo(call_module))
+
+    @keep_out_of_dynamo
+    def call_watched(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        outer = owners.here.model
+        try:
+            _enter(module, None, args, kwargs)
+            output = call(*args, **kwargs)
+            if not torch.is_grad_enabled():
+                _check_evaluation(module, args, kwargs, output)
+            return output
+        except Exception as error:
+            _explain(error, outer)
+            raise
+        finally:
+            owners.here.model = outer
 
 
 @torch._disable_dynamo

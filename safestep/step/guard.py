@@ -69,6 +69,8 @@ class Guard:
         self.step = Step()
         self.counts = StepCounts()
         self.has_voted = False
+        # The voters and policies that training has started with.
+        self.started: list[object] = []
         # The thread that trains. None in a forked process, until it trains too.
         self.thread: int | None = threading.get_ident()
         self.undo = contextlib.ExitStack()
@@ -149,6 +151,13 @@ class Guard:
 
     def start(self, voters: Voters | None) -> None:
         self.memberships[-1].entry_point.start_voting(self, voters)
+
+    def forget_freed_models(self) -> bool:
+        """Returns whether there were any. The last model stays, for its name."""
+        alive = [model for model in self.models if model.module is not None]
+        has_lost = len(alive) < len(self.models)
+        self.models = alive or self.models
+        return has_lost
 
     def close(self) -> None:
         self.undo.close()

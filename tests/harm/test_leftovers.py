@@ -3,9 +3,12 @@
 import copy
 import dataclasses
 import gc
+import inspect
 import io
 import logging
+import sys
 import weakref
+from pathlib import Path
 
 import numpy
 import pytest
@@ -16,6 +19,7 @@ from torch.utils.data import DataLoader
 import safestep
 from safestep.runtime import job_options
 from tests.harm.entry_points import NAN, Loop, X, has_moved, is_finite, sgd, snapshot
+from tests.harness import launch
 
 
 def trained(entry_point, model):
@@ -240,3 +244,57 @@ def test_a_fit_leaves_the_users_own_guard_and_policy_in_place():
     guard.check(module.training_step(NAN)).backward()
     with pytest.raises(safestep.SkipBudgetError, match="max_consecutive_skips is 2"):
         optimizer.step()
+
+
+def test_classes_that_are_pickled_whole_come_back_without_their_patches():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    class Model(nn.Linear):
+        pass
+
+    class Descent(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    loop, model = Loop("patch_all"), Model(2, 1)
+    _, optimizer = loop.set_up(model, Descent(model.parameters(), lr=0.1))
+    loop.step(model(X).sum(), optimizer)
+    code = """
+import pickle, sys, torch
+sys.modules["safestep"] = None
+model, optimizer = pickle.load(open("both", "rb"))
+model(torch.ones(2)).backward()
+optimizer.step()
+"""
+    Path("both").write_bytes(cloudpickle.dumps((model, optimizer)))
+    done = launch([sys.executable, "-c", code], Path.cwd())
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_guarded_model_keeps_its_signature_and_takes_any_keyword(entry_point):
+    class Model(nn.Linear):
+        def forward(self, module):
+            return super().forward(module)
+
+    signature = inspect.signature(model := Model(2, 1))
+    _kept = Loop(entry_point).set_up(model, sgd(model))
+    assert inspect.signature(model) == signature
+    assert torch.equal(model(module=X), model.forward(X))
+
+
+@pytest.mark.parametrize("holder", [nn.ModuleList, lambda parts: nn.Sequential(*parts)])
+def test_a_container_that_only_lists_parameters_does_not_take_the_guard_with_it(holder):
+    loop, parts = Loop("patch_all"), [nn.Linear(2, 2), nn.BatchNorm1d(2)]
+    optimizer = sgd(holder(parts))
+    for batch in (X, NAN):
+        loop.step(parts[1](parts[0](batch)).sum(), optimizer)
+    assert all(map(is_finite, parts))
+
+
+def test_a_step_on_the_meta_device_runs():
+    Loop("patch_all")
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to("meta")
+    optimizer = torch.optim.Adam(model.parameters())
+    model(X.to("meta")).sum().backward()
+    optimizer.step()
+    assert len(optimizer.state) == 4

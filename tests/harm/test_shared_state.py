@@ -1,6 +1,7 @@
 """Guards, optimizers, threads, workers and other models never see each other's evidence."""
 
 import copy
+import re
 import threading
 
 import pytest
@@ -80,7 +81,9 @@ def test_a_fault_in_one_optimizers_open_window_waits_for_that_optimizer(entry_po
     loop.step(parts["d"](X).sum(), fast)
     loop.step(parts["g"](X).sum(), slow)
     assert (has_moved(parts["d"], before["d"]), has_moved(parts["g"], before["g"])) == (True, False)
-    assert read_incidents(".")[0]["optimizer"] == "number 1, SGD over ModuleDict.g"
+    assert re.fullmatch(
+        r"number 1, SGD over (ModuleDict.g|Linear)", read_incidents(".")[0]["optimizer"]
+    )
 
 
 def test_a_healthy_generator_does_not_hide_its_critics_run_of_skips(entry_point):

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safestep.alerts.secret import SecretCommand
 from safestep.errors import PolicyError
@@ -175,6 +175,28 @@ class Policy:
     alert_command: str | Sequence[str] | None = _option(
         "alert_command", None, _optional(_command), is_secret=True
     )
+
+    if TYPE_CHECKING:  # it takes more kinds of value than its fields then hold
+
+        def __init__(
+            self,
+            *,
+            on_invalid: str = ...,
+            on_bad_index: str = ...,
+            on_bad_sample: str = ...,
+            on_out_of_memory: str = ...,
+            max_consecutive_skips: int = ...,
+            max_skip_rate: float = ...,
+            spike_factor: float | None = ...,
+            locate: bool = ...,
+            save_batches: int = ...,
+            timeout: float | timedelta | None = ...,
+            log_dir: str | os.PathLike[str] = ...,
+            watchdog: str = ...,
+            stall_limit: float | timedelta | None = ...,
+            silence: str | Sequence[str] | set[str] = ...,
+            alert_command: str | Sequence[str | os.PathLike[str]] | None = ...,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         _reject_misspelt_variables()

@@ -74,7 +74,7 @@ def patch_and_unpatch():
     patches, patched = applied_patches(), everything_in(modules)
     assert all(patch.reason and (patch._site or patch.optional) for patch in patches)
     changed = {key for key, value in patched.items() if before.get(key) is not value}
-    assert len(changed) == sum(patch._site is not None for patch in patches) > 30
+    assert len(changed) == len({patch.target for patch in patches if patch._site}) > 30
     safestep.patch_all(max_consecutive_skips=1)
     assert all(value is patched[key] for key, value in everything_in(modules).items())
 

@@ -34,10 +34,11 @@ MISUSES = [
     "safestep.group_timeouts().upper()",
 ]
 USES = """
-import datetime, torch, safestep
+import datetime, pathlib, torch, safestep
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 policy = safestep.Policy(on_invalid="drop", alert_command=["notify"], timeout=60)
+safestep.Policy(silence=["guarding"], timeout=datetime.timedelta(hours=1), log_dir=pathlib.Path())
 guard = safestep.protect(model, optimizer, policy=policy)
 guard.load_state_dict(guard.state_dict())
 guard.check(torch.ones(1)).backward()

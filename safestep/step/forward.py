@@ -56,17 +56,8 @@ def micro_batch(
 
 class _CallPatch(ClassPatch):
     def _wrap(self, owner: Any, original: Any) -> Any:
-        own_call, self.models = vars(owner).get("__call__"), owners.models.by_id
-
-        # It reaches safestep only through `self`, which a pickle of the class leaves behind.
-        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # Looked up each time, since tracers replace nn.Module's for a while.
-            call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
-            if torch.compiler.is_compiling() or not self.active or id(module) not in self.models:
-                return call(*args, **kwargs)
-            return self.call_watched(call, module, args, kwargs)
-
-        return functools.wraps(original)(keep_out_of_dynamo(call_module))
+        self.models = owners.models.by_id
+        return functools.wraps(original)(_call_through(self, owner))
 
     @keep_out_of_dynamo
     def call_watched(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -82,6 +73,23 @@ class _CallPatch(ClassPatch):
             raise
         finally:
             owners.here.model = outer
+
+
+def _call_through(call_patch: _CallPatch, owner: Any) -> Callable[..., Any]:
+    """The result reaches safestep only through the patch, which a pickle of it leaves behind."""
+    own_call = vars(owner).get("__call__")
+
+    @keep_out_of_dynamo
+    def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up each time, since tracers replace nn.Module's for a while.
+        call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
+        if torch.compiler.is_compiling() or not call_patch.active:
+            return call(*args, **kwargs)
+        if id(module) not in call_patch.models:
+            return call(*args, **kwargs)
+        return call_patch.call_watched(call, module, args, kwargs)
+
+    return call_module
 
 
 @torch._disable_dynamo

@@ -79,6 +79,24 @@ def test_a_gather_that_no_step_owns_is_left_to_torch():
         torch.ones(2, 3).gather(-1, IGNORED)
 
 
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_a_library_with_handlers_for_gather_still_gets_its_calls(is_imported_first):
+    def library():
+        handlers = {torch.gather: "function", torch.Tensor.gather: "method"}
+
+        class Handled(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                return handlers[function]
+
+        return X.as_subclass(Handled)
+
+    early, model = library(), nn.Linear(2, 3)
+    Loop("protect").set_up(model, sgd(model))
+    tensor = early if is_imported_first else library()
+    assert (torch.gather(tensor, 1, GOOD), tensor.gather(1, GOOD)) == ("function", "method")
+
+
 class Picker(nn.Module):
     def __init__(self):
         super().__init__()
@@ -102,6 +120,12 @@ def use_gather_in_every_way(compiles_first):
     assert torch.equal(torch.export.export(Picker(), (X, GOOD)).module()(X * 0, GOOD) * 0, GOOD * 0)
     assert torch.vmap(lambda x: x.gather(-1, GOOD))(torch.ones(4, 2, 3)).shape == (4, 2, 1)
     assert pickle.loads(pickle.dumps(torch.gather)) is copy.deepcopy(torch.gather)
+    with torch.device("cpu"):  # a mode, which calls the function again
+        assert torch.equal(model(X, GOOD), expected)
+    unbound = torch.compile(
+        lambda x, i: torch.Tensor.gather(x, 1, i), fullgraph=True, backend="eager"
+    )
+    assert torch.equal(unbound(X, GOOD // 2), X.gather(1, GOOD // 2))
     loop.step(compiled(X, GOOD).sum(), optimizer)
     return torch.equal(model(X, GOOD), expected)
 

@@ -5,10 +5,12 @@ Other uses of ``gather`` are left to torch: their indices are computed, and can 
 
 from __future__ import annotations
 
-import functools
+import pkgutil
+from types import MethodType
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
 
 from safestep.patches import Patch, keep_out_of_dynamo
@@ -17,18 +19,56 @@ from safestep.step.indices.lookups import clamp_labels
 _PARAMETERS = ("input", "dim", "index")
 
 
-class _GatherPatch(Patch):
-    """Scripts name ``gather`` themselves, so the wrapper must compile, copy and pickle."""
+class _PicklableWrapper(wrapt.FunctionWrapper):
+    """Equal to the built-in, so ``__torch_function__`` tables find it under either name."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pkgutil.resolve_name, ("torch:gather",)
+
+    # Makes copies fall back on __reduce_ex__.
+    __copy__: Any = None
+    __deepcopy__: Any = None
+
+
+class _FunctionPatch(Patch):
+    """Scripts name ``torch.gather`` themselves, and may keep it in a model that is saved."""
 
     def _wrap(self, owner: Any, original: Any) -> Any:
-        def gather(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and self.active:
-                args, kwargs = _checked(args, kwargs)
-            return original(*args, **kwargs)
+        return _PicklableWrapper(original, super()._wrap(owner, original)._self_wrapper)
 
-        functools.update_wrapper(gather, original, assigned=("__name__", "__doc__"), updated=())
-        gather.__module__, gather.__qualname__ = self.module, self.attribute
-        return keep_out_of_dynamo(gather)
+
+class _OnInstancesOnly:
+    """``torch.Tensor.gather`` stays the built-in, which dynamo and handlers know by identity."""
+
+    # Dynamo would guard on a dictionary, and look for it in the built-in.
+    __slots__ = ("_checked", "_original")
+
+    def __init__(self, original: Any, checked: Any) -> None:
+        self._original, self._checked = original, checked
+
+    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
+        return self._original if tensor is None else MethodType(self._checked, tensor)
+
+    def __call__(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Only dynamo gets here, as it reads the class's dictionary."""
+        return tensor.gather(*args, **kwargs)
+
+
+class _MethodPatch(Patch):
+    def _wrap(self, owner: Any, original: Any) -> Any:
+        @keep_out_of_dynamo
+        def gather(*args: Any, **kwargs: Any) -> Any:
+            return (
+                _gather(original, None, args, kwargs) if self.active else original(*args, **kwargs)
+            )
+
+        return _OnInstancesOnly(original, gather)
+
+
+@keep_out_of_dynamo
+def _gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = _checked(args, kwargs)
+    return wrapped(*args, **kwargs)
 
 
 @torch._disable_dynamo
@@ -59,5 +99,5 @@ def _picks_one_class(scores: Any, dim: Any, labels: Any) -> bool:
 
 
 _REASON = "A custom loss may gather with a label of -100, which destroys the CUDA context."
-FUNCTION_PATCH = _GatherPatch("torch", "gather", _checked, _REASON)  # type: ignore[arg-type]
-METHOD_PATCH = _GatherPatch("torch", "Tensor.gather", _checked, _REASON)  # type: ignore[arg-type]
+FUNCTION_PATCH = _FunctionPatch("torch", "gather", _gather, _REASON)
+METHOD_PATCH = _MethodPatch("torch", "Tensor.gather", _gather, _REASON)

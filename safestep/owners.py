@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -122,8 +123,6 @@ class Owners:
         self.guards: ByIdentity[Guard] = ByIdentity()
         # By the user's module, and by each wrapper around it.
         self.models: ByIdentity[GuardedModel] = ByIdentity()
-        # Each submodule's model and path, by its dictionary of hooks, which DataParallel's
-        # replicas share with it.
         self.submodules: ByIdentity[tuple[GuardedModel, str]] = ByIdentity()
         self.holds: ByIdentity[SchedulerHold] = ByIdentity()
         # By Accelerator.
@@ -150,6 +149,13 @@ class Owners:
         # For should_skip() in a process that has no guard.
         self.unguarded_history: History | None = None
 
+    def place_of(self, module: Any) -> tuple[GuardedModel, str] | None:
+        """The guarded model that ``module`` is part of, and its path there."""
+        return self.submodules.get(_shared_with_replicas(module))
+
+    def note_place(self, module: Any, model: GuardedModel, path: str) -> None:
+        self.submodules[_shared_with_replicas(module)] = model, path
+
     def guards_here(self) -> list[Guard]:
         thread = threading.get_ident()
         return [guard for guard in self.guards.values() if guard.thread == thread]
@@ -172,3 +178,9 @@ class Owners:
         self.here = ThisThread()
         for guard in self.guards.values():
             guard.sleep()
+
+
+def _shared_with_replicas(module: Any) -> object:
+    """DataParallel's replicas have their module's hooks. A plain dict takes no weak reference."""
+    hooks = vars(module).get("_forward_hooks")
+    return hooks if isinstance(hooks, OrderedDict) else module

@@ -74,7 +74,7 @@ def loss_after_unfinished_forward(
     model: nn.Module, wrappers: list[DistributedDataParallel], entered: set[nn.Module]
 ) -> Tensor:
     """A loss whose backward pass joins DDP's all_reduce with zeros."""
-    loss = zero_loss(model, next(model.parameters()).device)
+    loss = zero_loss(model, next(iter(model.parameters())).device)
     for ddp in wrappers:
         if ddp not in entered:
             ddp._pre_forward(loss)  # broadcasts buffers, as the other ranks are doing

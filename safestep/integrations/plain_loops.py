@@ -137,5 +137,6 @@ def _new_optimizer(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None
 @torch._disable_dynamo
 def _notice(optimizer: Any) -> None:
     updates.watch_steps(type(optimizer))
-    if not owners.here.is_updating:
+    # One that keeps its groups elsewhere may not be ready yet, and is adopted at its step.
+    if not owners.here.is_updating and "param_groups" in vars(optimizer):
         adopt(optimizer)

@@ -131,7 +131,7 @@ def _explain(error: Exception, outer: GuardedModel | None) -> None:
 @patch("torch.nn.modules.module", "Module.load_state_dict", "A skip must not undo a load.")
 def _load_state_dict(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     result = wrapped(*args, **kwargs)
-    found = (owners.submodules.get(each._forward_hooks) for each in module.modules())
+    found = map(owners.place_of, module.modules())
     for model in {each[0] for each in found if each is not None}:
         model.checkpoint_was_loaded()
     return result

@@ -75,7 +75,7 @@ class GuardedModel:
         module = self.module
         assert module is not None
         for path, submodule in module.named_modules():
-            owners.submodules[submodule._forward_hooks] = self, plain_name(path)
+            owners.note_place(submodule, self, plain_name(path))
         owners.generation += 1
         if not self.window_is_open:
             self.buffers = BufferSnapshot(module)
@@ -83,7 +83,7 @@ class GuardedModel:
 
     def device(self) -> torch.device:
         module = self.module
-        parameter = None if module is None else next(module.parameters(), None)
+        parameter = None if module is None else next(iter(module.parameters()), None)
         return torch.device("cpu") if parameter is None or parameter.is_meta else parameter.device
 
     def note_tokenizer(self, tokenizer: Any) -> None:

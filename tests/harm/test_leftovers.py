@@ -291,6 +291,15 @@ def test_a_container_that_only_lists_parameters_does_not_take_the_guard_with_it(
     assert all(map(is_finite, parts))
 
 
+def test_a_model_whose_hooks_were_cleared_by_hand_is_guarded(entry_point):
+    loop, model = Loop(entry_point, on_bad_index="skip"), nn.Sequential(nn.Embedding(5, 2))
+    model[0]._forward_hooks = {}
+    _kept, optimizer = loop.set_up(model, sgd(model))
+    before = snapshot(model)
+    loop.step(model[0](torch.tensor([99])).sum(), optimizer)
+    assert not has_moved(model, before)
+
+
 def test_a_step_on_the_meta_device_runs():
     Loop("patch_all")
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to("meta")

@@ -134,7 +134,7 @@ def _can_check(ids: Tensor, in_graph: bool) -> bool:
 
 
 def _submodule(module: Any) -> tuple[GuardedModel, str] | None:
-    return owners.submodules.get(module._forward_hooks) if isinstance(module, nn.Module) else None
+    return owners.place_of(module) if isinstance(module, nn.Module) else None
 
 
 def _maker_of(scores: Tensor | None) -> GuardedModel | None:

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 C10D = "torch.distributed.distributed_c10d"
@@ -32,6 +32,10 @@ class Progress:
 
     step: int | None = None
     phase: str = "setup"
+    # When the last vote ended, among whom, and when each phase was first entered after it.
+    last_vote: float = 0.0
+    last_voters: object = None
+    first_entered: dict[str, float] = field(default_factory=dict)
 
 
 progress = Progress()

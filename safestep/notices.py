@@ -9,13 +9,30 @@ from safestep.runtime import job_options, notices_given
 # Policy.silence takes these.
 GUARDING = "guarding"
 UNGUARDED = "unguarded"
+NON_FINITE_WEIGHTS = "non-finite-weights"
+FLOAT16_ADAM = "float16-adam"
+PARTED_REPLICAS = "parted-replicas"
+NO_GRADIENT = "no-gradient"
+NO_OPTIMIZER = "no-optimizer"
+STILL_WEIGHTS = "still-weights"
+SAME_BATCHES = "same-batches"
+ALL_SKIPPED = "all-skipped"
+DIVERGENCE = "divergence"
+NEW_LEVEL = "new-level"
+LOSS_SCALE = "loss-scale"
+SLOW_RANK = "slow-rank"
+_HEALTH = (
+    *(NON_FINITE_WEIGHTS, FLOAT16_ADAM, PARTED_REPLICAS, NO_GRADIENT, NO_OPTIMIZER),
+    *(STILL_WEIGHTS, SAME_BATCHES, ALL_SKIPPED, DIVERGENCE, NEW_LEVEL, LOSS_SCALE, SLOW_RANK),
+)
 # The watchdog's, which docs/hangs.md explains.
 _WATCHDOG = ("no-progress", "no-flight-recorder", "uncounted-graph", "unknown-backend")
 # Of data, which docs/samples.md explains.
 BAD_SAMPLE = "bad-sample"
 EVALUATION_LOSS = "evaluation-loss"
 EVALUATION_LABELS = "evaluation-labels"
-NAMES = (GUARDING, UNGUARDED, *_WATCHDOG, BAD_SAMPLE, EVALUATION_LOSS, EVALUATION_LABELS)
+_DATA = (BAD_SAMPLE, EVALUATION_LOSS, EVALUATION_LABELS)
+NAMES = (GUARDING, UNGUARDED, *_HEALTH, *_WATCHDOG, *_DATA)
 
 
 def say_guarding(what: str) -> bool:

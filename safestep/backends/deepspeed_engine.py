@@ -171,6 +171,7 @@ def _save(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    guard.observer.before_save(guard)
     state = {history.STATE_KEY: history.saved_state([guard.history]), **(client_state or {})}
     return method(save_dir, tag, state, *args, **kwargs)
 

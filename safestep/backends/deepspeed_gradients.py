@@ -52,6 +52,10 @@ class EngineGradients(Gradients):
     def can_overflow(self) -> bool:
         return self._scale > self._smallest_scale
 
+    def loss_scale(self) -> float | None:
+        is_scaled = self._grad_scaler is not None or self._engine.fp16_enabled()
+        return self._scale if is_scaled else None
+
     def _loss_scale(self) -> tuple[float, float]:
         """The scale, and how far it may fall."""
         if self._grad_scaler is not None:

@@ -43,6 +43,9 @@ class ScaledGradients(OptimizerGradients):
     def can_overflow(self) -> bool:
         return any(map(bool, self._flags())) and self._scaler.get_scale() > SMALLEST_SCALE
 
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale()
+
     def report_overflow(self) -> None:
         """The overflow may have been on another rank only."""
         for found_inf in self._flags():

@@ -60,6 +60,12 @@ def _log(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
     return log(*args, **kwargs)
 
 
+def _save(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
+    if handle := owners.handles.get(accelerator):
+        handle.before_save()
+    return wrapped(*args, **kwargs)
+
+
 def watch_plain_loops() -> None:
     """As soon as torch is imported, since models and optimizers are found as they are made."""
     is_late = "torch" in sys.modules
@@ -114,6 +120,10 @@ PATCHES = (
     *(
         Patch("accelerate.accelerator", f"Accelerator.{name}", _prepare, "Guards what is prepared.")
         for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler")
+    ),
+    *(
+        Patch("accelerate.accelerator", f"Accelerator.{name}", _save, "Checks the weights first.")
+        for name in ("save_state", "save_model")
     ),
     Patch("accelerate.accelerator", "Accelerator.log", _log, "Trackers get the skip counters."),
     Patch(

@@ -14,6 +14,7 @@ from safestep.backends import deepspeed_engine, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, watch_forward
 from safestep.errors import SetupError
+from safestep.health.monitor import Monitor
 from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
 from safestep.owners import WeakList
@@ -124,6 +125,16 @@ class Handle:
         """A collective, the first time."""
         return RollCall(side_channel(voters, self.models[0].device()))
 
+    def before_save(self) -> None:
+        """Raise if an update has made this rank's weights non-finite. Free of collectives."""
+        for guard in self._guards:
+            guard.observer.before_save(guard)
+
+    def training_ends(self) -> None:
+        """Raise if the run must not end as a success. Free of collectives."""
+        for guard in self._guards:
+            guard.observer.training_ends(guard)
+
     def metrics(self) -> dict[str, int]:
         return history.metrics_of(self._distinct_histories())
 
@@ -166,6 +177,8 @@ class Handle:
         mine = Membership(self, self._histories[key], voters)
         guard.memberships = [mine, *others] if self.is_implicit else [*others, mine]
         self._guards.add(guard)
+        if not isinstance(guard.observer, Monitor):
+            guard.observer = Monitor()
         # The outermost entry point's model comes first, since messages are about it.
         guard.models = list(
             dict.fromkeys(guard.models + models if self.is_implicit else models + guard.models)

@@ -83,6 +83,8 @@ def _error_for(fault: Fault, which: str, whose: str) -> SafeStepError:
             f"safestep: stopped at {which}: {fault.text}.\n"
             "  No weights were changed in this step. The incident log names each sample."
         )
+    if "by_update" in fault.details:  # an earlier step is to blame, and the text names it
+        return InvalidStepError(f"safestep: {fault.text}{whose}")
     if fault.cause is Cause.RUINED_WEIGHTS:
         return InvalidStepError(
             f"safestep: {which} is invalid: {fault.text}.{whose}\n"

@@ -95,13 +95,18 @@ class Loss:
     # A later backward pass went without it, as after the script's own check for a NaN.
     passed_over: bool = False
     dropped: bool = False
+    # With its sign, if it is one number. A copy, since the script may write to its own.
+    value: Tensor | None = None
 
     @classmethod
     def of(cls, loss: Tensor, batch: Batch) -> Loss:
-        magnitude = local_values(loss.detach()).abs()
+        values = local_values(loss.detach())
+        magnitude = values.abs()
         if magnitude.dim():
             magnitude = magnitude.max() if magnitude.numel() else magnitude.sum()
-        return cls(magnitude, batch, None if loss.grad_fn is None else loss.grad_fn._sequence_nr())
+        node = None if loss.grad_fn is None else loss.grad_fn._sequence_nr()
+        is_number = values.numel() == 1 and values.is_floating_point()
+        return cls(magnitude, batch, node, value=values.sum() if is_number else None)
 
 
 @dataclass(eq=False)

@@ -45,7 +45,8 @@ class Fault:
 def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
     """The fault that best explains a bad vote. Causes come before what they lead to."""
     return (
-        _bad_index(reports)
+        _ruined_weights(reports)
+        or _bad_index(reports)
         or _too_many_bad_samples(reports)
         or _noted(reports)
         or _no_supervision(reports)
@@ -61,6 +62,11 @@ def total(reports: list[Report], key: str) -> int:
 def _having(reports: list[Report], key: str) -> tuple[list[Report], list[int]]:
     found = [report for report in reports if report[key]]
     return found, [report["rank"] for report in found]
+
+
+def _ruined_weights(reports: list[Report]) -> Fault | None:
+    text = next(filter(None, (report.get("ruined_weights") for report in reports)), None)
+    return Fault(Cause.RUINED_WEIGHTS, text, details={"by_update": True}) if text else None
 
 
 def _bad_index(reports: list[Report]) -> Fault | None:

@@ -40,6 +40,10 @@ class Gradients(abc.ABC):
         """Whether a loss scaler explains non-finite gradients, and can mend them by backing off."""
         return False
 
+    def loss_scale(self) -> float | None:
+        """``None`` outside float16. It may read from the device."""
+        return None
+
     def norm_before_clipping(self, measured: Measured) -> Tensor | None:
         """The norm from what clipping measured, if that was the 2-norm of every gradient."""
         found = [measured.get(id(gradient)) for _, gradient in self.by_parameter()]

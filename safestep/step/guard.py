@@ -53,6 +53,22 @@ class EntryPoint(Protocol):
     def hear(self, guard: Guard, action: Action) -> None: ...
 
 
+class Observer:
+    """What a guard tells its health checks, which do not hold it. See ``health/``."""
+
+    def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
+        """May set the vote's ``asks_for_checkup`` and ``find_ruined_weights``."""
+
+    def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
+        """Called on every voter, before the update. Collectives need ``vote.is_checkup``."""
+
+    def before_save(self, guard: Guard) -> None:
+        """Raises if the weights must not be saved. Free of collectives."""
+
+    def training_ends(self, guard: Guard) -> None:
+        """Raises if the run must not count as a success. Free of collectives."""
+
+
 @dataclass
 class Membership:
     entry_point: EntryPoint
@@ -68,6 +84,7 @@ class Guard:
         self.memberships: list[Membership] = []
         self.step = Step()
         self.counts = StepCounts()
+        self.observer = Observer()
         self.has_voted = False
         # The voters and policies that training has started with.
         self.started: list[object] = []
@@ -191,6 +208,7 @@ class Guard:
         vote = self._prepare(gradients, voters, peers)
         if voters is not None and not (gradients.is_scaled or gradients.is_spent):
             vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
+        self.observer.before_vote(self, vote, is_final)
         action = self._conclude(vote, vote.hold(), peers, is_final)
         phase.enter("optimizer")
         return action
@@ -203,6 +221,7 @@ class Guard:
         self.step.inherits_skip = False
         is_open = bool(self.step.backwards)
         vote = self._prepare(self.backend.gradients(), voters, peers := list(peers))
+        self.observer.before_vote(self, vote, is_final=True)
         self._conclude(vote, vote.compare_reports(), peers, is_final=True)
         # The script may go on to step(). An engine's gradients can be cleared only there.
         self.step.inherits_skip = is_open or self.backend.can_clear_gradients
@@ -299,6 +318,7 @@ class Guard:
             self._inherited_voters = vote.step.reduced_over
         self.counts.taken += is_counted and vote.has_gradients and not decision.discards
         self.counts.skipped += decision.discards
+        self.observer.after_vote(self, vote, decision, number)
         label = self._label(peers) if decision.fault else None
         if error := announce(decision, number, policy, vote.voters, label):
             phase.enter("between steps")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Literal
 
 from safestep.job import progress
@@ -11,5 +12,6 @@ Phase = Literal["forward", "backward", "vote", "optimizer", "between steps", "ev
 
 def enter(phase: Phase, step: int | None = None) -> None:
     progress.phase = phase
+    progress.first_entered.setdefault(phase, time.perf_counter())
     if step is not None:
         progress.step = step

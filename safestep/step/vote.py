@@ -33,11 +33,16 @@ class Vote:
     others: list[Gradients] = field(default_factory=list)
     # Whether there are other ranks, which cannot be asked.
     is_isolated: bool = False
+    # Whether this rank sounds the alarm only so that all voters hold a health checkup.
+    asks_for_checkup: bool = False
+    # Says which weights an earlier update has made non-finite. Called only after an alarm.
+    find_ruined_weights: Callable[[], str | None] | None = None
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
     norm: float = 0.0
     has_gradients: bool = False
     # Set by an alarm.
     all_can_replay: bool = False
+    is_checkup: bool = False
 
     def hold(self) -> Decision:
         """Every voter must call this."""
@@ -66,6 +71,7 @@ class Vote:
         """Every voter must call this. It is for when all know that something is wrong."""
         reports = self.voters.all_gather_json(self._report(norm), self.device)
         self.all_can_replay = all(report["can_replay"] for report in reports)
+        self.is_checkup = any(report["asks_for_checkup"] for report in reports)
         return decide(reports, self.policy)
 
     def _ballot(self, norm: Tensor | None) -> Tensor:
@@ -75,7 +81,7 @@ class Vote:
         """
         step, one = self.step, _one(self.device)
         is_shared = self.history.shared_with in (None, self.voters.key)
-        if step.inherits_skip or step.notes() or not is_shared:
+        if step.inherits_skip or step.notes() or not is_shared or self.asks_for_checkup:
             return one * math.nan
         loss = step.loss_magnitude(self.device)
         base = loss if loss is not None and step.losses[0].batch.has_labels() else one
@@ -109,6 +115,8 @@ class Vote:
             "overflow": bool(every) and every[0].can_overflow(),
             "can_replay": any(forward.replay for forward in self.step.forwards),
             "is_isolated": self.is_isolated,
+            "asks_for_checkup": self.asks_for_checkup,
+            "ruined_weights": self.find_ruined_weights and self.find_ruined_weights(),
             "history": self.history.state() if self.voters.is_first else None,
         }
 

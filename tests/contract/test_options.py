@@ -117,7 +117,8 @@ def test_a_lasting_change_of_level_is_accepted_and_the_history_is_checkpointed(t
     plan = Plan(tuple(range(1, 32)), 1, faults=faults, policy={"spike_factor": 10})
     train(setup, plan.but(windows=plan.windows[:21], save_to=str(tmp_path)))
     resumed = train(setup, plan.but(resume_from=str(tmp_path), done_windows=21))
-    assert resumed.summary() == [(step, "skip", "spike") for step in (22, 23, 24)]
+    skips = [(step, "skip", "spike") for step in (22, 23, 24)]
+    assert resumed.summary() == [*skips, (25, "warn", "new-level")]
 
 
 @over([Setup("trainer", "ddp"), Setup("lightning", "ddp"), Setup("trainer", "single")])

@@ -130,7 +130,8 @@ def test_gradients_that_the_smallest_scale_cannot_fix_run_into_the_budget(setup)
     windows = tuple(range(1, 9))
     faults = {(window, 1, 1): "nan_gradient" for window in windows}
     run = train(setup, Plan(windows, faults=faults, policy={"max_consecutive_skips": 1}), 2, True)
-    assert run.summary() == [(5, "skip", "gradient"), (6, "raise", "gradient")]
+    collapse = (5, "warn", "loss-scale")
+    assert run.summary() == [collapse, (5, "skip", "gradient"), (6, "raise", "gradient")]
 
 
 @over([setup for setup in MAIN if setup.front in ("plain", "trainer", "lightning")][1:])

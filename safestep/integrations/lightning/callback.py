@@ -58,6 +58,8 @@ class SafeStepCallback(_Callback):
         self._saved_state = checkpoint.get(STATE_KEY)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit:
+            self._fit.handle.before_save()
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
         state = self._fit.handle.state_dict() if self._fit else self._saved_state
         if state is not None:
@@ -82,6 +84,10 @@ class SafeStepCallback(_Callback):
         phase.enter("between steps")
         if self._fit:
             self._fit.log_counters()
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._fit:
+            self._fit.handle.training_ends()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         phase.enter("evaluation")

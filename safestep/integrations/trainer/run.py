@@ -110,6 +110,8 @@ class _Run(accelerate.AcceleratorAdapter):
         trainer = self._trainer
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        self._wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
+        self._wrap(trainer.callback_handler, "on_train_end", self._end)
         self.logged_loss.install(self._wrap)
         if self._handle.policy.on_out_of_memory == "skip":
             self._wrap(trainer, "compute_loss", self._compute_loss)
@@ -138,6 +140,14 @@ class _Run(accelerate.AcceleratorAdapter):
         if model.micro_batch is None:
             return method(*args, **kwargs)
         return out_of_memory.loss_or_stand_in(self, model, lambda: method(*args, **kwargs))
+
+    def _save_model(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._handle.before_save()
+        return method(*args, **kwargs)
+
+    def _end(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._handle.training_ends()
+        return method(*args, **kwargs)
 
     def _save(self, method: Any, folder: str) -> Any:
         result = method(folder)

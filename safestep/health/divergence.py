@@ -1,0 +1,108 @@
+"""A loss that has left its earlier level for good, and is still finite."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+
+from torch import Tensor
+
+from safestep import notices
+from safestep.health.check import Check, Moment
+from safestep.health.findings import Finding
+from safestep.health.tensors import read
+
+_READ_EVERY = 32
+_MOST_MICRO_BATCHES = 256
+# A level is the median loss of so many steps. The spans below are counted in levels.
+_LEVEL_STEPS = 8
+_BEST_SPAN, _LASTING_SPAN, _RUNAWAY_SPAN = 4, 8, 2
+_RUNAWAY_FACTOR = 1000
+# A loss that starts below this, as a KL term does, is expected to rise.
+_NEARLY_ZERO = 1e-3
+# Without labels it may be reinforcement learning, or a term whose weight is being raised.
+_FACTOR_WITH_LABELS, _FACTOR_WITHOUT = 2, 10
+
+
+class Trend:
+    """From the steps' losses to a verdict. It knows nothing of tensors or ranks."""
+
+    def __init__(self) -> None:
+        self._first: float | None = None
+        self._best = math.inf
+        self._levels: collections.deque[float] = collections.deque(
+            maxlen=_BEST_SPAN + _LASTING_SPAN
+        )
+
+    def add(self, losses: list[float]) -> None:
+        for start in range(0, len(losses), _LEVEL_STEPS):
+            level = statistics.median(losses[start : start + _LEVEL_STEPS])
+            self._first = level if self._first is None else self._first
+            self._levels.append(level)
+            if len(self._levels) == self._levels.maxlen:
+                self._best = min(self._best, max(list(self._levels)[:_BEST_SPAN]))
+
+    def departure(self, factor: float) -> tuple[float, float, int] | None:
+        """The earlier level, the present one, and for how many steps it has been too high."""
+        levels, first = list(self._levels), self._first
+        if first is None:
+            return None
+        if min(levels[-_RUNAWAY_SPAN:]) > _RUNAWAY_FACTOR * max(first, _NEARLY_ZERO):
+            return first, levels[-1], _RUNAWAY_SPAN * _LEVEL_STEPS
+        # It must also have lost half of what it had gained: near 0, any noise is a large factor.
+        limit = max(factor * self._best, (first + self._best) / 2)
+        lasting = levels[-_LASTING_SPAN:]
+        is_recovering = lasting[-1] < 0.8 * statistics.median(lasting[: _LASTING_SPAN // 2])
+        if min(lasting) > limit and first >= _NEARLY_ZERO and not is_recovering:
+            return self._best, levels[-1], _LASTING_SPAN * _LEVEL_STEPS
+        return None
+
+
+class Divergence(Check):
+    """Goes by the speaking rank's own losses, which wait on the device until they are read."""
+
+    def __init__(self) -> None:
+        self.has_losses = False
+        self._unread: list[list[Tensor]] = []
+        self._trend = Trend()
+        self._micro_batches = 0
+        self._is_off = False
+
+    def observe(self, moment: Moment) -> Finding | None:
+        losses = moment.vote.step.losses
+        if self._is_off or not (losses and moment.speaks and moment.is_update):
+            return None
+        values = [loss.value for loss in losses if loss.value is not None and not loss.dropped]
+        if not values:
+            return None
+        self.has_losses = True
+        self._unread.append(values[:_MOST_MICRO_BATCHES])
+        if len(self._unread) < _READ_EVERY:
+            return None
+        self._read()
+        factor: float = _FACTOR_WITH_LABELS if losses[0].batch.has_labels() else _FACTOR_WITHOUT
+        if any(each.has_losses for each in moment.siblings(self)):
+            factor = math.inf  # adversaries' losses rise and fall by design
+        if self._is_off or not (departure := self._trend.departure(factor)):
+            return None
+        self._is_off = True
+        earlier, now, steps = departure
+        text = (
+            f"the loss has left its earlier level of {earlier:.3g}: it is {now:.3g} at step "
+            f"{moment.step}, and has been far too high for {steps} steps or more.\n"
+            "  Unless the data or the objective has changed, go back to a checkpoint from before "
+            "the rise, with a lower learning rate or with gradient clipping."
+        )
+        return Finding(notices.DIVERGENCE, text, details={"earlier_loss": earlier, "loss": now})
+
+    def _read(self) -> None:
+        steps, self._unread = self._unread, []
+        values = read({(i, j): v for i, step in enumerate(steps) for j, v in enumerate(step)})
+        totals = [sum(values[i, j] for j in range(len(step))) for i, step in enumerate(steps)]
+        # Where a loss can be negative, its ratios mean nothing.
+        self._is_off = min(totals) < 0
+        micro_batches = statistics.mode(map(len, steps))
+        if micro_batches != self._micro_batches:
+            self._trend, self._micro_batches = Trend(), micro_batches
+        self._trend.add(totals)

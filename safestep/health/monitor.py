@@ -1,0 +1,136 @@
+"""Runs one guard's health checks: a look after each vote, and now and then a checkup.
+
+A rank that is due for a checkup asks for it in the vote, so all voters hold it or none does,
+whatever their own counts say.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from safestep import exits, job, notices
+from safestep.diagnostics import note_swallowed_error, quietly
+from safestep.errors import InvalidStepError, SkipBudgetError
+from safestep.health import saves
+from safestep.health.all_skipped import AllSkipped
+from safestep.health.check import Check, Moment
+from safestep.health.divergence import Divergence
+from safestep.health.findings import Finding, record, say
+from safestep.health.loss_scale import LossScale
+from safestep.health.new_level import NewLevel
+from safestep.health.no_gradient import NoGradient
+from safestep.health.no_optimizer import NoOptimizer
+from safestep.health.replicas import PartedReplicas
+from safestep.health.same_batches import SameBatches
+from safestep.health.slow_rank import SlowRank
+from safestep.health.still_weights import StillWeights
+from safestep.health.weights import NonFiniteWeights
+from safestep.incidents import run_dir
+from safestep.runtime import log_dir_for, owners
+from safestep.step.decision import Action, Decision
+from safestep.step.guard import Guard, Observer
+from safestep.step.vote import Vote
+from safestep.watch import records
+from safestep.watch.deaths.endings import current_ending
+
+# In updates. The gap doubles from the first checkup until it is the longest.
+FIRST_CHECKUP, LONGEST_GAP = 8, 256
+
+
+class Monitor(Observer):
+    def __init__(self) -> None:
+        self.weights, self._all_skipped = NonFiniteWeights(), AllSkipped()
+        self.checks: list[Check] = [
+            *(SlowRank(), self.weights, PartedReplicas(), self._all_skipped),
+            *(NoGradient(), NoOptimizer(), StillWeights(), SameBatches()),
+            *(Divergence(), NewLevel(), LossScale()),
+        ]
+        self._updates = 0
+        self._next_checkup = FIRST_CHECKUP
+        self._is_final = True
+        self.has_raised = False
+        saves.PATCH.apply()
+
+    def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
+        self._is_final = is_final
+        # Within the step of LBFGS or SAM, the weights are on trial and may be put back.
+        if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
+            vote.asks_for_checkup = self._updates + 1 >= self._next_checkup
+            vote.find_ruined_weights = functools.partial(self.weights.find, guard)
+
+    def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
+        is_update = decision.action in (Action.APPLY, Action.DROP)
+        speaks = job.rank() == 0 if vote.is_isolated else vote.voters.is_first
+        is_counted = self._is_final or not is_update
+        self.has_raised |= decision.action is Action.RAISE
+        self._updates += is_update and is_counted
+        moment = Moment(guard, vote, decision, step, self._updates, speaks, _siblings)
+        findings = []
+        for check in self.checks if is_counted else ():
+            try:  # quietly() would take longer than most of these
+                findings.append(check.observe(moment))
+            except Exception:
+                note_swallowed_error()
+        if vote.is_checkup and is_update:
+            findings += self._hold_checkup(moment)
+        if is_update and self._updates == 1:
+            exits.at_exit(_check_weights_at_exit)
+        for finding in filter(None, findings) if speaks else ():
+            say(finding, step, log_dir_for(guard.policy))
+
+    def before_save(self, guard: Guard) -> None:
+        if text := self.weights.find(guard):
+            self._record_stop(guard, Finding(notices.NON_FINITE_WEIGHTS, text))
+            raise InvalidStepError(f"safestep: {text}")
+
+    def training_ends(self, guard: Guard) -> None:
+        self.before_save(guard)
+        if finding := self._all_skipped.conclude():
+            self._record_stop(guard, finding)
+            raise SkipBudgetError(f"safestep: {finding.text}")
+
+    def _hold_checkup(self, moment: Moment) -> list[Finding | None]:
+        """Every voter must call this."""
+        if self._updates >= self._next_checkup:
+            self._next_checkup += min(self._next_checkup, LONGEST_GAP)
+        mine: list[Any] = [None] * len(self.checks)
+        for place, check in enumerate(self.checks):
+            with quietly():
+                mine[place] = check.measure(moment)
+        voters = moment.vote.voters
+        everyone = voters.all_gather_json(mine, moment.vote.device)
+        by_rank = sorted(zip(voters.ranks, everyone, strict=True), key=lambda pair: pair[0])
+        findings = []
+        for place, check in enumerate(self.checks):
+            told = {rank: each[place] for rank, each in by_rank if each[place] is not None}
+            if told := check.follow_up(moment, told):
+                with quietly():
+                    findings.append(check.judge(moment, told))
+        return findings
+
+    def _record_stop(self, guard: Guard, finding: Finding) -> None:
+        """Any number of ranks may get here, with no way to ask each other."""
+        log_dir, self.has_raised = log_dir_for(guard.policy), True
+        with quietly():
+            if records.claim(run_dir(log_dir), finding.name):
+                record(finding, job.progress.step, log_dir, "raise")
+
+
+def _siblings(check: Check) -> list[Any]:
+    monitors = (guard.observer for guard in owners.guards_here())
+    checks = (each for monitor in monitors for each in getattr(monitor, "checks", ()))
+    return [each for each in checks if type(each) is type(check) and each is not check]
+
+
+def _check_weights_at_exit() -> None:
+    """A hand-written loop does not show where it ends. After an error the device may be stuck."""
+    if job.rank() != 0 or current_ending().error is not None:
+        return
+    for guard in owners.guards.values():
+        monitor = guard.observer
+        if not isinstance(monitor, Monitor) or monitor.has_raised:
+            continue
+        if text := monitor.weights.find(guard):
+            finding = Finding(notices.NON_FINITE_WEIGHTS, text.rpartition("\n")[0])
+            say(finding, job.progress.step, log_dir_for(guard.policy))

@@ -1,0 +1,74 @@
+"""Trainable parameters that never get a gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from safestep import notices
+from safestep.health.check import Check, Measurements, Moment
+from safestep.health.findings import Finding, list_names
+from safestep.health.tensors import named_parameters
+from safestep.step.guard import Guard
+
+_UPDATES = 32
+# For one of several alternatives, as under LayerDrop or with a head for each task.
+_UPDATES_FOR_A_BRANCH = 1024
+
+
+class NoGradient(Check):
+    def __init__(self) -> None:
+        # The ids of the optimizer's parameters that have had none. A gradient of zeros counts.
+        self._waiting: set[int] | None = None
+        self._has_seen_any = False
+
+    def observe(self, moment: Moment) -> None:
+        if self._waiting is None:
+            self._waiting = set(map(id, moment.guard.backend.parameters()))
+        if self._waiting and moment.updates <= _UPDATES_FOR_A_BRANCH:
+            seen = {id(p) for p in moment.guard.backend.parameters() if p.grad is not None}
+            self._waiting -= seen
+            self._has_seen_any |= bool(seen)
+
+    def measure(self, moment: Moment) -> Any:
+        if not (self._waiting and _UPDATES <= moment.updates <= _UPDATES_FOR_A_BRANCH):
+            return None
+        if not self._has_seen_any:
+            return None  # its turn may not have come, as for a discriminator that starts late
+        waiting = self._waiting
+        if moment.updates < _UPDATES_FOR_A_BRANCH:
+            waiting = waiting - _untaken_branches(moment.guard, waiting)
+        return [
+            name
+            for name, parameter in named_parameters(moment.guard).items()
+            if id(parameter) in waiting and parameter.requires_grad and "expert" not in name.lower()
+        ]
+
+    def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
+        first, *others = measurements.values()
+        everywhere = set(first).intersection(*others)
+        names = [name for name in first if name in everywhere]
+        if not names or len(measurements) < moment.vote.voters.size or moment.vote.is_isolated:
+            return None
+        text = (
+            f"no gradient has reached {list_names(names)} in {moment.updates} steps.\n"
+            "  The loss does not depend on them, or the graph is cut on the way. If that is "
+            "meant, freeze them with requires_grad_(False)."
+        )
+        return Finding(notices.NO_GRADIENT, text, details={"parameter": names[0]})
+
+
+def _untaken_branches(guard: Guard, waiting: set[int]) -> set[int]:
+    """The parameters of those members of a list or dict of modules that have never been used."""
+    found: set[int] = set()
+    for module in filter(lambda each: each is not None, (m.module for m in guard.models)):
+        for holder in module.modules():  # type: ignore[union-attr]
+            if isinstance(holder, nn.ModuleList | nn.ModuleDict):
+                members = [
+                    {id(p) for p in each.parameters() if p.requires_grad}
+                    for each in holder.children()
+                ]
+                if any(member - waiting for member in members):
+                    found.update(*(member for member in members if member <= waiting))
+    return found

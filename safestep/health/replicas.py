@@ -1,0 +1,198 @@
+"""DDP's replicas, which should be equal and have parted."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from safestep import job, notices
+from safestep.backends.ddp import DataParallelLayout, collectives_of
+from safestep.diagnostics import quietly
+from safestep.health.check import Check, Measurements, Moment
+from safestep.health.findings import Finding, list_names
+from safestep.health.tensors import checksums, local_part
+from safestep.step.guard import Guard
+from safestep.step.names import plain_name
+
+_MOST_RANKS_COMPARED = 4
+_MOST_PARAMETERS_SAMPLED = 16
+_SAMPLE_SIZE = 32
+# Unlike devices, or stochastic rounding, may leave replicas this far apart, relative to a value.
+_LEAST_GAP, _LEAST_GAP_IN_EPSILONS = 1e-5, 8
+_UPDATES_WITHOUT_A_VOTE = 8
+_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+_BYPASS = (
+    "That happens when the forward pass goes past the wrapper, as through model.module or "
+    "unwrap_model(). Call the wrapped model."
+)
+
+
+class PartedReplicas(Check):
+    def __init__(self) -> None:
+        self.has_reduced = False
+        self._unreduced = 0
+        # Set by local SGD, and once the finding is made.
+        self._is_off = False
+        self._collectives_at_start = 0
+
+    def observe(self, moment: Moment) -> Finding | None:
+        if moment.vote.step.reduced_over is not None:
+            self.has_reduced = True
+            return None
+        wrappers = wrappers_of(moment.guard)
+        if self._is_off or not (wrappers and moment.is_update and moment.vote.step.backwards):
+            return None
+        self._unreduced += 1
+        self._is_off = any(map(_was_told_not_to_reduce, wrappers))
+        return self._without_a_vote(moment, wrappers) if moment.vote.is_isolated else None
+
+    def _without_a_vote(self, moment: Moment, wrappers: list[Any]) -> Finding | None:
+        """Nothing can be compared. But with too few collectives, nobody has reduced by hand."""
+        if self._unreduced not in (1, _UPDATES_WITHOUT_A_VOTE) or self._is_off:
+            return None
+        collectives = sum(map(collectives_of, list(job.c10d_world().pg_map)))
+        if self._unreduced == 1:
+            self._collectives_at_start = collectives
+            return None
+        if (
+            not collectives  # this back end keeps no count
+            or collectives - self._collectives_at_start >= self._unreduced - 1
+            or any(each.has_reduced for each in (self, *moment.siblings(self)))
+            or any(each._has_rebuilt_buckets or each._join_config.enable for each in wrappers)
+        ):
+            return None
+        text = (
+            f"DDP has reduced no gradients of {moment.guard.models[0].name} in "
+            f"{self._unreduced} steps, so each rank trains a copy of its own.\n  {_BYPASS}"
+        )
+        return Finding(notices.PARTED_REPLICAS, text)
+
+    def measure(self, moment: Moment) -> Any:
+        weights = {} if self._is_off or moment.vote.is_isolated else _replicated(moment.guard)
+        if not weights:
+            return None
+        groups = [each.process_group for each in wrappers_of(moment.guard)]
+        return {
+            "group": _digest([dist.get_process_group_ranks(group) for group in groups]),
+            "digest": _digest(checksums(weights)),
+            "unreduced": self._unreduced,
+            "rates": learning_rates(moment.guard),
+        }
+
+    def follow_up(self, moment: Moment, measurements: Measurements) -> Measurements:
+        """A few ranks that disagree show their checksums, and then some values."""
+        members = _first_group_that_disagrees(measurements)
+        if not members:
+            return {}
+        digests = collections.Counter(each["digest"] for each in members.values())
+        first_with = {each["digest"]: rank for rank, each in reversed(members.items())}
+        shown = [first_with[digest] for digest, _ in digests.most_common(_MOST_RANKS_COMPARED)]
+
+        def gather(describe: Any) -> list[dict[str, Any]]:
+            mine = None
+            with quietly():
+                mine = describe(_replicated(moment.guard)) if job.rank() in shown else None
+            return list(filter(None, moment.vote.voters.all_gather_json(mine, moment.vote.device)))
+
+        sums = gather(checksums)
+        common = [name for name in (sums[0] if sums else ()) if all(name in s for s in sums)]
+        names = [name for name in common if len({each[name] for each in sums}) > 1]
+        sampled = names[:: -(-len(names) // _MOST_PARAMETERS_SAMPLED) or 1]
+        samples = gather(lambda weights: {name: _sample(weights[name]) for name in sampled})
+        evidence = {"names": names, "samples": samples, "reference": shown[0]}
+        return {rank: each | evidence for rank, each in members.items()}
+
+    def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
+        first = next(iter(measurements.values()))
+        names, reference = first["names"], first["reference"]
+        unreduced = max(each["unreduced"] for each in measurements.values())
+        if not names or not (unreduced or _is_beyond_rounding(first["samples"])):
+            return None
+        self._is_off = True
+        usual = measurements[reference]
+        ranks = [rank for rank, each in measurements.items() if each["digest"] != usual["digest"]]
+        text = (
+            f"the replicas of {moment.guard.models[0].name} have parted by step {moment.step}: "
+            f"rank {reference} differs from {job.describe_ranks(ranks)} in {list_names(names)}."
+        )
+        other = next((r for r in ranks if measurements[r]["rates"] != usual["rates"]), None)
+        if unreduced:
+            text += f"\n  DDP reduced no gradients in {unreduced} of {moment.updates} steps. "
+            text += _BYPASS
+        elif other is not None:
+            text += (
+                f"\n  The learning rates are {usual['rates']} on rank {reference} and "
+                f"{measurements[other]['rates']} on rank {other}. Step the scheduler alike on all."
+            )
+        return Finding(notices.PARTED_REPLICAS, text, ranks, {"parameter": names[0]})
+
+
+def wrappers_of(guard: Guard) -> list[DistributedDataParallel]:
+    layout = guard.backend.layout()
+    wrappers = layout.wrappers() if isinstance(layout, DataParallelLayout) else []
+    return [each for each in wrappers if each.process_group.size() > 1]
+
+
+def learning_rates(guard: Guard) -> list[float]:
+    groups = getattr(getattr(guard.backend, "optimizer", None), "param_groups", ())
+    return list(dict.fromkeys(float(g["lr"]) for g in groups if g.get("lr") is not None))
+
+
+def _was_told_not_to_reduce(ddp: Any) -> bool:
+    """A forward pass under ``no_sync`` lowers the second flag."""
+    return not (ddp.require_backward_grad_sync and ddp.require_forward_param_sync)
+
+
+def _replicated(guard: Guard) -> dict[str, Tensor]:
+    """What DDP is meant to keep equal. A hook that we do not know may do local SGD, or gossip."""
+    trained, found = set(map(id, guard.backend.parameters())), {}
+    wrappers = wrappers_of(guard)
+    for ddp in wrappers:
+        hooks = (getattr(hook, "__module__", None) or "" for hook, _ in ddp._comm_hooks)
+        if not all(module.endswith(_AVERAGING_HOOKS) for module in hooks):
+            continue
+        prefix = f"{type(ddp.module).__name__}." if len(wrappers) > 1 else ""
+        for name, parameter in ddp.module.named_parameters():
+            is_own = name in ddp.parameters_to_ignore or hasattr(parameter, "device_mesh")
+            is_compared = id(parameter) in trained and parameter.requires_grad and not is_own
+            if is_compared and (values := local_part(parameter)) is not None:
+                found[prefix + plain_name(name)] = values
+    return found
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _first_group_that_disagrees(measurements: Measurements) -> Measurements:
+    groups: dict[str, Measurements] = {}
+    for rank, each in measurements.items():
+        groups.setdefault(each["group"], {})[rank] = each
+    parted = (g for g in groups.values() if len({each["digest"] for each in g.values()}) > 1)
+    return next(parted, {})
+
+
+def _sample(values: Tensor) -> dict[str, Any]:
+    """Some values from all over the tensor, and the two extremes."""
+    places = torch.arange(_SAMPLE_SIZE, device=values.device) * values.numel() // _SAMPLE_SIZE
+    picked = values[torch.unravel_index(places, values.shape)] if values.dim() else values[None]
+    return {
+        "values": [*picked.tolist(), float(values.min()), float(values.max())],
+        "rounding": max(_LEAST_GAP, _LEAST_GAP_IN_EPSILONS * torch.finfo(values.dtype).eps),
+    }
+
+
+def _is_beyond_rounding(samples: list[dict[str, Any]]) -> bool:
+    for name, own in samples[0].items() if samples else ():
+        allowed = own["rounding"] * max(map(abs, own["values"]))
+        for other in samples[1:]:
+            pairs = zip(own["values"], other[name]["values"], strict=True)
+            if any(abs(a - b) > allowed for a, b in pairs):
+                return True
+    return False

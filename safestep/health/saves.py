@@ -1,0 +1,59 @@
+"""Keeps ``torch.save`` from writing ruined weights over a good checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safestep.diagnostics import quietly
+from safestep.health.tensors import local_part, weights_of
+from safestep.patches import Patch
+from safestep.runtime import owners
+
+# How far to look into a checkpoint for a model's state, and into a long list.
+_DEPTH, _MOST_ITEMS = 4, 8
+
+
+class _ExportedPatch(Patch):
+    def _wrap(self, owner: Any, original: Any) -> Any:
+        wrapper = super()._wrap(owner, original)
+        wrapper.__module__ = self.module  # where pickle finds it, as for a saving process
+        return wrapper
+
+
+def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    _check(args[0] if args else kwargs.get("obj"))
+    return wrapped(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _check(saved: Any) -> None:
+    guards, concerned = owners.guards_here(), []
+    with quietly():
+        addresses = set(_addresses_in(saved, _DEPTH)) if guards else set()
+        for guard in guards if addresses else ():
+            if any(each.data_ptr() in addresses for each in weights_of(guard).values()):
+                concerned.append(guard)
+    for guard in concerned:
+        guard.observer.before_save(guard)
+
+
+def _addresses_in(value: Any, depth: int) -> Iterator[int]:
+    parts: Any = ()
+    if isinstance(value, Tensor):
+        if not value.is_nested and (values := local_part(value)) is not None:
+            yield values.data_ptr()
+    elif isinstance(value, nn.Module):
+        parts = value.parameters()
+    elif isinstance(value, dict):  # any other Mapping may load its values as they are read
+        parts = dict.values(value)
+    elif isinstance(value, list | tuple):
+        parts = value[:_MOST_ITEMS]
+    for part in parts if depth else ():
+        yield from _addresses_in(part, depth - 1)
+
+
+PATCH = _ExportedPatch("torch", "save", _save, "Non-finite weights must not replace a checkpoint.")

@@ -1,0 +1,88 @@
+"""Weights that an update has made non-finite, from finite gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safestep import job, notices
+from safestep.diagnostics import quietly
+from safestep.health.check import Check, Moment
+from safestep.health.findings import Finding, is_silenced, printable
+from safestep.health.tensors import named_parameters, read, weights_of
+from safestep.step.guard import Guard
+
+
+class NonFiniteWeights(Check):
+    def __init__(self) -> None:
+        # The parameters that were finite before an update. A mask may hold -inf by design.
+        self._were_finite: set[int] = set()
+        # The step of the last update, while nobody has seen that it left the weights finite.
+        self.unchecked_step: int | None = None
+
+    def observe(self, moment: Moment) -> Finding | None:
+        if not moment.is_update:
+            return None
+        self.unchecked_step = moment.step
+        if moment.updates > 1:
+            return None
+        weights = weights_of(moment.guard)
+        self._were_finite = weights.keys() - _count_non_finite(weights).keys()
+        advice = _float16_advice(moment.guard)
+        text = f"the first update is likely to make weights non-finite. {advice}"
+        return Finding(notices.FLOAT16_ADAM, text) if advice else None
+
+    def find(self, guard: Guard) -> str | None:
+        """Say what is ruined, if anything is. It reads from the device."""
+        if self.unchecked_step is not None and not is_silenced(notices.NON_FINITE_WEIGHTS):
+            with quietly():
+                return self._find(guard)
+        return None
+
+    def _find(self, guard: Guard) -> str | None:
+        weights = weights_of(guard)
+        counts = _count_non_finite(weights)
+        ruined = {key: count for key, count in counts.items() if key in self._were_finite}
+        if not ruined:
+            self._were_finite, self.unchecked_step = weights.keys() - counts.keys(), None
+            return None
+        total = sum(values.numel() for values in weights.values())
+        shard = f" in rank {job.rank()}'s shard" if guard.is_sharded() else ""
+        names = [name for name, each in named_parameters(guard).items() if id(each) in ruined]
+        first = f", first in {printable(names[0])}" if names else ""
+        advice = _float16_advice(guard) or (
+            "Look at the learning rate, the optimizer's settings and state, and any code that "
+            "writes to the weights."
+        )
+        return (
+            f"{sum(ruined.values())} of {total} weights{shard} are not finite after the update of "
+            f"step {self.unchecked_step}, whose gradients were finite{first}.\n  {advice}\n"
+            "  These weights are not saved. Go on from the last checkpoint."
+        )
+
+
+def _count_non_finite(weights: dict[int, Tensor]) -> dict[int, int]:
+    """A sum needs no memory, but may overflow, so it only picks the suspects."""
+    sums = read({key: values.sum() for key, values in weights.items()})
+    suspects = {key: weights[key] for key, total in sums.items() if not math.isfinite(total)}
+    counts = {key: each.numel() - int(each.isfinite().sum()) for key, each in suspects.items()}
+    return {key: count for key, count in counts.items() if count}
+
+
+def _float16_advice(guard: Guard) -> str | None:
+    optimizer: Any = getattr(guard.backend, "optimizer", None)
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        return None
+    if type(optimizer).step.__module__.partition(".")[0] != "torch":
+        return None  # a step of its own may compute in float32, as the fused kernel does
+    for group in optimizer.param_groups:
+        is_lost = not group.get("fused") and not torch.tensor(float(group["eps"])).half()
+        if is_lost and any(p.dtype == torch.float16 and p.requires_grad for p in group["params"]):
+            return (
+                f"The weights are float16, where {guard.backend.name}'s eps={group['eps']:g} "
+                "rounds to 0. Load them in bfloat16 or float32."
+            )
+    return None

@@ -1,0 +1,112 @@
+"""A loss that rises for good, a new level of the gradient norm, and a collapsing loss scale."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import safestep
+from safestep.health.divergence import Trend
+from tests.harm.entry_points import Loop, X, sgd
+from tests.harness import cpu_shims
+from tests.health.support import findings, mlp, on_ranks, rows
+
+
+def run_away(loop, sign=1):
+    model = nn.Linear(2, 1)
+    wrapped, optimizer = loop.set_up(model, sgd(model, 1.05 if sign > 0 else 0.05))
+    for _ in range(120):
+        loop.step(sign * wrapped(torch.tensor([[1.0, 0], [-1.0, 0]])).square().mean(), optimizer)
+
+
+def test_a_loss_that_runs_away_is_told_of_once(entry_point):
+    run_away(Loop(entry_point))
+    assert list(findings()) == ["divergence"]
+    assert "at step 64" in findings()["divergence"]
+
+
+def test_a_negative_loss_may_grow():
+    run_away(Loop("patch_all"), sign=-1)
+    assert findings() == {}
+
+
+def learning(step):
+    return 2.5 + 8 * math.exp(-step / 50)
+
+
+CURVES = {
+    "learns": (learning, False),
+    "jumps for good": (lambda step: learning(step) if step < 500 else 7.5, True),
+    "spikes and recovers": (
+        lambda step: learning(step) + (step > 500) * 9 * math.exp(-abs(step - 500) / 60),
+        False,
+    ),
+    "meets harder data": (lambda step: learning(step) + (step > 500), False),
+    "is noisy near 0": (lambda step: learning(step) - 2.5 + 0.1 * (step // 200 % 2), False),
+    "starts at 0, as a KL term": (lambda step: 1e-7 * step**2, False),
+}
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_only_a_lasting_departure_counts(name):
+    (curve, departs), noise, trend, verdicts = CURVES[name], random.Random(0), Trend(), []
+    for start in range(0, 1024, 32):
+        trend.add([curve(step) * noise.lognormvariate(0, 0.1) for step in range(start, start + 32)])
+        verdicts.append(trend.departure(2))
+    assert any(verdicts) == departs
+
+
+@pytest.mark.parametrize(
+    ("high", "expected"), [(range(24, 26), []), (range(24, 31), ["new-level"])]
+)
+def test_a_new_level_is_told_from_a_spike(high, expected):
+    loop, model = Loop("protect", spike_factor=10), nn.Linear(2, 1)
+    _, optimizer = loop.set_up(model, sgd(model, 1e-3))
+    for step in range(31):
+        loop.step(model(X).sum() * (100 if step in high else 1), optimizer)
+    assert list(findings()) == expected
+
+
+@pytest.mark.parametrize("overflows", [20, 30])
+def test_a_grad_scaler_may_back_off_but_not_collapse(overflows):
+    loop, model, scaler = Loop("patch_all"), mlp(), torch.amp.GradScaler("cpu")
+    _, optimizer = loop.set_up(model, sgd(model))
+    for step in range(31):
+        scaler.scale(model(rows(step)).square().mean()).backward()
+        model[0].bias.grad *= torch.inf if step < overflows else 1
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    collapses = ["has collapsed" in text for text in findings().values()]
+    assert collapses == [True] * (overflows == 30)
+
+
+def overflow_under_zero(where):
+    import deepspeed
+
+    class Wide(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x) + 4
+            return (
+                (hidden * 6e4 if where == "activations" else hidden.float() * 3e3).square().mean()
+            )
+
+    safestep.patch_all()
+    model, config = Wide(2, 2), cpu_shims.deepspeed_config(2, "fp16")
+    engine = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    with pytest.raises(safestep.SkipBudgetError):
+        for step in range(40):
+            engine.backward(engine(rows(step).half()))
+            engine.step()
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [("activations", "activations that overflow"), ("gradients", "only gradients overflow")],
+)
+def test_it_says_what_overflows(where, words):
+    found = on_ranks(overflow_under_zero, where)[1]
+    assert list(found) == ["loss-scale"]
+    assert words in found["loss-scale"]

@@ -1,0 +1,165 @@
+"""Replicas that part, ranks that get the same batches, and a rank that is slow."""
+
+import contextlib
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import safestep
+from safestep.health.slow_rank import find_slow_rank
+from tests import tiny_models
+from tests.harm.entry_points import Loop, sgd
+from tests.health.support import fit, mlp, on_ranks, rank, rows, trainer_for
+
+
+def bypass_in_trainer():
+    import transformers
+
+    class Unwrapping(transformers.Trainer):
+        def compute_loss(self, model, inputs, *_, **__):
+            return self.accelerator.unwrap_model(model)(**inputs).loss
+
+    safestep.patch_all()
+    trainer_for(tiny_models.gpt2(), kind=Unwrapping, max_steps=17, ddp_backend="gloo").train()
+
+
+def test_a_forward_pass_that_bypasses_ddp_is_named_once():
+    job, found = on_ranks(bypass_in_trainer)
+    assert list(found) == ["parted-replicas"]
+    assert "step 8: rank 0 differs from rank 1 in transformer.wte.weight" in job.outputs[0]
+    assert "DDP reduced no gradients in 8 of 8 steps" in found["parted-replicas"]
+    assert job.output.count("have parted") == 1
+
+
+def bypass(entry_point, reduces_by_hand):
+    loop, model = Loop(entry_point), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    for step in range(17):
+        loop.backward(wrapped.module(rows(step)).square().mean())
+        for parameter in model.parameters() if reduces_by_hand else ():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("entry_point", ["protect", "patch_all"])
+def test_a_bypass_is_told_from_a_reduction_by_hand(entry_point):
+    found = on_ranks(bypass, entry_point, False)[1]
+    assert "goes past the wrapper" in found["parted-replicas"]
+    assert on_ranks(bypass, entry_point, True)[1] == {}
+
+
+def one_rank_differs(how):
+    loop, model = Loop("patch_all"), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model, 0.05 if how == "rate" and rank() else 0.1))
+    fit(loop, wrapped, optimizer, 9)
+    if how != "rate" and rank() == 0:
+        model[2].bias.data *= {"write": 1.5, "rounding": 1 + 2e-7}[how]
+    fit(loop, wrapped, optimizer, 8)
+
+
+def test_the_odd_rank_and_its_parameter_are_named():
+    text = on_ranks(one_rank_differs, "write", world=3)[1]["parted-replicas"]
+    assert "by step 16: rank 1 differs from rank 0 in" in text
+    assert "2.bias" in text
+    assert "\n" not in text  # no cause is known
+
+
+def test_unlike_learning_rates_are_named():
+    text = on_ranks(one_rank_differs, "rate")[1]["parted-replicas"]
+    assert "[0.1] on rank 0 and [0.05] on rank 1" in text
+
+
+def test_a_gap_of_rounding_is_left_alone():
+    assert on_ranks(one_rank_differs, "rounding")[1] == {}
+
+
+def differ_by_design(how):
+    torch.manual_seed(0)
+    model = mlp()
+    if how == "experts":
+        ignored = ["2.weight", "2.bias"]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    wrapped, optimizer = DistributedDataParallel(model), sgd(model)
+    guard = safestep.protect(wrapped, optimizer)
+    for step in range(17):
+        with wrapped.no_sync() if how == "local SGD" else contextlib.nullcontext():
+            guard.check(wrapped(rows(step)).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model[2].bias.item()
+
+
+@pytest.mark.parametrize("how", ["experts", "local SGD"])
+def test_what_differs_by_design_is_left_alone(how):
+    job, found = on_ranks(differ_by_design, how)
+    assert job.results[0] != job.results[1]
+    assert found == {}
+
+
+def count_differently():
+    from safestep.runtime import owners
+
+    loop, model = Loop("protect"), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    owners.guards.get(optimizer).observer._updates = 3 * rank()
+    fit(loop, wrapped, optimizer, 20)
+    return model[2].bias.item()
+
+
+def test_ranks_whose_counts_differ_still_hold_each_checkup_together():
+    job, found = on_ranks(count_differently)
+    assert job.results[0] == job.results[1]
+    assert found == {}
+
+
+def feed(what):
+    loop, model = Loop("patch_all"), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    for step in range(17):
+        inputs = rows(0 if what == "one batch" else step, seed=0)
+        target = rank() if what == "own targets" else 0
+        loop.step((wrapped(inputs) - target).square().mean(), optimizer)
+
+
+def test_ranks_with_the_same_batches_are_named():
+    assert "all 2 ranks got the same batch" in on_ranks(feed, "the same")[1]["same-batches"]
+
+
+@pytest.mark.parametrize("what", ["one batch", "own targets"])
+def test_a_benchmark_and_shared_inputs_are_left_alone(what):
+    assert on_ranks(feed, what)[1] == {}
+
+
+def dawdle(steps):
+    loop, model = Loop("patch_all"), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    for step in range(32):
+        if rank() == 1 and step in steps:
+            time.sleep(0.25)
+        loop.step(wrapped(rows(step)).square().mean(), optimizer)
+
+
+def test_a_rank_that_is_always_slow_is_named_and_one_slow_step_is_not():
+    text = on_ranks(dawdle, range(32))[1]["slow-rank"]
+    assert f"rank 1 on {socket.gethostname()} is slow between steps" in text
+    assert on_ranks(dawdle, [5, 20])[1] == {}
+
+
+def timed(forward, backward, end=1.0):
+    times = {"forward": forward, "backward": backward, "vote": end, "end": end}
+    return {"host": "node", "steps": 16, "times": {k: [v] * 3 for k, v in times.items()}}
+
+
+def test_the_first_late_point_gives_the_phase_and_the_share():
+    usual = timed(0.1, 0.3)
+    finding = find_slow_rank({0: usual, 1: usual, 2: timed(0.1, 0.7)})
+    assert finding.ranks == [2]
+    assert "in the forward pass: it was about 400 ms late" in finding.text
+    assert "costs 40% of the job's time" in finding.text
+    assert find_slow_rank({0: usual, 1: timed(0.1, 0.35)}) is None
+    assert find_slow_rank({0: timed(0.001, 0.002, 0.01), 1: timed(0.008, 0.009, 0.01)}) is None

@@ -46,7 +46,7 @@ def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
     collate = fetcher.collate_fn
     if not isinstance(collate, TolerantCollate):
         return wrapped(*args, **kwargs)
-    (index,) = (*args, *kwargs.values())
+    index = args[0] if args else kwargs["possibly_batched_index"]
     if fetcher.auto_collation and not hasattr(index, "__len__"):
         index = list(index)
     asked = list(index) if fetcher.auto_collation else [index]
@@ -68,7 +68,7 @@ def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
                 errors[place] = text
         good = [key for place, key in enumerate(asked) if place not in errors]
         # Never a row that the sampler has not chosen: it may be held out.
-        spares = itertools.cycle(good or getattr(fetcher, "safestep_good_keys", ()))
+        spares = itertools.cycle(good or getattr(fetcher, "safestep_good_keys", []))
         keys = [next(spares, None) if n in errors else key for n, key in enumerate(asked)]
         if any(key is None for key in keys):
             break

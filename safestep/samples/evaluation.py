@@ -20,7 +20,7 @@ _MOST_BATCHES_DESCRIBED = 4
 _HEADLINES = {
     EVALUATION_LOSS: (
         "the evaluation loss was not finite",
-        "A mean over it is not finite either, and cannot pick the best checkpoint.",
+        "A mean that includes it cannot pick the best checkpoint.",
     ),
     EVALUATION_LABELS: (
         "evaluation rows had no supervised token",

@@ -125,7 +125,8 @@ def train_without_labels():
         row["labels"][:] = -100
     model = tiny_models.llama()
     before = weights(model)
-    make(model, rows, weight_decay=0.5).train()
+    with pytest.raises(safestep.SkipBudgetError, match="all 3 steps were skipped"):
+        make(model, rows, weight_decay=0.5).train()
     return weights(model) == before
 
 

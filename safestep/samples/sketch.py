@@ -38,11 +38,12 @@ class Probe(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Probe:
-        rows = tensor.reshape(len(tensor), -1)
-        wanted = max(_VALUES_PER_TENSOR // len(rows), _FEWEST_VALUES_PER_ROW)
+        rows = tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[0], -1)
+        count, size = rows.shape
+        wanted = max(_VALUES_PER_TENSOR // count, _FEWEST_VALUES_PER_ROW)
         # An odd stride does not keep to one column of an image.
-        stride = -(-rows.shape[1] // wanted) | 1
-        return cls(rows.shape[1], rows[:, ::stride].clone())
+        stride = -(-size // wanted) | 1
+        return cls(size, (rows if stride == 1 else rows[:, ::stride]).clone())
 
     @property
     def is_whole(self) -> bool:
@@ -100,7 +101,7 @@ def _holds_names(name: str, values: Any) -> bool:
 
 
 def _can_probe(tensor: Tensor, is_routine: bool) -> bool:
-    if not (tensor.dim() and tensor.numel() and len(tensor) <= _MOST_ROWS):
+    if not (tensor.dim() and tensor.numel() and tensor.shape[0] <= _MOST_ROWS):
         return False
     if tensor.is_floating_point() and tensor.element_size() == 1:  # float8 cannot be compared
         return False

@@ -76,7 +76,8 @@ def _float16_advice(guard: Guard) -> str | None:
     optimizer: Any = getattr(guard.backend, "optimizer", None)
     if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
         return None
-    if type(optimizer).step.__module__.partition(".")[0] != "torch":
+    stepping_class = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    if not stepping_class.__module__.startswith("torch."):
         return None  # a step of its own may compute in float32, as the fused kernel does
     for group in optimizer.param_groups:
         is_lost = not group.get("fused") and not torch.tensor(float(group["eps"])).half()

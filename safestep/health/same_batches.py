@@ -70,7 +70,8 @@ class SameBatches(Check):
 def _is_data_parallel(guard: Guard) -> bool:
     """Under tensor, context or sequence parallelism, ranks share a batch by design."""
     layout = guard.backend.layout()
-    for engine in filter(is_engine, wrappers_of(guard.models[0])):
+    wrappers: list[Any] = wrappers_of(guard.models[0])
+    for engine in filter(is_engine, wrappers):
         is_split = getattr(engine, "sequence_parallel_size", 1) > 1 or engine.mpu is not None
         return not is_split and engine.dp_world_size == job.world_size()
     if layout.name == "FSDP2":

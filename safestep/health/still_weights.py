@@ -58,7 +58,8 @@ class StillWeights(Check):
 
 
 def _rates(guard: Guard) -> list[float]:
-    engines = (each for each in wrappers_of(guard.models[0]) if hasattr(type(each), "get_lr"))
+    wrappers: list[Any] = wrappers_of(guard.models[0])
+    engines = (each for each in wrappers if hasattr(type(each), "get_lr"))
     return learning_rates(guard) or [float(rate) for each in engines for rate in each.get_lr()]
 
 

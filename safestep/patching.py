@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from safestep.integrations import automatic, children
+from safestep.integrations import children, framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
 from safestep.patches import remove_all_patches
 from safestep.policy import is_switched_off, job_policy, policy_from_options, set_job_policy
@@ -21,10 +21,10 @@ def patch_all(**options: Any) -> None:
     policy, was_on = policy_from_options(options), job_policy() is not None
     set_job_policy(policy)
     start_job(policy, replaces=was_on)
-    for patch in (*automatic.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
+    for patch in (*framework_hooks.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
         patch.apply()
     if not was_on:
-        automatic.watch_plain_loops()
+        framework_hooks.watch_plain_loops()
 
 
 def unpatch_all() -> None:

@@ -24,8 +24,9 @@ from safestep.step import backward, forward, history
 from safestep.step.decision import Action
 from safestep.step.evidence import MicroBatch
 from safestep.step.faults import Cause
-from safestep.step.guard import Guard, Membership
+from safestep.step.guard import Guard
 from safestep.step.history import History
+from safestep.step.membership import Membership
 from safestep.step.model import GuardedModel
 from safestep.step.replay import RandomState
 from safestep.step.roll_call import RollCall
@@ -147,7 +148,7 @@ class Handle:
     def close(self) -> None:
         self.undo.close()
         for guard in self._guards:
-            guard.memberships = [m for m in guard.memberships if m.entry_point is not self]
+            guard.memberships.leave(self)
             if not guard.memberships:
                 guard.close()
         self._guards.clear()
@@ -170,12 +171,10 @@ class Handle:
     def _join(
         self, guard: Guard, models: list[GuardedModel], voters: Voters | None, ids: frozenset[int]
     ) -> None:
-        others = [each for each in guard.memberships if each.entry_point is not self]
-        shared = next((each.history for each in others if not each.entry_point.is_implicit), None)
+        shared = guard.memberships.history_to_share(self)
         key = models[0], guard.backend.name, hash(ids)
         self._histories[key] = shared or self._histories.get(key) or History()
-        mine = Membership(self, self._histories[key], voters)
-        guard.memberships = [mine, *others] if self.is_implicit else [*others, mine]
+        guard.memberships.join(Membership(self, self._histories[key], voters))
         self._guards.add(guard)
         if not isinstance(guard.observer, Monitor):
             guard.observer = Monitor()

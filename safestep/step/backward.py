@@ -105,7 +105,11 @@ class Backward:
             self._hooks.pop().remove()
 
     def _losses_of(self, candidate: _Candidate) -> list[Loss]:
-        if candidate.checked or self._roots_loss is None or not candidate.guard.records_losses():
+        if (
+            candidate.checked
+            or self._roots_loss is None
+            or not candidate.guard.memberships.record_losses()
+        ):
             return candidate.checked
         self._own = self._own or Loss.of(self._roots_loss, _batch_of(candidate.guard))
         return [self._own]

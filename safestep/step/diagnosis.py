@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import nn
 
 from safestep import incidents, job
@@ -10,10 +9,10 @@ from safestep.policy import Policy
 from safestep.runtime import log_dir_for, owners
 from safestep.step import batches, replay
 from safestep.step.buffers import BufferSnapshot
-from safestep.step.faults import Fault
+from safestep.step.faults import Cause, Fault
 from safestep.step.indices.records import IndexRecords
 from safestep.step.step import Step
-from safestep.step.voters import Voters
+from safestep.step.vote import Vote
 
 MOST_REPLAYS = 3
 
@@ -29,21 +28,23 @@ class Diagnosis:
     def wants_batches(self, policy: Policy) -> bool:
         return self._saved < policy.save_batches
 
-    def locate(
-        self,
-        fault: Fault,
-        step: Step,
-        model: nn.Module,
-        voters: Voters,
-        device: torch.device,
-        with_backward: bool,
+    def examine(
+        self, fault: Fault, vote: Vote, number: int, model: nn.Module | None, is_sharded: bool
     ) -> None:
+        """Every voter must call this."""
+        if fault.cause in (Cause.LOSS, Cause.GRADIENT) and vote.all_can_replay:
+            assert model is not None
+            # With sharded parameters a second backward pass would disturb the real gradients.
+            self._locate(fault, vote, model, with_backward=not is_sharded)
+        self._save_batches(fault, vote.step, number, vote.policy)
+
+    def _locate(self, fault: Fault, vote: Vote, model: nn.Module, with_backward: bool) -> None:
         """Replay the window on all ranks, since a forward pass may hold collectives."""
         self._replays += 1
         buffers = BufferSnapshot(model)
         buffers.save()
         findings = []
-        for compute_loss in filter(None, [forward.replay for forward in step.forwards]):
+        for compute_loss in filter(None, [forward.replay for forward in vote.step.forwards]):
             owners.here.records = IndexRecords()
             try:
                 findings.append(replay.locate(model, compute_loss, with_backward))
@@ -53,7 +54,7 @@ class Diagnosis:
                 owners.here.records = None
             buffers.restore()
         mine = {"rank": job.rank(), "source": next(filter(None, findings), None)}
-        everyone = voters.all_gather_json(mine if mine["source"] else None, device)
+        everyone = vote.voters.all_gather_json(mine if mine["source"] else None, vote.device)
         found = list(filter(None, everyone))
         if not found:
             fault.text += "; a replay found nothing that was not finite"
@@ -62,7 +63,7 @@ class Diagnosis:
         fault.details["located"] = found[0]
         fault.text += f"; first not finite on rank {found[0]['rank']}: {found[0]['source']}"
 
-    def save_batches(self, fault: Fault, step: Step, number: int, policy: Policy) -> None:
+    def _save_batches(self, fault: Fault, step: Step, number: int, policy: Policy) -> None:
         """Save this rank's bad micro-batches or, if the fault does not tell which, all of them."""
         if not self.wants_batches(policy) or (fault.ranks and job.rank() not in fault.ranks):
             return

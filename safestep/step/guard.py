@@ -6,8 +6,6 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,9 +19,9 @@ from safestep.step.announce import announce
 from safestep.step.backend import Backend
 from safestep.step.decision import Action, Decision
 from safestep.step.evidence import ForwardPass
-from safestep.step.faults import Cause
 from safestep.step.gradients import Gradients
 from safestep.step.history import History
+from safestep.step.membership import Memberships
 from safestep.step.model import GuardedModel
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
@@ -32,25 +30,6 @@ from safestep.step.voters import ALONE, Voters
 
 # So many steps may be given up before the first vote, and not show that none is coming.
 _MOST_ABANDONED_AT_THE_START = 100
-
-
-class EntryPoint(Protocol):
-    """What a guard needs from each entry point that has joined it."""
-
-    # Whether only patch_all() asked for it, and no framework or call of the user's.
-    is_implicit: bool
-    # Whether a loss counts that reaches backward() without going through check().
-    records_losses: bool
-    chosen_policy: Policy | None
-
-    @property
-    def policy(self) -> Policy: ...
-
-    def step_number(self) -> int | None: ...
-
-    def start_voting(self, guard: Guard, voters: Voters | None) -> None: ...
-
-    def hear(self, guard: Guard, action: Action) -> None: ...
 
 
 class Observer:
@@ -69,19 +48,11 @@ class Observer:
         """Raises if the run must not count as a success. Free of collectives."""
 
 
-@dataclass
-class Membership:
-    entry_point: EntryPoint
-    history: History
-    # None leaves it to each step: those who reduced its gradients together.
-    voters: Voters | None
-
-
 class Guard:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.models: list[GuardedModel] = []
-        self.memberships: list[Membership] = []
+        self.memberships = Memberships()
         self.step = Step()
         self.counts = StepCounts()
         self.observer = Observer()
@@ -99,8 +70,7 @@ class Guard:
 
     @property
     def policy(self) -> Policy:
-        chosen = (each.entry_point.chosen_policy for each in reversed(self.memberships))
-        return next(filter(None, chosen), None) or self.memberships[-1].entry_point.policy
+        return self.memberships.policy()
 
     @property
     def history(self) -> History:
@@ -111,9 +81,6 @@ class Guard:
 
     def step_number(self) -> int:
         return self.memberships[-1].entry_point.step_number() or self.history.budget.steps + 1
-
-    def records_losses(self) -> bool:
-        return any(each.entry_point.records_losses for each in self.memberships)
 
     def is_sharded(self) -> bool:
         return self.backend.layout().is_sharded
@@ -128,12 +95,12 @@ class Guard:
             return None
         alone = ALONE if job.world_size() == 1 else None
         shown = layout.voters or self.step.reduced_over or self._inherited_voters
-        return self._named_voters() or shown or alone
+        return self.memberships.named_voters() or shown or alone
 
     def will_be_heard(self) -> bool:
         """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
         layout = self.backend.layout()
-        has_voters = self._named_voters() or layout.name or job.world_size() == 1
+        has_voters = self.memberships.named_voters() or layout.name or job.world_size() == 1
         return (
             self.thread is not None
             and not self.is_passive
@@ -256,9 +223,6 @@ class Guard:
         for model in self.models:
             model.current = None
 
-    def _named_voters(self) -> Voters | None:
-        return next(filter(None, (each.voters for each in reversed(self.memberships))), None)
-
     def _peers(self, voters: Voters | None) -> list[Guard]:
         """The other optimizers that have seen nothing but this step's losses."""
         if not (self.step.backwards or self.step.losses) or len(owners.guards.by_id) == 1:
@@ -311,7 +275,10 @@ class Guard:
             if decision.discards:
                 self._discard(vote, decision, peers)
             if decision.fault is not None:
-                self._diagnose(vote, decision, number)
+                model = self.models[0]
+                model.diagnosis.examine(
+                    decision.fault, vote, number, model.module, self.is_sharded()
+                )
         finally:
             self._end(vote, decision, peers)
         if not is_final:
@@ -342,18 +309,6 @@ class Guard:
         for model in _models_of([self, *owners.guards_here()]):
             if model in own or model.window_is_open:
                 model.buffers.restore(only_non_finite=model not in own)
-
-    def _diagnose(self, vote: Vote, decision: Decision, number: int) -> None:
-        fault, model = decision.fault, self.models[0]
-        assert fault is not None
-        if fault.cause in (Cause.LOSS, Cause.GRADIENT) and vote.all_can_replay:
-            assert model.module is not None
-            # With sharded parameters a second backward pass would disturb the real gradients.
-            is_whole = not self.is_sharded()
-            model.diagnosis.locate(
-                fault, vote.step, model.module, vote.voters, vote.device, is_whole
-            )
-        model.diagnosis.save_batches(fault, vote.step, number, vote.policy)
 
     def _end(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
         """The one clean-up after a vote or an abort."""

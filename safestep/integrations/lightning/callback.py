@@ -9,7 +9,7 @@ import wrapt
 
 from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
-from safestep.integrations.automatic import LIGHTNING_NAMESPACES
+from safestep.integrations.framework_hooks import LIGHTNING_NAMESPACES
 from safestep.integrations.lightning.fit import GuardedFit
 from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers

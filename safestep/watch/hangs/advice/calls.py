@@ -12,8 +12,10 @@ from safestep.watch.hangs.advice.order import (
 )
 from safestep.watch.hangs.advice.sides import Advice, Side, expand, same_models, some_of
 from safestep.watch.hangs.evidence.model import (
+    BACKWARD,
     BUFFERS,
     FORWARD,
+    GRADIENTS,
     LIBRARY,
     METRICS,
     SCRIPT,
@@ -43,6 +45,8 @@ def behind_a_rank_test(one: Side, other: Side) -> Advice | None:
     origin = _lone_origin(one, other)
     if origin is None or (origin is one.origin and apparent_lead_of(one, other)):
         return None
+    if origin.kind in (BACKWARD, GRADIENTS):
+        return None  # no call of the script's: a rank has left out a backward pass
     because = f"because of {origin.rank_test}."
     if origin is one.origin and one.is_in("save"):
         sentences = [f"{one.who} tried to save alone, {because}", _SAVE_EVERYWHERE]

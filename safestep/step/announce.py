@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from safestep import incidents, job
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
 from safestep.policy import Policy
@@ -73,11 +75,13 @@ def _error_for(fault: Fault, which: str, whose: str) -> SafeStepError:
     if "index" in fault.details:
         first, *others = fault.ranks
         also = f" (also {job.describe_ranks(others)})" if others else ""
-        return BadIndexError(
-            error_message(fault.details["index"], f"rank {first}{also}, {which}")
-            + f"{whose}\n  The error is held back until the update, so an `except IndexError` "
-            "around the lookup does not see it. To allow such indices, replace them before it."
-        )
+        text = error_message(fault.details["index"], f"rank {first}{also}, {which}") + whose
+        if not torch.cuda.is_initialized():  # only on a CPU could the script have caught it
+            text += (
+                "\n  The error is held back until the update, so an `except IndexError` around "
+                "the lookup does not see it. To allow such indices, replace them before it."
+            )
+        return BadIndexError(text)
     if fault.cause is Cause.BAD_SAMPLES:
         return SkipBudgetError(
             f"safestep: stopped at {which}: {fault.text}.\n"

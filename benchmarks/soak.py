@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import random
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -85,7 +86,7 @@ def main():
         (window, CAUSES[kind], [] if kind == "nan_gradient" else [rank])
         for (window, _, rank), kind in faults.items()
     ]
-    lines = [line for job in jobs for line in job.output.splitlines() if "safestep: " in line]
+    lines = [line for job in jobs for line in re.findall("safestep: (?!guarding ).*", job.output)]
     checks = {
         "every fault is one incident, with its step, cause and rank": expected
         == [(each.get("step"), each.get("cause"), each.get("ranks")) for each in incidents],

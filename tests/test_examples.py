@@ -28,7 +28,7 @@ def final_losses(output):
 def test_each_front_ends_example_skips_its_bad_batch(front):
     job = run_job(run_example, f"with_{front}", backend=None)
     assert job.exit_codes == [0, 0], job.output
-    assert job.output.count("safestep: ") == job.output.count("safestep: skipped step") == 1
+    assert re.findall(r"safestep: (\w+)", job.output) == ["guarding", "skipped"]
     assert [math.isfinite(loss) for loss in final_losses(job.output)] == [True, True]
 
 
@@ -77,8 +77,9 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         r"IndexError: index out of range in self",
         r"index 68 is out of range for transformer.wte, which has 64 rows",
         r"a clone of it: 1800 s .* a clone of it: 3600 s",
-        r"hung, with no message.* training_step returned early on rank 1",
+        r"hung, with no message.*\n.* training_step returned early on rank 1",
         r"hung, with no message.* safestep: deadlock at collective",
+        r"Rank 1 ran fewer backward passes than rank 0",
         r"Mapped files that shrank: \S+/shard-1.bin",
     ):
         assert re.search(line, done.stdout), done.stdout

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 import types
 from datetime import timedelta
@@ -150,8 +151,8 @@ def test_a_rank_may_leave_before_any_collective(collective, never_saw_them):
     assert job.exit_codes == [0] * 3, job.output
     assert job.results == [(state, 10) for state, _ in never_saw_them]
     assert job.output.count("safestep: skipped") == 2
-    assert "on rank 2 (1 in a row, 1 in all)" in job.output
-    assert "on ranks 0-1 (1 in a row, 2 in all)" in job.output
+    assert re.search(r"on rank 2, .*not finite in rows 0-2 \(1 in a row, 1 in all\)", job.output)
+    assert re.search(r"on ranks 0-1; on rank 0, .* \(1 in a row, 2 in all\)", job.output)
 
 
 @pytest.mark.skipif(older("lightning", "2.3"), reason="this Lightning fails in another way")

@@ -35,7 +35,7 @@ def preflight(model, silence=(), **inputs):
 def warnings_of(function, *args, **options):
     job = run_job(function, *args, **options)
     assert not job.timed_out and not any(job.exit_codes), job.output
-    return re.findall(r"safestep: .*", job.output)
+    return re.findall(r"safestep: (?!guarding ).*", job.output)
 
 
 class Unread(torch.utils.data.Dataset):

@@ -48,7 +48,9 @@ def import_without(name, hidden):
 
 def everything_in(modules):
     """Each attribute of these modules, and of the classes that they define."""
-    owners = [*modules, *(v for m in modules for v in vars(m).values() if inspect.isclass(v))]
+    # Listed first, since looking at a lazy attribute can add others to its module.
+    attributes = [value for module in modules for value in vars(module).values()]
+    owners = [*modules, *filter(inspect.isclass, attributes)]
     return {
         (id(o), name): value for o in owners for name, value in vars(o).items() if callable(value)
     }

@@ -83,7 +83,7 @@ def test_an_unwritable_log_dir_loses_no_alert(tmp_path):
 
 
 def test_a_burst_is_thinned_out_and_counted(tmp_path):
-    run_ranks(train_with_hooks, range(1, 41), 40, LENIENT, cwd=tmp_path)
+    run_ranks(train_with_hooks, range(1, 41), 41, LENIENT, cwd=tmp_path)
     seen = [(each["step"], each.get("suppressed")) for each in alerts(tmp_path)]
     assert seen == [(1, None), (2, None), (3, None), (4, None), (5, None), (40, 34)]
     assert called(tmp_path) == alerts(tmp_path)

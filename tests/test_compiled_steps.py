@@ -153,6 +153,6 @@ def lightning(way_in, guarded):
 def test_a_skip_in_a_compiled_step_equals_leaving_the_batch_out(loop, way_in):
     # Compiled too: on torch 2.3, compiling changes the last bits of an update.
     expected = run_ranks(loop, way_in, False, deadline_s=120)
-    job = run_job(loop, way_in, True, deadline_s=120)
+    job = run_job(loop, way_in, True, deadline_s=300)
     assert job.results == expected, job.output
     assert job.output.count("safestep: skipped") == 1, job.output

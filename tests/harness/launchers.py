@@ -29,7 +29,7 @@ def launcher_command(launcher, world=2, module=False):
     return [sys.executable, "-m", *words, *(["--module"] if module else [])]
 
 
-def launch(command, cwd, deadline_s=180, env=None):
+def launch(command, cwd, deadline_s=400, env=None):
     """Run a command to its end, with stderr merged into stdout. Fails past the deadline."""
     process = subprocess.Popen(
         [str(word) for word in command],

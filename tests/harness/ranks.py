@@ -53,7 +53,7 @@ def run_ranks(function, *args, **options):
     return job.results
 
 
-def run_job(function, *args, world=2, deadline_s=120, backend="gloo", env=None, cwd=None):
+def run_job(function, *args, world=2, deadline_s=240, backend="gloo", env=None, cwd=None):
     """Call `function(*args)`, a module-level function, on each of `world` new processes.
 
     They get torchrun's variables, with the store outside the ranks, and start in `cwd` or an

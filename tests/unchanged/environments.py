@@ -29,4 +29,4 @@ class Environment:
     def run(self, *words, cwd, **variables):
         """Run its Python with these words."""
         env = {"PYTHONPATH": "", **variables}
-        return launch([self.python, *words], cwd, deadline_s=400, env=env)
+        return launch([self.python, *words], cwd, env=env)

@@ -21,6 +21,7 @@ __all__ = [
     "inform",
     "logger",
     "record",
+    "record_from_this_rank",
     "run_dir",
     "warn",
     "warn_once",
@@ -66,6 +67,14 @@ def record(log_dir: str, incident: Mapping[str, Any]) -> None:
         warn_unwritable(log_dir, error)
     with quietly():
         alert(json.loads(line), folder)
+
+
+def record_from_this_rank(
+    log_dir: str, kind: str, cause: str, message: str, details: Mapping[str, Any]
+) -> None:
+    """For what this rank alone has met, at its current step."""
+    where = {"step": job.progress.step, "ranks": [job.rank()], "world_size": job.world_size()}
+    record(log_dir, {"kind": kind, "cause": cause, **where, "message": message, **details})
 
 
 def alert_of_failure(log_dir: str, failure: Mapping[str, Any]) -> None:

@@ -71,16 +71,10 @@ class BadSamples:
             message = f"loaded a batch again {where}, as the first try raised {as_text(error)}."
         if BAD_SAMPLE not in job_options().silence:
             incidents.warn(message)
-        incident = {
-            "kind": "sample",
-            "cause": BAD_SAMPLE,
-            "step": job.progress.step,
-            "ranks": [job.rank()],
-            "world_size": job.world_size(),
-            "message": message,
-            "error": error,
-        }
-        incidents.record(job_options().log_dir, incident | sample)
+        details = {"error": error, **sample}
+        incidents.record_from_this_rank(
+            job_options().log_dir, "sample", BAD_SAMPLE, message, details
+        )
 
     def _enforce_budget(self, can_go_on: bool) -> None:
         """All ranks stop at the next vote. Where none may come, this one stops as it would have."""

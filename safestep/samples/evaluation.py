@@ -63,16 +63,8 @@ class Evaluation:
             lines.append(f"{label}: {facts}. {tell_origin(each)}".rstrip())
         message = "\n  ".join(lines)
         incidents.warn(message)
-        incident = {
-            "kind": "evaluation",
-            "cause": name,
-            "step": job.progress.step,
-            "ranks": [job.rank()],
-            "world_size": job.world_size(),
-            "message": message,
-            "batches": self._described[name],
-        }
-        incidents.record(job_options().log_dir, incident)
+        details = {"batches": self._described[name]}
+        incidents.record_from_this_rank(job_options().log_dir, "evaluation", name, message, details)
 
 
 def loss_in(output: Any) -> Any:

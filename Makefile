@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest test-middle test-nccl test-gpu rehearse-gpu lint bench bench-scale soak
+.PHONY: demo test test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -15,6 +15,9 @@ test: .venv/ready
 # The tests marked `tooling` check our packaging and docs, which no framework's age affects.
 test-oldest test-middle: test-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -m "not tooling" $(ARGS)
+
+test-exhaustive: .venv/ready
+	.venv/bin/python -m pytest -m exhaustive $(ARGS)
 
 test-nccl: .venv-cuda/ready
 	TEST_DEVICE=stand-in .venv-cuda/bin/python -m pytest -m "nccl or stand_in" $(ARGS)

@@ -35,6 +35,8 @@ def _marker_for_row(item):
 
 
 def _why_not_here(item):
+    if item.get_closest_marker("exhaustive") and item.config.option.markexpr != "exhaustive":
+        return "a large matrix: make test-exhaustive"
     has_gpu = not ON_STAND_IN and torch.cuda.is_available()
     if item.get_closest_marker("cuda") and not has_gpu:
         return "needs a real GPU"

@@ -18,7 +18,8 @@ from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs import graphs
 from safestep.watch.hangs.observer import position_of
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT
-from safestep.watch.hangs.threads import Stack, stack_of
+from safestep.watch.hangs.stacks import Stack
+from safestep.watch.hangs.threads import stack_of
 from safestep.watch.hangs.watchdog import Watchdog
 
 

@@ -61,9 +61,10 @@ class Evidence:
         with contextlib.suppress(OSError):
             usage = shutil.disk_usage(_SHM)
             self._shm.append((usage.used, usage.total))
-        if mappings:  # none once the rank is dead
+        memory = self._read_memory(pids)
+        if mappings and _resident_bytes(self._pid):  # the rank may have died meanwhile
             self._mapped.append(mappings)
-            self._memory.append(self._read_memory(pids))
+            self._memory.append(memory)
 
     def on_bus_error(self, look_back: bool) -> list[str]:
         """``look_back`` is for a worker, whose files are missing from samples since its death."""

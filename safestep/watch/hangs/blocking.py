@@ -17,7 +17,8 @@ from safestep.watch.hangs import collectives
 from safestep.watch.hangs.backends import Name, group_label
 from safestep.watch.hangs.native_call import NativeCall, ResultOf, native_call_of
 from safestep.watch.hangs.snapshot import Channel, Collective
-from safestep.watch.hangs.threads import Stack, in_backward, in_standard_library
+from safestep.watch.hangs.stacks import Stack
+from safestep.watch.hangs.threads import in_backward, in_standard_library
 
 _COLLECTIVE_CALL = re.compile(r"_?(all_|reduce|broadcast|gather|scatter|barrier)")
 # Under NCCL only these wait for their collective. The others return once it is queued.

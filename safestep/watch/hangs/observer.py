@@ -13,7 +13,8 @@ from safestep.watch import frameworks
 from safestep.watch.hangs import backends, blocking, collectives, graphs, recorder
 from safestep.watch.hangs.neighbours import identity_of
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT, Position, Snapshot
-from safestep.watch.hangs.threads import Stack, TrainingThread
+from safestep.watch.hangs.stacks import Stack
+from safestep.watch.hangs.threads import TrainingThread
 from safestep.watch.source import Line, user_line
 
 _STACK_DEPTH = 16

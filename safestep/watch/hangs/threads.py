@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, repeat, takewhile
-from types import CodeType, FrameType, SimpleNamespace
-from typing import Any
+from collections.abc import Mapping
+from types import CodeType, FrameType
 
 from torch.distributed import distributed_c10d as c10d
 
 from safestep.watch import frameworks
-
-# Innermost frame first.
-Stack = Sequence[tuple[FrameType, int]]
+from safestep.watch.hangs import stacks
+from safestep.watch.hangs.stacks import Stack
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # Parts of paths. The threads that these start never touch a process group.
@@ -53,22 +49,18 @@ class TrainingThread:
     def stack(self, with_variables: bool) -> Stack:
         """Looks for the thread anew. In a backward pass, autograd's thread is put on top.
 
-        Ask for variables only if the thread is blocked. A frame that is held past its return has
-        them freed late and on our thread, and torch keeps guards of a thread's state in some.
+        Ask for variables only if the thread is blocked.
         """
-        frames = _other_threads_frames() if with_variables else _copies_of_frames()
-        self._thread = self._choose(frames)
-        frame = frames.get(self._thread.ident or 0)
-        if frame is None:
-            return []
-        stack = list(traceback.walk_stack(frame))
-        if in_backward(frame) and (native := frames.keys() - _python_threads().keys()):
-            stack = list(traceback.walk_stack(frames[min(native)])) + stack
+        found = stacks.with_variables() if with_variables else stacks.without_variables()
+        self._thread = self._choose({ident: stack[0][0] for ident, stack in found.items()})
+        stack = found.get(self._thread.ident or 0, [])
+        if stack and in_backward(stack[0][0]) and (native := found.keys() - _python_threads()):
+            return [*found[min(native)], *stack]
         return stack
 
     def instruction(self) -> tuple[CodeType, int] | None:
-        frame = _copies_of_frames().get(self._thread.ident or 0)
-        return (frame.f_code, frame.f_lasti) if frame else None
+        stack = stacks.without_variables().get(self._thread.ident or 0)
+        return (stack[0][0].f_code, stack[0][0].f_lasti) if stack else None
 
     def is_background(self, ident: int) -> bool:
         """Autograd's threads, which Python did not start, work for the one that trains."""
@@ -94,10 +86,11 @@ class TrainingThread:
         """Names the other threads that could issue a collective while ``stack`` is blocked."""
         threads, blocked = _python_threads(), {id(frame) for frame, _ in stack}
         names = []
-        for ident, frame in _other_threads_frames().items():
+        for ident, other in stacks.with_variables().items():
+            frames = [frame for frame, _ in other]
             name = threads[ident].name if ident in threads else "a native thread"
-            is_blocked = ident == self._thread.ident or id(frame) in blocked
-            if not name.startswith("safestep-") and not is_blocked and _is_free(frame):
+            is_blocked = ident == self._thread.ident or id(frames[0]) in blocked
+            if not name.startswith("safestep-") and not is_blocked and _is_free(frames):
                 names.append(name[:64])
         rpc = sys.modules.get("torch.distributed.rpc")
         if getattr(rpc, "_is_current_rpc_agent_set", bool)():
@@ -135,39 +128,6 @@ def in_standard_library(frame: FrameType) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
 
 
-def _other_threads_frames() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    # With our own frame it would be a cycle, and keep the script's tensors until a collection.
-    del frames[threading.get_ident()]
-    return frames
-
-
-def _copies_of_frames() -> dict[int, FrameType]:
-    """The other threads' frames, without their variables."""
-    # Lazy iterators of C, drained by one call. With no bytecode between taking the frames and
-    # dropping them, no thread can return from a frame that we hold, unless a garbage collection
-    # happens to run Python code just then.
-    frames_now = map(operator.methodcaller("__call__"), [sys._current_frames])
-    ids_and_frames: Any = chain.from_iterable(chain.from_iterable(map(dict.items, frames_now)))
-    stacks: dict[int, list[Any]] = dict(_with_places(ids_and_frames))
-    del stacks[threading.get_ident()]
-    copies: dict[int, Any] = {}
-    for ident, places in stacks.items():
-        for code, instruction, line in reversed(places):
-            place = {"f_code": code, "f_lasti": instruction, "f_lineno": line, "f_trace": None}
-            variables: dict[str, Any] = {"f_locals": {}, "f_globals": {}, "f_builtins": {}}
-            copies[ident] = SimpleNamespace(**place, **variables, f_back=copies.get(ident))
-    return copies
-
-
-def _with_places(ids_and_frames: Any) -> Any:
-    """Lazily pairs each thread's id with the places of its frame and of that frame's callers."""
-    steps: Any = map(chain, zip(ids_and_frames), repeat(repeat("f_back")))
-    callers: Any = map(takewhile, repeat(bool), map(accumulate, steps, repeat(getattr)))
-    places: Any = map(map, repeat(operator.attrgetter("f_code", "f_lasti", "f_lineno")), callers)
-    return zip(ids_and_frames, map(list, places), strict=False)
-
-
 def _python_threads() -> dict[int, threading.Thread]:
     return {
         thread.ident: thread
@@ -188,13 +148,12 @@ def _is_joining(frame: FrameType) -> bool:
     return frame.f_code.co_name != "wait"
 
 
-def _is_free(innermost: FrameType) -> bool:
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+def _is_free(frames: list[FrameType]) -> bool:
     foreign = [frame for frame in frames if not in_standard_library(frame)]
     if any(map(_is_bystanders, frames)):
         # With other code on its stack, it is a user of that library, which may wake it.
         return not all(map(_is_bystanders, foreign))
-    return not _sleeps_until_woken(innermost)
+    return not _sleeps_until_woken(frames[0])
 
 
 def _is_bystanders(frame: FrameType) -> bool:

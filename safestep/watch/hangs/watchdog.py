@@ -25,9 +25,10 @@ from safestep.watch.hangs.pace import Pace as _Pace
 from safestep.watch.hangs.reporting import Reporter
 from safestep.watch.hangs.rounds import Rounds
 from safestep.watch.hangs.snapshot import ABORTING, FAILED, LEFT, Snapshot
+from safestep.watch.hangs.stacks import Stack
 from safestep.watch.hangs.store_client import StoreUnreachable
 from safestep.watch.hangs.termination import end_process, exit_after
-from safestep.watch.hangs.threads import Stack, stack_of
+from safestep.watch.hangs.threads import stack_of
 from safestep.watch.hangs.verdict import Verdict, judge
 
 _pace = _Pace()

@@ -43,9 +43,10 @@ def read_signal(frames: Sequence[FrameType]) -> str:
 
 def _signal_being_handled(frames: Sequence[FrameType]) -> signal.Signals | None:
     handled = [number for number in signal.Signals if callable(signal.getsignal(number))]
-    codes = {_code_of(signal.getsignal(number)) for number in handled}
+    # By id, since code that torch.compile has made may hold constants that cannot be hashed.
+    codes = {id(_code_of(signal.getsignal(number))) for number in handled}
     for frame in frames:
-        if frame.f_code in codes:
+        if id(frame.f_code) in codes:
             # The script may call the same function itself. Python passes a number and a frame.
             values = list(frame.f_locals.values())
             values += [each for value in values if type(value) is tuple for each in value]

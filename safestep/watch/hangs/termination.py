@@ -8,12 +8,34 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
+
+from safestep.diagnostics import quietly
 
 EXIT_CODE = 1
 
+# With the pid that asked, since a forked child has no part in it.
+_last_work: list[tuple[int, Callable[[], None]]] = []
+
+
+def add_last_work(work: Callable[[], None]) -> Callable[[], None]:
+    """Returns the undo. ``work`` limits its own time, and several threads may call it at once."""
+    entry = (os.getpid(), work)
+    _last_work.append(entry)
+    return lambda: _last_work.remove(entry)
+
+
+def finish_last_work() -> None:
+    """Call it, on any thread, before ending the process by force."""
+    for pid, work in list(_last_work):
+        if pid == os.getpid():
+            with quietly():
+                work()
+
 
 def end_process(linger_s: float) -> NoReturn:
+    finish_last_work()
     for child in multiprocessing.active_children():
         if child.daemon:  # data-loader workers, which a normal exit would end too
             child.kill()
@@ -27,7 +49,12 @@ def end_process(linger_s: float) -> NoReturn:
 
 
 def exit_after(seconds: float) -> None:
-    timer = threading.Timer(seconds, os._exit, [EXIT_CODE])
+    timer = threading.Timer(seconds, _exit)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # no thread starts once Python is shutting down
         timer.start()
+
+
+def _exit() -> NoReturn:
+    finish_last_work()
+    os._exit(EXIT_CODE)

@@ -20,6 +20,8 @@ if ON_CUDA:
 
 # Besides the frameworks: what they would import on first use, in each rank anew.
 for module in (
+    "pytest",
+    "hypothesis.strategies",
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "torch.distributed.fsdp",

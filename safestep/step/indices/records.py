@@ -46,11 +46,11 @@ class IndexRecords:
     def clamp(
         self, ids: Tensor, size: int, table: Table, ignored: int | None, in_graph: bool = False
     ) -> Tensor:
-        """Record ``ids`` and return them within ``[0, size)``, with no host read."""
+        """Record ``ids`` and return them within the table, with no host read."""
         if len(self._entries) >= _MOST_ENTRIES:
             bad = self._first_bad()
             self._entries = [bad] if bad else []
-        safe = ids.clamp(0, size - 1)
+        safe = ids.clamp(table.lowest(size), size - 1)
         if ignored is not None:
             safe = torch.where(ids == ignored, ids, safe)
         excess = _plain(ids) - _plain(safe)

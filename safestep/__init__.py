@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from safestep.integrations.trainer.safe_trainer import SafeTrainer
     from safestep.patching import patch_all, unpatch_all
     from safestep.policy import Policy
+    from safestep.recovery.latest import latest_checkpoint
     from safestep.timeouts import group_timeouts, set_timeout
 
 # Written out, since type checkers and editors read it without running it.
@@ -42,6 +43,7 @@ __all__ = [
     "SetupError",
     "SkipBudgetError",
     "group_timeouts",
+    "latest_checkpoint",
     "on_incident",
     "patch_all",
     "protect",
@@ -70,6 +72,7 @@ _HOMES = {
     "set_timeout": "timeouts",
     "group_timeouts": "timeouts",
     "on_incident": "alerts.hooks",
+    "latest_checkpoint": "recovery.latest",
 }
 
 # Hidden from type checkers, for which it would make every misspelt name valid.

@@ -32,7 +32,12 @@ BAD_SAMPLE = "bad-sample"
 EVALUATION_LOSS = "evaluation-loss"
 EVALUATION_LABELS = "evaluation-labels"
 _DATA = (BAD_SAMPLE, EVALUATION_LOSS, EVALUATION_LABELS)
-NAMES = (GUARDING, UNGUARDED, *_HEALTH, *_WATCHDOG, *_DATA)
+# Of checkpoints, which docs/checkpoints.md explains.
+TORN_CHECKPOINT = "torn-checkpoint"
+NO_ROOM = "no-room"
+EMPTY_WEIGHTS = "empty-weights"
+_CHECKPOINTS = (TORN_CHECKPOINT, NO_ROOM, EMPTY_WEIGHTS)
+NAMES = (GUARDING, UNGUARDED, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
 
 
 def say_guarding(what: str) -> bool:

@@ -1,0 +1,1 @@
+"""Keeps the work: whole checkpoints, last saves and resuming. It imports no framework."""

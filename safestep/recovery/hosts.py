@@ -1,0 +1,94 @@
+"""Where each host has a disk of its own, the ranks agree on which checkpoints all of them have."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safestep import job
+from safestep.errors import SafeStepError
+from safestep.log import warn
+from safestep.machine import is_networked, mount_holding
+from safestep.recovery import marker, peers
+from safestep.recovery.flaws import UNFINISHED, Flaw
+from safestep.watch.records import printable
+
+# How long to wait for the other ranks, if they are sure to ask too, and if they may not.
+SURE_PATIENCE_S, PATIENCE_S = 600.0, 30.0
+
+# For each world group and folder: why other hosts cannot use a checkpoint, by its name.
+_vetoes: weakref.WeakKeyDictionary[Any, dict[str, dict[str, str]]] = weakref.WeakKeyDictionary()
+
+
+def must_agree(folder: Path) -> bool:
+    """Once for each folder, in a job on several hosts. Later saves are this job's own."""
+    if len(peers.own_host()) == job.world_size() or os.path.abspath(folder) in _known():
+        return False
+    import psutil
+
+    return not is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True)))
+
+
+def agree(folder: Path, flaws: Mapping[Path, Flaw | None], patience_s: float) -> None:
+    view = {path.name: [flaw and flaw.text, _step_of(path)] for path, flaw in flaws.items()}
+    decision = peers.settle("latest", view, _decide, patience_s)
+    if decision is None and any(flaw is None for flaw in flaws.values()):
+        warn(
+            printable(
+                f"not all ranks asked for the latest checkpoint in {folder} within "
+                f"{patience_s:.0f} s, so rank {job.rank()} goes by what its own disk holds."
+            )
+        )
+    if decision and decision["error"]:
+        raise SafeStepError(
+            printable(
+                f"safestep: no checkpoint in {folder} is whole on every host: {decision['error']}. "
+                "Copy it to all hosts, or use an empty folder to start afresh."
+            )
+        )
+    _known()[os.path.abspath(folder)] = decision["vetoes"] if decision else {}
+
+
+def veto_of(path: Path) -> Flaw | None:
+    """It holds until this job writes that checkpoint anew."""
+    text = _known().get(os.path.abspath(path.parent), {}).get(path.name)
+    return Flaw(text) if text else None
+
+
+def note_save(path: Path) -> None:
+    _known().setdefault(os.path.abspath(path.parent), {}).pop(path.name, None)
+
+
+def _decide(views: list[dict[str, list[Any]]]) -> dict[str, Any]:
+    vetoes, stranded = {}, []
+    whole_somewhere = {name for view in views for name, (flaw, _) in view.items() if not flaw}
+    for name in sorted(whole_somewhere, key=lambda name: (len(name), name)):
+        flaws, steps = zip(
+            *(view.get(name, ["it is missing", None]) for view in views), strict=True
+        )
+        if ranks := [rank for rank, flaw in enumerate(flaws) if flaw]:
+            vetoes[name] = f"on the disk of {job.describe_ranks(ranks)}, {flaws[ranks[0]]}"
+            if not flaws[ranks[0]].startswith(UNFINISHED):
+                stranded.append(f"{name} is whole on some, but {vetoes[name]}")
+        elif len(set(steps) - {None}) > 1:
+            vetoes[name] = "the hosts hold different steps under this name"
+    # Starting afresh would throw away what a copy can still save.
+    is_stuck = stranded and len(vetoes) == len(whole_somewhere)
+    return {"vetoes": vetoes, "error": stranded[-1] if is_stuck else None}
+
+
+def _step_of(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        marks = marker.read_marks(path)
+        if marks and type(marks.marker.step) is int and not marker.is_untouched(path):
+            return marks.marker.step
+    return None
+
+
+def _known() -> dict[str, dict[str, str]]:
+    world = job.world_group()
+    return {} if world is None else _vetoes.setdefault(world, {})

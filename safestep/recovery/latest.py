@@ -1,0 +1,120 @@
+"""The newest whole checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from safestep import job
+from safestep.log import warn
+from safestep.notices import TORN_CHECKPOINT
+from safestep.recovery import hosts
+from safestep.recovery.flaws import Flaw, flaw_of
+from safestep.recovery.listing import checkpoints_in
+from safestep.runtime import job_options, notices_given
+from safestep.watch.records import list_some, printable
+
+# Hosts compare so many of their newest checkpoints.
+_MOST_COMPARED = 16
+
+# Where this process has last saved, or looked for a checkpoint.
+_folder_in_use: list[Path] = []
+
+
+class Choice(NamedTuple):
+    path: Path | None
+    passed_over: dict[Path, Flaw]
+
+    def or_unproven(self) -> Choice:
+        """For a framework's own request: with nothing whole, a mere doubt changes nothing."""
+        doubted = [path for path, flaw in self.passed_over.items() if not flaw.is_proven]
+        if self.path is not None or not doubted:
+            return self
+        newer = list(self.passed_over.items())[: list(self.passed_over).index(doubted[0])]
+        return Choice(doubted[0], dict(newer))
+
+    def announce(self) -> Path | None:
+        """Say what was passed over, once, and return the choice."""
+        if self.passed_over and job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence:
+            flaws = [f"{path} ({flaw.text})" for path, flaw in self.passed_over.items()]
+            outcome = f"The newest whole one is {self.path}" if self.path else "None is whole"
+            message = printable(f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}.")
+            if message not in notices_given:
+                notices_given.add(message)
+                warn(message)
+        return self.path
+
+
+def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
+    """Find the newest whole checkpoint, and warn of newer ones that are torn.
+
+    One rank may call it alone. Where each host has a disk of its own, call it on every rank once
+    the process group exists, and all get the same answer.
+
+    Args:
+        folder: Holds a file or a folder for each checkpoint. It need not exist.
+
+    Returns:
+        The checkpoint's path, or ``None`` if there is no whole one.
+
+    Raises:
+        ValueError: If ``folder`` is a URL.
+        OSError: If ``folder`` is a file, or cannot be read.
+        SafeStepError: If only some hosts have the checkpoints.
+    """
+    if is_remote(folder):
+        raise ValueError(f"safestep: latest_checkpoint() needs a mounted folder, not {folder!r}.")
+    folder = os.path.expanduser(folder)
+    try:
+        found = checkpoints_in(Path(folder))
+    except FileNotFoundError:
+        found = []
+    path = choose(Path(folder), found).announce()
+    return None if path is None else os.path.join(folder, path.name)
+
+
+def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = False) -> Choice:
+    """The first whole one that every host has."""
+    use_folder(folder)
+    if hosts.must_agree(folder):
+        patience_s = hosts.SURE_PATIENCE_S if all_ranks_ask else hosts.PATIENCE_S
+        hosts.agree(folder, dict(_judged(newest_first[:_MOST_COMPARED])), patience_s)
+    return choose_on_this_disk(newest_first)
+
+
+def choose_on_this_disk(newest_first: Sequence[Path]) -> Choice:
+    passed_over = {}
+    for path, own_flaw in _judged(newest_first):
+        if not (flaw := own_flaw or hosts.veto_of(path)):
+            return Choice(path, passed_over)
+        passed_over[path] = flaw
+    return Choice(None, passed_over)
+
+
+def newest_whole_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
+    """For a job that is ending: silent, with no word to other ranks, and safe in any thread.
+
+    By default it looks where this process has last saved, or asked for the latest.
+    """
+    for place in _folder_in_use if folder is None else [Path(folder)]:
+        try:
+            path = choose_on_this_disk(checkpoints_in(place)).path
+        except OSError:
+            return None
+        return None if path is None else str(path)
+    return None
+
+
+def use_folder(folder: Path) -> None:
+    _folder_in_use[:] = [folder.absolute()]
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(path)
+
+
+def _judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
+    for place, path in enumerate(newest_first):
+        yield path, flaw_of(path, newest_first[place + 1 : place + 3])

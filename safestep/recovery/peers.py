@@ -1,0 +1,89 @@
+"""What ranks tell each other about checkpoints, through the job's store.
+
+None of it is a collective. Every wait has an end, since a script may save or look for a
+checkpoint on one rank alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safestep import job
+
+_POLL_S = 0.02
+
+
+def own_host() -> range:
+    """The ranks that are known to share this rank's host."""
+    rank = job.rank()
+    size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ""
+    place = os.environ.get("LOCAL_RANK", "")
+    if size.isdecimal() and place.isdecimal() and int(place) <= min(rank, int(size) - 1):
+        first = rank - int(place)
+        return range(first, min(first + int(size), job.world_size()))
+    return range(rank, rank + 1)
+
+
+def announce(event: str) -> None:
+    if job.world_size() > 1:
+        with contextlib.suppress(RuntimeError):  # the store's host has gone
+            _store().set(_key(event, job.rank()), "")
+
+
+def all_have_announced(event: str, patience_s: float = 0.0) -> bool:
+    keys = [_key(event, rank) for rank in range(job.world_size())]
+    with contextlib.suppress(RuntimeError):
+        return len(keys) == 1 or any(_store().check(keys) for _ in polls(patience_s))
+    return False
+
+
+def settle(topic: str, view: Any, decide: Callable[[list[Any]], Any], patience_s: float) -> Any:
+    """What rank 0 decides from all ranks' views, or ``None`` if some rank does not ask in time.
+
+    A store can outlive a restart, so the question and each answer carry a random word.
+    """
+    store, word = _store(), os.urandom(6).hex()
+    question, ruling = _key(topic, "question"), _key(topic, "ruling")
+    with contextlib.suppress(RuntimeError):
+        if job.rank() == 0:
+            store.set(question, word)
+            keys = [_key(word, rank) for rank in range(1, job.world_size())]
+            if not any(store.check(keys) for _ in polls(patience_s)):
+                return None
+            words, views = zip(*map(json.loads, store.multi_get(keys)), strict=True)
+            decision = decide([view, *views])
+            store.set(ruling, json.dumps([words, decision]))
+            return decision
+        answered = None
+        for _ in polls(patience_s):
+            if store.check([question]) and (asked := store.get(question).decode()) != answered:
+                store.set(_key(asked, job.rank()), json.dumps([word, view]))
+                answered = asked
+            if answered and store.check([ruling]):
+                words, decision = json.loads(store.get(ruling))
+                if word in words:
+                    return decision
+    return None
+
+
+def polls(patience_s: float) -> Iterator[None]:
+    """Yields at once, and then ever more slowly until the time is up."""
+    started = time.monotonic()
+    yield
+    while (waited_s := time.monotonic() - started) < patience_s:
+        time.sleep(min(max(_POLL_S, waited_s / 10), 1.0))
+        yield
+
+
+def _store() -> Any:
+    return sys.modules[job.C10D]._get_default_store()
+
+
+def _key(topic: str, part: int | str) -> str:
+    return f"safestep/checkpoints/{topic}/{part}"

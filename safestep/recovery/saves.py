@@ -1,0 +1,164 @@
+"""What goes around every save: the marker, and a word for whoever must explain a death."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import hashlib
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from safestep import job
+from safestep.diagnostics import quietly
+from safestep.log import warn_once
+from safestep.recovery import hosts, marker, peers
+from safestep.recovery.flaws import flaw_of
+from safestep.recovery.latest import is_remote, use_folder
+from safestep.watch.records import printable
+
+# In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
+_MOST_RANKS_LOOKING = 64
+
+
+class Writers(enum.Enum):
+    """Whose return from the save shows that the checkpoint is whole."""
+
+    EVERY_RANK = enum.auto()
+    # This rank writes all of it, and no other need be alive.
+    THIS_RANK = enum.auto()
+    # The save has a collective before its first write and after its last.
+    ANY_RANK = enum.auto()
+    # Rank 0, and the others too if they have joined it at this line of the script before.
+    UNKNOWN = enum.auto()
+
+
+class _InThisThread(threading.local):
+    save: Save | None = None
+
+
+_here = _InThisThread()
+
+
+class Save:
+    """One rank's part in one save. No method waits for another rank, or raises ``OSError``."""
+
+    def __init__(self, path: Path, writers: Writers) -> None:
+        self.path = path
+        self._writers = writers
+        self._host = peers.own_host()
+        self._is_leader = writers is Writers.THIS_RANK or job.rank() == self._host[0]
+        is_one_mark = writers in (Writers.THIS_RANK, Writers.ANY_RANK)
+        # The rank in whose name this one reports that it is done.
+        self._signs_as = (0 if self._is_leader else None) if is_one_mark else job.rank()
+        self._site = _call_site() if writers is Writers.UNKNOWN else None
+        self._has_begun = self._has_finished = self._made_folder = False
+
+    def begin(self) -> None:
+        """Call before the first write into the folder. Only the first call counts."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        with self._or_unmarked():
+            self._made_folder = not self.path.exists()
+            if self._signs_as is not None and not self._made_folder:
+                self._remember_what_is_replaced()
+                marker.unmark_done(self.path, self._signs_as)
+            if self._is_leader and (own_marker := self._marker()):
+                marker.write_marker(self.path, own_marker)
+
+    def finish(self) -> None:
+        """Call after this rank's last write. Only the first call counts."""
+        if self._has_finished or not self._has_begun:
+            return
+        self._has_finished = True
+        with self._or_unmarked():
+            if self._signs_as is not None and self.path.is_dir():
+                marker.mark_done(self.path, self._signs_as)
+            if self._site is not None:
+                peers.announce(self._site)
+
+    def abandon(self) -> None:
+        """After an error. A folder that holds nothing but our files would not exist without us."""
+        with contextlib.suppress(OSError):
+            if self._made_folder and not self._has_finished and not marker.files_in(self.path):
+                for path in self.path.glob(f"{marker.PREFIX}*"):
+                    path.unlink()
+                self.path.rmdir()
+
+    def _marker(self) -> marker.Marker | None:
+        step = job.progress.step if type(job.progress.step) is int else None
+        has_company = self._site is not None and peers.all_have_announced(self._site)
+        if self._writers is Writers.EVERY_RANK or has_company:
+            return marker.Marker(job.world_size(), self._host[0], len(self._host), step)
+        return marker.Marker(1, step=step) if self._signs_as == 0 else None
+
+    def _remember_what_is_replaced(self) -> None:
+        if self._is_leader or job.world_size() <= _MOST_RANKS_LOOKING:
+            with contextlib.suppress(OSError):  # a faster rank is replacing files already
+                before = marker.fingerprint(self.path)
+                marks = marker.read_marks(self.path)
+                # Without our own earlier mark, these may be a faster rank's new files.
+                was_finished = self._signs_as in marks.done if marks else self._is_leader
+                if was_finished and flaw_of(self.path) is None:
+                    marker.remember_whole(self.path, before)
+
+    @contextlib.contextmanager
+    def _or_unmarked(self) -> Iterator[None]:
+        with quietly():
+            try:
+                yield
+            except OSError as error:
+                marker.remove_markers(self.path)
+                message = f"cannot mark {self.path} ({error}). It will be judged by its files."
+                warn_once(printable(message), "marker")
+
+
+@contextlib.contextmanager
+def saving(path: str | os.PathLike[str], writers: Writers, begin: bool = True) -> Iterator[Save]:
+    """Put this around a save, on each rank that takes part. It has no collective.
+
+    A save within another, to the same place, belongs to the outer one. Pass ``begin=False`` if
+    ``path`` may turn out to be a single file, which shows by itself whether it is whole.
+    """
+    place = Path(os.path.abspath(path))
+    outer = _here.save
+    if is_remote(path):
+        yield _RemoteSave(place, Writers.THIS_RANK)
+    elif outer is not None and place.is_relative_to(outer.path):
+        if begin:
+            outer.begin()
+        yield outer
+    else:
+        save = _here.save = Save(place, writers)
+        try:
+            use_folder(place.parent)
+            hosts.note_save(place)
+            if begin:
+                save.begin()
+            yield save
+            save.finish()
+        except BaseException:
+            save.abandon()
+            raise
+        finally:
+            _here.save = outer
+
+
+def save_in_progress() -> Save | None:
+    """In this thread."""
+    return _here.save
+
+
+class _RemoteSave(Save):
+    def begin(self) -> None:
+        """What is behind a URL gets no marker."""
+
+
+def _call_site() -> str:
+    """The same on all ranks that have come here by the same lines."""
+    lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+    ends = [place for place, (name, _) in enumerate(lines) if name == "<module>"]
+    return hashlib.sha256(repr(lines[: ends[0] + 1] if ends else lines).encode()).hexdigest()[:16]

@@ -156,6 +156,9 @@ class Policy:
         stall_limit: Seconds without progress, after which the job is ended without proof.
         silence: Names of the warnings and notices to leave out.
         alert_command: A program and its arguments, which gets each incident on its input.
+        recover: Save when the job must end, exit with 75, and resume at the next start.
+        deadline: Seconds from the start of the process by which the job must have saved.
+            ``None``: the scheduler's time limit, if it is known. Needs ``recover``.
     """
 
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
@@ -175,6 +178,8 @@ class Policy:
     alert_command: str | Sequence[str] | None = _option(
         "alert_command", None, _optional(_command), is_secret=True
     )
+    recover: bool = _option("recover", False, _flag)
+    deadline: float | None = _option("deadline", None, _optional(_seconds))
 
     if TYPE_CHECKING:  # it takes more kinds of value than its fields then hold
 
@@ -196,6 +201,8 @@ class Policy:
             stall_limit: float | timedelta | None = ...,
             silence: str | Sequence[str] | set[str] = ...,
             alert_command: str | Sequence[str | os.PathLike[str]] | None = ...,
+            recover: bool = ...,
+            deadline: float | timedelta | None = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -204,6 +211,11 @@ class Policy:
             value = getattr(self, option.name)
             if not isinstance(value, _NotGiven):
                 object.__setattr__(self, option.name, option.metadata["check"](value))
+        # A variable may be meant for a policy that the script makes later.
+        if self.deadline and not self.recover and not os.environ.get(_PREFIX + "DEADLINE"):
+            raise PolicyError(
+                f"safestep: deadline={self.deadline:g} needs recover=True, or nothing is saved."
+            )
 
 
 def job_options_set_by(policy: Policy) -> dict[str, Any]:
@@ -216,10 +228,12 @@ def job_options_set_by(policy: Policy) -> dict[str, Any]:
 def compared_options(policy: Policy) -> dict[str, Any]:
     """What ranks send each other, to see that they have one policy.
 
-    Hosts may mount ``log_dir`` differently, and ``alert_command`` may hold a secret.
+    Hosts may mount ``log_dir`` differently, ``alert_command`` may hold a secret, and each rank
+    may work out its ``deadline`` from its own clock.
     """
     names = (option.name for option in fields(policy))
-    return {n: getattr(policy, n) for n in names if n not in ("log_dir", "alert_command")}
+    own = ("log_dir", "alert_command", "deadline")
+    return {name: getattr(policy, name) for name in names if name not in own}
 
 
 def switch() -> bool | None:

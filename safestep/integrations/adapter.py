@@ -41,3 +41,10 @@ class Adapter:
 
     def on_step(self, optimizer: Any, action: Action) -> None:
         """Called on every rank after each vote that did not raise, before the update."""
+
+    def save_checkpoint(self) -> str | None:
+        """Save all that a resume needs with the framework's own save, and return the path.
+
+        Every rank must call this, between two steps. ``None``: only the script knows how to save.
+        """
+        return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from safestep import job
 from safestep.notices import say_unguarded
 from safestep.policy import Policy
+from safestep.recovery.stop_requests import requests
 from safestep.runtime import owners
 from safestep.step import early_exit, phase
 from safestep.step.announce import announce
@@ -176,6 +177,8 @@ class Guard:
         if voters is not None and not (gradients.is_scaled or gradients.is_spent):
             vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
         self.observer.before_vote(self, vote, is_final)
+        if is_final and requests.polls:
+            vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
         action = self._conclude(vote, vote.hold(), peers, is_final)
         phase.enter("optimizer")
         return action

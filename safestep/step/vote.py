@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from safestep import job
 from safestep.policy import Policy
+from safestep.recovery.stop_requests import requests
 from safestep.step.decision import APPLY, Decision, decide
 from safestep.step.faults import Report
 from safestep.step.gradients import Gradients, Measured, combined_norm
@@ -35,6 +36,8 @@ class Vote:
     is_isolated: bool = False
     # Whether this rank sounds the alarm only so that all voters hold a health checkup.
     asks_for_checkup: bool = False
+    # Why this rank wants the job to stop. It sounds the alarm too, and the step goes ahead.
+    stop_causes: Sequence[str] = ()
     # Says which weights an earlier update has made non-finite. Called only after an alarm.
     find_ruined_weights: Callable[[], str | None] | None = None
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
@@ -72,6 +75,7 @@ class Vote:
         reports = self.voters.all_gather_json(self._report(norm), self.device)
         self.all_can_replay = all(report["can_replay"] for report in reports)
         self.is_checkup = any(report["asks_for_checkup"] for report in reports)
+        requests.agree((report["rank"], report["stop_causes"]) for report in reports)
         return decide(reports, self.policy)
 
     def _ballot(self, norm: Tensor | None) -> Tensor:
@@ -81,7 +85,8 @@ class Vote:
         """
         step, one = self.step, _one(self.device)
         is_shared = self.history.shared_with in (None, self.voters.key)
-        if step.inherits_skip or step.notes() or not is_shared or self.asks_for_checkup:
+        has_news = self.asks_for_checkup or self.stop_causes
+        if step.inherits_skip or step.notes() or not is_shared or has_news:
             return one * math.nan
         loss = step.loss_magnitude(self.device)
         base = loss if loss is not None and step.losses[0].batch.has_labels() else one
@@ -116,6 +121,7 @@ class Vote:
             "can_replay": any(forward.replay for forward in self.step.forwards),
             "is_isolated": self.is_isolated,
             "asks_for_checkup": self.asks_for_checkup,
+            "stop_causes": self.stop_causes,
             "ruined_weights": self.find_ruined_weights and self.find_ruined_weights(),
             "history": self.history.state() if self.voters.is_first else None,
         }

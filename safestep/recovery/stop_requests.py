@@ -1,0 +1,69 @@
+"""A rank's reasons to stop, and what the vote has told it of the other ranks'."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from safestep import job
+
+# EX_TEMPFAIL: "try again later".
+EXIT_CODE = 75
+DEADLINE = "deadline"
+
+
+class StopRequests:
+    """A cause is a signal's name or ``DEADLINE``. It rides on each vote until it is settled."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        # Signal handlers add to this.
+        self.own: set[str] = set()
+        # Each cause that a vote has carried, with the ranks that gave it. The same on all voters.
+        self.agreed: dict[str, list[int]] = {}
+        # Called before each vote, and may add to ``own``. With none, nobody is listening.
+        self.polls: list[Callable[[], None]] = []
+        # Where a framework saves, only a vote of all of its ranks may carry a request.
+        self.quorum: int | None = None
+        self.votes = 0
+        self.last_vote_at: float | None = None
+        # The longest time between two votes, evaluations and saves included.
+        self.longest_gap_s = 0.0
+
+    def to_carry(self, voters: int | None) -> list[str]:
+        """What this rank brings to a vote of so many. ``None``: ranks cannot ask each other."""
+        now, self.votes = time.monotonic(), self.votes + 1
+        self.longest_gap_s = max(self.longest_gap_s, now - (self.last_vote_at or now))
+        self.last_vote_at = now
+        for poll in self.polls:
+            poll()
+        return sorted(self.own) if voters is not None and self.quorum in (None, voters) else []
+
+    def agree(self, by_rank: Iterable[tuple[int, list[str]]]) -> None:
+        agreed: dict[str, list[int]] = {}
+        for rank, causes in by_rank:
+            for cause in causes:
+                agreed.setdefault(cause, []).append(rank)
+        self.agreed |= agreed
+
+    def settle(self, cause: str) -> None:
+        """The job has done what this cause asks, and goes on."""
+        self.own.discard(cause)
+        self.agreed.pop(cause, None)
+
+    def describe(self) -> str:
+        """Such as "rank 3 got SIGTERM"."""
+        return ", and ".join(
+            "the deadline is near"
+            if cause == DEADLINE
+            else f"{job.describe_ranks(ranks)} got {cause}"
+            for cause, ranks in sorted(self.agreed.items())
+        )
+
+
+requests = StopRequests()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=requests.clear)

@@ -10,11 +10,11 @@ class SafeStepError(Exception):
 
 
 class PolicyError(SafeStepError, ValueError):
-    """An option or a ``SAFESTEP_*`` variable is wrong, or differs between ranks."""
+    """An option or a `SAFESTEP_*` variable is wrong, or differs between ranks."""
 
 
 class SetupError(SafeStepError):
-    """This set-up cannot be guarded."""
+    """This set-up cannot be guarded: an argument is wrong, or a framework is missing or unfit."""
 
 
 class MissingFrameworkError(SetupError, ImportError):
@@ -22,15 +22,21 @@ class MissingFrameworkError(SetupError, ImportError):
 
 
 class InvalidStepError(SafeStepError):
-    """A step was invalid, and the policy says to raise."""
+    """A step was invalid under `on_invalid="raise"`, or an update made weights non-finite."""
 
 
 class BadIndexError(SafeStepError, IndexError):
-    """An embedding index or a class label was out of range."""
+    """An index into a table, or a class label, was out of range.
+
+    In a guarded step it is raised on every rank that votes, before any weight changes.
+    """
 
 
 class SkipBudgetError(SafeStepError):
-    """More steps were skipped than the policy allows."""
+    """More steps or samples were skipped than the policy allows, or every step of the run was.
+
+    The weights are those of the last good step.
+    """
 
 
 def require_framework(module: str, *, extra: str, needed_by: str) -> None:

@@ -12,9 +12,16 @@ from safestep.runtime import start_job, stop_job
 
 
 def patch_all(**options: Any) -> None:
-    """Guard every training loop that this process starts. Call it first, on every rank.
+    """Guard every training loop that this process starts.
 
-    The keywords are the fields of :class:`Policy`. A second call only replaces the policy.
+    Call it on every rank, as the script's first line. It runs no collective, and the frameworks
+    may be imported before or after it. A second call only replaces the policy.
+
+    Args:
+        **options: Fields of `Policy`. They are also the defaults of the other entry points.
+
+    Raises:
+        PolicyError: If an option or a `SAFESTEP_*` variable is unknown, or has a wrong value.
     """
     if is_switched_off():
         return
@@ -28,9 +35,13 @@ def patch_all(**options: Any) -> None:
 
 
 def unpatch_all() -> None:
-    """Turn safestep off in this process: undo its patches, and close its guards, explicit or not.
+    """Turn safestep off in this process.
 
-    Process groups keep the timeouts that they were given.
+    This removes all patches, stops the watchdog and closes every guard, also those of `protect`
+    and the other entry points. Process groups keep the timeouts that they were given.
+
+    Call it on every rank, between the same two steps. A rank that is still guarded would wait
+    for the others at its next step.
     """
     stop_job()
     remove_all_patches()

@@ -137,7 +137,14 @@ def _option(name: str, default: Any, parse: _Parser, is_secret: bool = False) ->
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """What safestep does about a fault. All ranks must use the same policy.
+    """The options: what safestep does about each fault.
+
+    Give them as keywords. One that you leave out comes from the variable `SAFESTEP_<FIELD>`, or
+    else has its default. Every rank must use the same policy, apart from `log_dir` and
+    `alert_command`.
+
+    Raises:
+        PolicyError: If a value is wrong, or the name of a `SAFESTEP_*` variable is misspelt.
 
     Attributes:
         on_invalid: For a non-finite loss or gradient: ``"skip"`` the step, ``"drop"`` only the

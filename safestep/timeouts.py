@@ -38,8 +38,14 @@ _follows_job: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDic
 def set_timeout(seconds: float | timedelta) -> None:
     """Set the job's timeout: that of the world group, and of every group made without one.
 
-    Call it on every rank, best before ``init_process_group``: on a gloo group that exists
-    already it reaches the collectives, but not ``send`` and ``recv``.
+    Call it on every rank, and if you can before `init_process_group`: on a gloo group that exists
+    already, it does not reach `send` and `recv`. It runs no collective.
+
+    Args:
+        seconds: The timeout. It may be shorter than torch's default, as well as longer.
+
+    Raises:
+        PolicyError: If it is not from 0.001 to 1e9 seconds.
     """
     global _chosen
     if is_switched_off():
@@ -51,9 +57,11 @@ def set_timeout(seconds: float | timedelta) -> None:
 
 
 def group_timeouts() -> dict[str, float]:
-    """Read the timeout, in seconds, of each group that this rank is in, from its backend.
+    """Read the timeouts that are in force. Any rank may call it alone.
 
-    The world group's key is ``"default"``. The others go by torch's names for them.
+    Returns:
+        Seconds, for each process group that this rank is in. The world group's key is `"default"`,
+            and the others go by torch's names for them.
     """
     world = world_group()
     return {

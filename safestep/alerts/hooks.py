@@ -37,20 +37,21 @@ functions: list[Function] = []
 
 
 def on_incident(function: _F) -> _F:
-    """Call ``function(incident)`` for each incident, once for the job.
+    """Have `function(incident)` called for each incident, on one rank of the job.
 
-    Call this on every rank, or on rank 0 alone, which then misses what only other ranks see.
-    The function runs in a background thread of one rank, so it must not use collectives. Its
-    errors cost one warning. Bursts are thinned out, but the incident that ends a job is not lost.
+    Call this on every rank. Called on rank 0 alone, it misses what only other ranks see.
+
+    The function runs in a background thread, so it must not use collectives. If it raises, there
+    is one warning. Of a burst of incidents it gets only some, but always the one that ends the job.
 
     Args:
-        function: Takes a dict, as in ``incidents.jsonl``. Adding it again changes nothing.
+        function: Takes a dict, as in `incidents.jsonl`. Adding it again changes nothing.
 
     Returns:
-        ``function``, so that this can be a decorator.
+        `function`, so that this can be a decorator.
 
     Raises:
-        PolicyError: If ``function`` is not callable, or is ``async``.
+        PolicyError: If `function` is not callable, or is `async`.
     """
     if is_switched_off():
         return function

@@ -27,7 +27,7 @@ class _ProtectedLoop(Adapter):
 
 
 class Protection:
-    """What :func:`protect` returns."""
+    """The guard that `protect` returns. You do not make one yourself."""
 
     def __init__(self, handle: Handle | None) -> None:
         self._handle = handle
@@ -38,13 +38,17 @@ class Protection:
     def check(self, loss: Tensor) -> Tensor:
         """Record whether ``loss`` is finite. Call it before each backward pass.
 
-        Nothing is decided here: go on to ``backward()`` and ``optimizer.step()`` on every rank.
+        It runs no collective and decides nothing. Whatever the loss is, go on to `backward()` and
+        `optimizer.step()` on every rank.
+
+        Args:
+            loss: The loss of one micro-batch, before a `GradScaler` has scaled it.
 
         Returns:
-            ``loss`` itself.
+            `loss` itself.
 
         Raises:
-            TypeError: If ``loss`` is not a tensor.
+            TypeError: If `loss` is not a tensor.
         """
         if self._handle is None:
             return loss
@@ -55,11 +59,20 @@ class Protection:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The skip counters and the spike history, as JSON, to keep in a checkpoint."""
+        """Get the guard's state, to keep in a checkpoint. Any rank may call it alone.
+
+        Returns:
+            The skip counters and the spike history, as plain numbers that JSON can hold.
+        """
         return dict(self._inert_state) if self._handle is None else self._handle.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`. Loading on the first rank is enough."""
+        """Go on from a saved state. Calling it on the first of the voting ranks is enough.
+
+        Args:
+            state: What `state_dict` returned. If it cannot be read, there is a warning, and the
+                counters are not loaded.
+        """
         if self._handle is None:
             self._inert_state = state
         else:
@@ -74,21 +87,28 @@ def protect(
     policy: Policy | None = None,
     group: Any = None,
 ) -> Protection:
-    """Make ``optimizer.step()`` a vote of all ranks. Every rank must call this, once it is set up.
+    """Guard one model in a hand-written loop.
+
+    From now on, the ranks vote in each `optimizer.step()`, and all skip the update if any of them
+    has met a fault. Where the policy says to stop, `optimizer.step()` raises on all of them.
+
+    It is a collective: every rank of `group` must call it at the same point, and must then call
+    `optimizer.step()` as often as the others.
 
     Args:
-        model: The model, best with its DDP, FSDP or ``torch.compile`` wrapper.
+        model: The model. If it has a DDP, FSDP or `torch.compile` wrapper, pass that.
         optimizer: Its optimizer, or a list of them.
         scheduler: A learning-rate scheduler to hold still on a skip, or a list of them.
-        policy: By default that of ``patch_all()``, else that of the environment.
+        policy: The options. By default those of `patch_all()`, or else of the environment.
         group: The process group whose ranks step together. By default, all ranks.
 
     Returns:
-        The guard. Pass each loss through its ``check`` before the backward pass.
+        The guard. Pass each loss through its `check` before the backward pass.
 
     Raises:
-        SetupError: If an argument is of the wrong kind, or it is unclear which ranks vote.
-        PolicyError: If the ranks have different policies.
+        SetupError: If an argument is of the wrong kind, if this rank is not in `group`, or if
+            DDP spans only some ranks and there is no `group`.
+        PolicyError: If `policy` is no `Policy`, or the ranks have different policies.
     """
     if is_switched_off():
         return Protection(None)
@@ -110,12 +130,13 @@ def protect(
 
 @torch._disable_dynamo
 def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
-    """Have all ranks agree on leaving a step out. Every rank must call it at the same point.
+    """Have all ranks agree on whether to leave a step out.
 
-    A skip is logged and charged to the guard's budget, and throws away the step's gradients.
+    It is a collective: every rank of `group` must call it at the same point. A skip is logged and
+    counts towards the budget. If there is a guard, the step's gradients are cleared too.
 
     Args:
-        value: A loss, which asks for a skip if it is not finite, or a bool.
+        value: A loss, which asks for a skip if it is not finite, or a bool, which asks if true.
         group: The process group whose ranks decide together. By default, all ranks.
 
     Returns:
@@ -123,7 +144,8 @@ def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
 
     Raises:
         SkipBudgetError: On every rank, if this is one skip too many.
-        InvalidStepError: On every rank, for a non-finite loss under ``on_invalid="raise"``.
+        InvalidStepError: On every rank, for a non-finite loss under `on_invalid="raise"`.
+        TypeError: If `value` is neither floating-point nor a bool.
     """
     if not job_has_started():
         if is_switched_off():

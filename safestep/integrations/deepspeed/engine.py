@@ -33,18 +33,23 @@ class _EngineAdapter(Adapter):
 
 
 def wrap_engine(engine: _Engine, *, policy: Policy | None = None) -> _Engine:
-    """Guard a DeepSpeed engine. Every rank must call this.
+    """Guard one DeepSpeed engine.
+
+    From now on, the ranks vote before each of its updates. Where the policy says to stop,
+    `engine.step()` raises on all of them.
+
+    It is a collective: every rank must call it at the same point.
 
     Args:
-        engine: The first thing that ``deepspeed.initialize()`` returns.
-        policy: By default that of ``patch_all()``, else that of the environment.
+        engine: The first thing that `deepspeed.initialize()` returns.
+        policy: The options. By default those of `patch_all()`, or else of the environment.
 
     Returns:
         The same engine.
 
     Raises:
         SetupError: If it is no engine, or this release of DeepSpeed cannot be guarded.
-        PolicyError: If the ranks have different policies.
+        PolicyError: If `policy` is no `Policy`, or the ranks have different policies.
     """
     if is_switched_off():
         return engine

@@ -30,12 +30,17 @@ else:
 
 
 class SafeStepCallback(_Callback):
-    """Guards a Lightning run, under ``lightning.pytorch`` or ``pytorch_lightning``.
+    """Guards one Lightning Trainer, of `lightning.pytorch` or of `pytorch_lightning`.
 
-    Give it to the Trainer on every rank.
+    Put it in the Trainer's `callbacks` on every rank. Where the policy says to stop, `fit()` raises
+    on all of them.
 
     Args:
-        policy: By default that of ``patch_all()``, else that of the environment.
+        policy: The options. By default those of `patch_all()`, or else of the environment.
+
+    Raises:
+        PolicyError: If `policy` is no `Policy`. From `fit()`, if the ranks have different policies.
+        SetupError: If Lightning is not installed. From `fit()`, if its release cannot be guarded.
     """
 
     def __init__(self, policy: Policy | None = None) -> None:

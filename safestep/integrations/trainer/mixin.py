@@ -12,9 +12,19 @@ from safestep.runtime import start_job
 
 
 class SafeTrainerMixin:
-    """Guards a Trainer subclass. List it first: ``class Mine(SafeTrainerMixin, SFTTrainer)``.
+    """Guards a subclass of the Hugging Face Trainer: `class Mine(SafeTrainerMixin, SFTTrainer)`.
 
-    It adds one keyword to the constructor: ``policy``, a :class:`safestep.Policy`.
+    Use the class on every rank. Where the policy says to stop, `train()` raises on all of them.
+
+    Args:
+        *args: For the Trainer.
+        policy: The options. By default those of `patch_all()`, or else of the environment.
+        **kwargs: For the Trainer.
+
+    Raises:
+        TypeError: When the class is defined, if the mixin comes after the Trainer among its bases.
+        PolicyError: If `policy` is no `Policy`. From `train()`, if the ranks have different ones.
+        SetupError: From `train()`, if this release of transformers cannot be guarded.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -12,4 +12,8 @@ from transformers import Trainer  # noqa: E402
 
 
 class SafeTrainer(SafeTrainerMixin, Trainer):
-    """``transformers.Trainer`` with guarded steps, and one more keyword: ``policy``."""
+    """`transformers.Trainer` with guarded steps. Use it on every rank.
+
+    It takes Trainer's arguments and one more keyword, `policy`, and raises what `SafeTrainerMixin`
+    raises. If transformers or accelerate is not installed, importing it raises `SetupError`.
+    """

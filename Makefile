@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint bench bench-scale soak
+.PHONY: demo test test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint docs bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -34,6 +34,12 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+# The pages are copied as they lie, so that their links work in the site as in the repository.
+docs: .venv-docs/ready
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R *.md LICENSE docs examples build/manual
+	.venv-docs/bin/zensical build --clean --strict
+
 bench: .venv/ready
 	TEST_DEVICE=$(DEVICE) .venv/bin/python -m benchmarks.overhead $(ARGS)
 
@@ -56,6 +62,11 @@ endef
 
 .venv-middle/ready: tests/stacks/middle.txt pyproject.toml
 	$(install)
+
+.venv-docs/ready: docs/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
 
 # A CUDA build of torch, for the stand-in. It takes 6 GB, and needs no GPU.
 .venv-cuda/ready: override TORCH = torch==2.14.1

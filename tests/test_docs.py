@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and its lists are whole."""
 
 import dataclasses
+import inspect
 import re
 import textwrap
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import safestep
+from safestep.integrations.pytorch import Protection
 from safestep.patches import ClassPatch, applied_patches
 from tests import tiny_models
 from tests.harness import cpu_shims, run_ranks
@@ -15,7 +17,7 @@ from tests.harness.launchers import ROOT
 
 pytestmark = pytest.mark.tooling
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCKS = {
     f"{page.name}:{number}": textwrap.dedent(code)
     for page in PAGES
@@ -91,13 +93,38 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_every_page_is_in_the_sites_navigation():
+    listed = re.findall(r'"(\S+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert sorted(ROOT / name for name in listed) == PAGES
+
+
 def test_every_option_and_public_name_is_documented():
-    options = (ROOT / "docs" / "options.md").read_text()
+    options, policy = (ROOT / "docs" / "options.md").read_text(), safestep.Policy.__doc__
     assert [
         f.name for f in dataclasses.fields(safestep.Policy) if f"| `{f.name}` |" not in options
     ] == []
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in safestep.__all__ if name not in manual] == []
+    assert [
+        f.name for f in dataclasses.fields(safestep.Policy) if f" {f.name}: " not in policy
+    ] == []
+    api = (ROOT / "docs" / "api.md").read_text()
+    assert sorted(re.findall(r"^::: safestep\.(\w+)$", api, re.MULTILINE)) == safestep.__all__
+
+
+def undocumented_parts():
+    """What each public function's docstring lacks. The site's build only warns of that."""
+    functions = [getattr(safestep, name) for name in safestep.__all__]
+    functions += [Protection.check, Protection.state_dict, Protection.load_state_dict]
+    lacking = []
+    for function in filter(inspect.isfunction, functions):
+        signature, text = inspect.signature(function), inspect.getdoc(function)
+        parts = [f"{name}: " for name in signature.parameters if name != "self"]
+        parts += ["rank"] if signature.return_annotation == "None" else ["rank", "Returns:"]
+        lacking += [(function.__name__, part) for part in parts if part not in text]
+    return lacking
+
+
+def test_docstrings_give_arguments_results_and_ranks():
+    assert run_ranks(undocumented_parts, world=1, backend=None) == [[]]
 
 
 def every_patch():

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import wrapt
 
 from safestep.errors import SetupError
+from safestep.log import warn_once
+from safestep.policy import switch
 
 # wrapt's convention: (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -29,7 +31,8 @@ class Patch:
     """A wrapper around ``module.attribute``, put in place as soon as that module is imported.
 
     ``attribute`` may be dotted, as in ``"Trainer.train"``. If it is missing, :meth:`apply` (or
-    the module's import) raises :class:`SetupError`, unless the patch is ``optional``.
+    the module's import) raises :class:`SetupError`, unless the patch is ``optional``. Under
+    ``SAFESTEP_ENABLE=1`` it is a warning.
     """
 
     def __init__(
@@ -81,7 +84,10 @@ class Patch:
             if self.optional:
                 return
             self.remove()
-            raise unsupported(self.module, self.target) from None
+            if not switch():
+                raise unsupported(self.module, self.target) from None
+            # This script never asked for safestep, so its import must not fail.
+            return warn_once(f"part of the guard is off, as {_lacking(self.module, self.target)}")
         self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(owner, original))
         setattr(owner, name, self._site[2])
 
@@ -225,9 +231,13 @@ def _restore(name: str, owner: Any, before: Any, installed: Any) -> bool:
 
 
 def unsupported(module: str, target: str) -> SetupError:
+    return SetupError(f"safestep: cannot guard this run: {_lacking(module, target)}")
+
+
+def _lacking(module: str, target: str) -> str:
     package = module.partition(".")[0]
     version = getattr(sys.modules.get(package), "__version__", "(version unknown)")
-    return SetupError(
-        f"safestep: cannot guard this run: it needs {target}, which {package} {version} does not "
-        "have. Use a release from safestep's support table (docs/support.md), or update safestep."
+    return (
+        f"it needs {target}, which {package} {version} does not have. "
+        "Use a release from safestep's support table (docs/support.md), or update safestep."
     )

@@ -191,8 +191,9 @@ def _timeouts(policy: Policy, uses_deepspeed: bool) -> list[dict[str, Any]]:
     if uses_deepspeed and minutes.isdecimal() and math.isfinite(60 * float(minutes)):
         stock, source = 60 * float(minutes), "DEEPSPEED_TIMEOUT"
     seconds = stock
-    if policy.timeout is not None:
+    # A world group whose timeout was chosen keeps it.
+    if policy.timeout is not None and stock in (_FRAMEWORK_TIMEOUT_S, _NCCL_TIMEOUT_S):
         seconds, source = policy.timeout, "SAFESTEP_TIMEOUT"
     world = {"group": "world", "seconds": seconds, "source": source, "without_safestep": stock}
-    others = {"group": "others", "source": "the job's timeout"}
+    others = {"group": "others", "seconds": policy.timeout or stock, "source": "the job's timeout"}
     return [world, world | others | {"without_safestep": _NCCL_TIMEOUT_S}]

@@ -20,6 +20,7 @@ from safestep.doctor.versions import installed_versions
 from safestep.doctor.zero import zero_settings
 from safestep.incidents import logger, warn_once
 from safestep.policy import Policy
+from safestep.runtime import job_options
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,15 +42,16 @@ def run_preflight(
 
     It gathers twice, and a third time if the first shows every rank that they differ.
     """
-    loaders = _quietly(_split, loader) or {}
+    silence = (*policy.silence, *job_options().silence)
+    loaders = _or_none(_split, loader) or {}
     listings = _listings(model, loaders, deepspeed_config, sharded)
-    host = _quietly(socket.gethostname)
+    host = _or_none(socket.gethostname)
     everyone = gather(
         {
             "rank": job.rank(),
             "host": host,
             "digests": digests(listings),
-            "random": _quietly(_random),
+            "random": _or_none(_random),
         }
     )
     hosts = [sent["host"] for sent in everyone]
@@ -60,35 +62,35 @@ def run_preflight(
         setup = Setup(
             model=model,
             tokenizer=tokenizer,
-            zero=_quietly(zero_settings, deepspeed_config) if deepspeed_config else None,
-            transformers_knows_zero3=bool(_quietly(_transformers_knows_zero3)),
+            zero=_or_none(zero_settings, deepspeed_config) if deepspeed_config else None,
+            transformers_knows_zero3=bool(_or_none(_transformers_knows_zero3)),
             fsdp=sharded,
             ranks=len(hosts),
             local_ranks=hosts.count(host),
-            nccl=bool(_quietly(_uses_nccl)),
-            batches_in_flight=_quietly(_batches_in_flight, loaders) or 0,
-            dataset_folders=_quietly(_dataset_folders, loaders) or (),
-            silence=policy.silence,
+            nccl=bool(_or_none(_uses_nccl)),
+            batches_in_flight=_or_none(_batches_in_flight, loaders) or 0,
+            dataset_folders=_or_none(_dataset_folders, loaders) or (),
+            silence=silence,
         )
         for check in CHECKS:
-            own += _quietly(list, check(setup)) or []
+            own += _or_none(list, check(setup)) or []
     by_rank = gather([asdict(finding) for finding in own])
     differences = list(
         check_agreement([sent["digests"] for sent in everyone], rank, listings, gather)
     )
 
     if rank == 0:
-        silenced = set(policy.silence)
+        silenced = set(silence)
         if len({sent["random"] for sent in everyone}) == 1:
             silenced.add(layerdrop.FINDING)  # every rank will drop the same layers
         for finding, place in [*_once_each(by_rank, hosts), *((each, "") for each in differences)]:
             if finding.name not in silenced:
                 warn_once(f"{place}{finding.problem} [{finding.name}]\n  {finding.fix}")
-        logger.debug("safestep: timeouts in seconds: %s", _quietly(timeouts.group_timeouts))
+        logger.debug("safestep: timeouts in seconds: %s", _or_none(timeouts.group_timeouts))
 
 
-def _quietly(function: Callable[..., _T], *args: Any) -> _T | None:
-    """A check that fails must not keep this rank from the next gather."""
+def _or_none(function: Callable[..., _T], *args: Any) -> _T | None:
+    """Users' objects may raise, as a loader with no length does. The next gather must go on."""
     try:
         return function(*args)
     except Exception:
@@ -116,12 +118,12 @@ def _listings(
     sharded: bool,
 ) -> dict[str, dict[str, str]]:
     listings = {
-        "ranks-differ-versions": _quietly(installed_versions),
-        "ranks-differ-loader-length": _quietly(_lengths, loaders) or None,
-        "ranks-differ-trainable": _quietly(_trainable, model),
+        "ranks-differ-versions": _or_none(installed_versions),
+        "ranks-differ-loader-length": _or_none(_lengths, loaders) or None,
+        "ranks-differ-trainable": _or_none(_trainable, model),
     }
-    if not _quietly(_is_tensor_parallel, deepspeed_config or {}):
-        listings["ranks-differ-shapes"] = _quietly(_shapes, model, sharded)
+    if not _or_none(_is_tensor_parallel, deepspeed_config or {}):
+        listings["ranks-differ-shapes"] = _or_none(_shapes, model, sharded)
     return {name: listing for name, listing in listings.items() if listing is not None}
 
 

@@ -125,7 +125,9 @@ def test_the_timeouts_follow_the_environment(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("DEEPSPEED_TIMEOUT", "90")
     assert timeouts() == [(5400, 5400), (5400, 600)]
     monkeypatch.setenv("SAFESTEP_TIMEOUT", "7200")
-    assert timeouts() == [(7200, 5400), (7200, 600)]
+    assert timeouts() == [(5400, 5400), (7200, 600)]
+    monkeypatch.delenv("DEEPSPEED_TIMEOUT")
+    assert timeouts() == [(7200, 1800), (7200, 600)]
 
 
 def test_versions_are_placed_among_the_tested_ones(doctor, monkeypatch):

@@ -118,6 +118,15 @@ def test_a_table_is_measured_while_partitioned_and_its_finding_can_be_silenced()
     assert warnings_of(start_partitioned, ("tokenizer-past-embedding",)) == []
 
 
+def start_with_a_silenced_job():
+    safestep.patch_all(silence=["tokenizer-past-embedding"])
+    start_partitioned(())
+
+
+def test_a_guards_own_policy_does_not_undo_the_jobs_silence():
+    assert warnings_of(start_with_a_silenced_job) == []
+
+
 def start_under_fsdp():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

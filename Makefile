@@ -3,14 +3,19 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
+# Tests at once. With 0, pytest itself runs them.
+WORKERS ?= auto
 
-.PHONY: demo test test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint docs bench bench-scale soak
+.PHONY: demo test test-slow test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint docs bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
 
 test: .venv/ready
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/ready
+	.venv/bin/python -m pytest -n $(WORKERS) --dist worksteal -m slow $(ARGS)
 
 # The tests marked `tooling` check our packaging and docs, which no framework's age affects.
 test-oldest test-middle: test-%: .venv-%/ready

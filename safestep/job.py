@@ -36,6 +36,10 @@ class Progress:
     last_vote: float = 0.0
     last_voters: object = None
     first_entered: dict[str, float] = field(default_factory=dict)
+    # Whether any guard of this process has let an update through.
+    has_updated: bool = False
+    # The last step whose loss was a zero from no parameter, and could not be made a skip.
+    zero_loss_step: int | None = None
 
 
 progress = Progress()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from safestep import exits, notices
+from safestep import exits, job, notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding, is_silenced, say
-from safestep.runtime import job_has_started, log_dir_for
+from safestep.runtime import job_has_started, log_dir_for, owners
 from safestep.step.decision import Action
+from safestep.watch.deaths.endings import current_ending
 
 _FEWEST_SKIPS = 2
 
@@ -18,11 +19,13 @@ class AllSkipped(Check):
         self._is_off: bool | None = None
         self._skips = 0
         self._cause = self._log_dir = ""
+        self._may_fail = False
 
     def observe(self, moment: Moment) -> None:
         if self._is_off is None:
             self._is_off = moment.step > 1  # a resumed run has learnt before
         self.updates = moment.updates
+        job.progress.has_updated |= moment.is_update
         if self.updates or (fault := moment.decision.fault) is None:
             return
         # Another optimizer may be learning meanwhile.
@@ -32,7 +35,9 @@ class AllSkipped(Check):
         self._is_off |= moment.decision.action is Action.RAISE  # that error has said it
         self._skips += 1
         self._cause, self._log_dir = fault.text, log_dir_for(moment.guard.policy)
+        # One rank is enough to fail the job, and the launcher cannot end it before it has said why.
         if moment.speaks:
+            self._may_fail = exits.is_in_a_script() and not owners.unguarded_optimizers
             exits.at_exit(self._say_at_exit)
 
     def conclude(self) -> Finding | None:
@@ -48,5 +53,10 @@ class AllSkipped(Check):
 
     def _say_at_exit(self) -> None:
         """A hand-written loop does not show where it ends."""
-        if job_has_started() and (finding := self.conclude()):
-            say(finding, None, self._log_dir)
+        if not (job_has_started() and (finding := self.conclude())):
+            return
+        # In a sweep, another model may have learnt.
+        if self._may_fail and not job.progress.has_updated and current_ending().error is None:
+            finding.text += " The exit status is 1."
+            exits.fail()
+        say(finding, None, self._log_dir)

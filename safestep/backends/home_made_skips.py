@@ -77,6 +77,7 @@ def replacement_for(loss: Tensor, guards: list[Guard]) -> Tensor | None:
 
 
 def say_it_cannot_be_skipped(layout: str) -> None:
+    job.progress.zero_loss_step = job.progress.step
     warn_once(
         f"on rank {job.rank()}, {WHAT_HAPPENED}. This {layout} set-up cannot turn that into a "
         "skip, so ranks with a real loss will wait for this one's gradients. To skip a batch, "

@@ -306,3 +306,18 @@ def test_fsdp_keeps_no_count_so_no_module_is_blamed(tmp_path):
     assert "FSDP's forward gather" in found.row("rank 0")
     assert found.advice.startswith("The ranks run different modules")
     finishes(fsdp_with_an_odd_batch, 0, cwd=tmp_path)
+
+
+def gives_a_zero_for_a_loss():
+    engine = engine_of(nn.Linear(4, 4))
+    for step in range(4):
+        loss = engine(X).sum()
+        is_zero = step == 2 and dist.get_rank() == 1
+        engine.backward(torch.zeros((), requires_grad=True) * 1.0 if is_zero else loss)
+        engine.step()
+
+
+def test_a_zero_loss_that_cannot_be_a_skip_is_named(tmp_path):
+    found = hang(gives_a_zero_for_a_loss, cwd=tmp_path)
+    assert "On rank 1, the loss was a zero that came from no parameter" in found.advice
+    assert found.suspects == [1]

@@ -19,6 +19,7 @@ Cause = Callable[[Side, Side], Advice | None]
 _ROOT_CAUSES: Sequence[Cause] = (saves.uneven_signal, saves.unshared_monitor)
 # A cause comes before those that it leads to.
 _CAUSES: Sequence[Cause] = (
+    passes.zero_for_a_loss,
     calls.load_in_turns,
     calls.behind_a_rank_test,
     calls.save_alone,

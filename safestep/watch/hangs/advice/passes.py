@@ -12,6 +12,16 @@ _ALWAYS_STEP = "Call backward and step on all ranks, also after a NaN: the vote 
 _NO_DUMMY_LOSS = "To leave a batch out, run the model on it and multiply that loss by 0."
 
 
+def zero_for_a_loss(one: Side, other: Side) -> Advice | None:
+    if not one.evidence.gave_zero_loss or other.evidence.gave_zero_loss:
+        return None
+    cause = (
+        f"On {one.who}, the loss was a zero that came from no parameter. This set-up cannot turn"
+        f" that into a skip, so {other.verb('waits', 'wait')} for gradients that never come."
+    )
+    return Advice([cause, "To skip a batch, call safestep.should_skip() on every rank."], one.ranks)
+
+
 def unequal_rollouts(one: Side, other: Side) -> Advice | None:
     if other.origin.kind != FORWARD or other.origin.wrapper not in ("ZeRO", "FSDP"):
         return None

@@ -110,7 +110,7 @@ def sides_of(verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: in
 
 def _state(evidence: Evidence) -> Any:
     counts = tuple((each.gradients, each.forward_calls) for each in evidence.replicas)
-    return evidence.places, counts, evidence.loops, evidence.signal
+    return evidence.places, counts, evidence.loops, evidence.signal, evidence.gave_zero_loss
 
 
 def same_models(one: Side, other: Side) -> Iterator[tuple[Replica, Replica, Replica]]:

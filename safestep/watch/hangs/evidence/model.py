@@ -130,6 +130,8 @@ class Evidence(NamedTuple):
     loops: Loops = Loops()
     # A signal that this rank is acting on.
     signal: str = ""
+    # In this step or the last, its loss was a zero from no parameter that could not be a skip.
+    gave_zero_loss: bool = False
 
 
 def evidence_from_json(fields: Any) -> Evidence:

@@ -29,6 +29,7 @@ from safestep.health.weights import NonFiniteWeights
 from safestep.incidents import run_dir
 from safestep.runtime import log_dir_for, owners
 from safestep.step.decision import Action, Decision
+from safestep.step.faults import Cause
 from safestep.step.guard import Guard, Observer
 from safestep.step.vote import Vote
 from safestep.watch import records
@@ -50,7 +51,10 @@ class Monitor(Observer):
         self._next_checkup = FIRST_CHECKUP
         self._is_final = True
         self.has_raised = False
-        saves.PATCH.apply()
+        # Why the last vote raised, if that was for weights, which may be in another rank's shard.
+        self.stopped_for: str | None = None
+        for each in saves.PATCHES:
+            each.apply()
 
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
         self._is_final = is_final
@@ -64,6 +68,8 @@ class Monitor(Observer):
         speaks = job.rank() == 0 if vote.is_isolated else vote.voters.is_first
         is_counted = self._is_final or not is_update
         self.has_raised |= decision.action is Action.RAISE
+        fault = decision.fault
+        self.stopped_for = fault.text if fault and fault.cause is Cause.RUINED_WEIGHTS else None
         self._updates += is_update and is_counted
         moment = Moment(guard, vote, decision, step, self._updates, speaks, _siblings)
         findings = []
@@ -115,6 +121,16 @@ class Monitor(Observer):
         with quietly():
             if records.claim(run_dir(log_dir), finding.name):
                 record(finding, job.progress.step, log_dir, "raise")
+
+
+def check_after_failure(guards: list[Guard]) -> None:
+    """Raise if a run that has failed must not save its weights. The guards may be closed."""
+    for guard in guards:
+        monitor = guard.observer
+        if isinstance(monitor, Monitor) and (
+            text := monitor.stopped_for or monitor.weights.find(guard)
+        ):
+            raise InvalidStepError(f"safestep: {text}")
 
 
 def _siblings(check: Check) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Keeps ``torch.save`` from writing ruined weights over a good checkpoint."""
+"""Keeps a script's own saves from writing ruined weights over a good checkpoint."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
+def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    _check(model)
+    return wrapped(*args, **kwargs)
+
+
 @torch._disable_dynamo
 def _check(saved: Any) -> None:
     guards, concerned = owners.guards_here(), []
@@ -56,4 +61,20 @@ def _addresses_in(value: Any, depth: int) -> Iterator[int]:
         yield from _addresses_in(part, depth - 1)
 
 
-PATCH = _ExportedPatch("torch", "save", _save, "Non-finite weights must not replace a checkpoint.")
+_REASON = "Non-finite weights must not replace a checkpoint."
+PATCHES = [
+    _ExportedPatch("torch", "save", _save, _REASON),
+    # Before it deletes the shards of an earlier save.
+    Patch(
+        "transformers.modeling_utils",
+        "PreTrainedModel.save_pretrained",
+        _save_pretrained,
+        _REASON,
+        optional=True,
+    ),
+    # Its public functions are imported by name. They all call one of these, by release.
+    *(
+        Patch("safetensors.torch", name, _save, _REASON, optional=True)
+        for name in ("_flatten", "_flatten_as_ptr")
+    ),
+]

@@ -14,7 +14,7 @@ from safestep.backends import deepspeed_engine, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, watch_forward
 from safestep.errors import SetupError
-from safestep.health.monitor import Monitor
+from safestep.health.monitor import Monitor, check_after_failure
 from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
 from safestep.owners import WeakList
@@ -130,6 +130,10 @@ class Handle:
         """Raise if an update has made this rank's weights non-finite. Free of collectives."""
         for guard in self._guards:
             guard.observer.before_save(guard)
+
+    def check_for_later_saves(self) -> Callable[[], None]:
+        """Like :meth:`before_save`, for a save after a failure has closed this handle."""
+        return functools.partial(check_after_failure, list(self._guards))
 
     def training_ends(self) -> None:
         """Raise if the run must not end as a success. Free of collectives."""

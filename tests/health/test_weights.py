@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import safestep
@@ -71,6 +71,40 @@ def test_torch_save_keeps_the_good_file_and_saves_other_things(entry_point):
     torch.save(model.state_dict(), "last.pt")
 
 
+def test_safetensors_and_save_pretrained_keep_the_good_files():
+    loop, model, ids = Loop("patch_all"), tiny_models.llama().train(), torch.arange(8)[None]
+    _, optimizer = loop.set_up(model, ruinous(model))
+    saves = [
+        lambda: save_file(model.state_dict(), "state.safetensors"),
+        lambda: save_model(model, "model.safetensors"),
+        lambda: model.save_pretrained("out", max_shard_size="4KB"),
+    ]
+    for step in range(3):
+        for save in saves if step == 2 else ():
+            save()
+        loop.step(model(ids, labels=ids).loss, optimizer)
+    good = {path: path.read_bytes() for path in Path().rglob("*.safetensors")}
+    assert len(good) > 3
+    for save in (*saves, lambda: model.save_pretrained("out")):
+        with pytest.raises(safestep.InvalidStepError, match="after the update of step 3"):
+            save()
+    assert {path: path.read_bytes() for path in Path().rglob("*.safetensors")} == good
+    save_file({"batch": NAN}, "batch.safetensors")
+    tiny_models.llama().save_pretrained("another")
+
+
+def test_an_adapter_is_not_saved_either():
+    peft = pytest.importorskip("peft")
+    loop, ids = Loop("patch_all"), torch.arange(8)[None]
+    model = peft.get_peft_model(tiny_models.llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    optimizer = Ruinous([each for each in model.parameters() if each.requires_grad], lr=0.1)
+    for _ in range(3):
+        loop.step(model(ids, labels=ids).loss, optimizer)
+    with pytest.raises(safestep.InvalidStepError, match="after the update of step 3"):
+        model.save_pretrained("out")
+    assert not list(Path().rglob("*.safetensors"))
+
+
 def test_accelerate_saves_nothing():
     loop, model = Loop("accelerate"), mlp()
     fit(loop, *loop.set_up(model, ruinous(model)), 3)
@@ -131,6 +165,29 @@ def test_lightning_neither_saves_nor_ends_well(saves):
     with pytest.raises(safestep.InvalidStepError, match="after the update of step 3"):
         fit_with_lightning(mlp(), ruinous, [X] * 3, enable_checkpointing=saves)
     assert not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("fails_after", "error", "is_saved"),
+    [(2, KeyError, True), (3, KeyError, False), (None, safestep.InvalidStepError, False)],
+)
+def test_lightning_saves_on_an_exception_unless_the_weights_are_ruined(
+    fails_after, error, is_saved, caplog
+):
+    import lightning.pytorch as pl
+
+    class Failing(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == fails_after:
+                raise KeyError
+
+    safestep.patch_all()
+    saver = pl.callbacks.OnExceptionCheckpoint(".")
+    with pytest.raises(error):
+        fit_with_lightning(mlp(), ruinous, [X] * 5, callbacks=[Failing(), saver])
+    assert Path(saver.ckpt_path).exists() == is_saved
+    assert ("saves no checkpoint on this exception" in caplog.text) != is_saved
+    assert "on_exception" not in vars(saver)
 
 
 def ruin_one_shard(stage):

@@ -10,6 +10,7 @@ import wrapt
 from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
 from safestep.integrations.framework_hooks import LIGHTNING_NAMESPACES
+from safestep.integrations.lightning.exception_saves import check_saves_after
 from safestep.integrations.lightning.fit import GuardedFit
 from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
@@ -122,7 +123,10 @@ class SafeStepCallback(_Callback):
             self._fit.handle.close()
             self._fit = None
 
-    on_exception = teardown
+    def on_exception(self, trainer: Any, *_: Any) -> None:
+        if self._fit:
+            check_saves_after(self, trainer, self._fit.handle.check_for_later_saves())
+        self.teardown()
 
 
 def _inherit_from(module: Any) -> None:

@@ -15,12 +15,15 @@ from typing import Any
 from safestep import job, notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, printable
+from safestep.health.replicas import wrappers_of
 
 # Each point of a step, and what a rank that is first late there has been slow in.
 _POINTS = {
     "between steps": "in the optimizer's step",
     "forward": "between steps, where batches are loaded",
     "backward": "in the forward pass",
+    "gradients": "in the backward pass",
+    "accumulated gradients": "over a step's micro-batches",
     "vote": "in or after the backward pass",
 }
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
@@ -35,7 +38,7 @@ class SlowRank(Check):
         progress, voters = job.progress, moment.vote.voters.key
         now = time.perf_counter()
         if voters and voters == progress.last_voters and moment.is_update:
-            times = {**progress.first_entered, "end": now}
+            times = {**progress.first_entered, **_gradients_were_ready(moment), "end": now}
             self._arrivals.append({name: at - progress.last_vote for name, at in times.items()})
         progress.last_vote, progress.last_voters, progress.first_entered = now, voters, {}
 
@@ -51,6 +54,18 @@ class SlowRank(Check):
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         return find_slow_rank(measurements)
+
+
+def _gradients_were_ready(moment: Moment) -> dict[str, float]:
+    """All ranks leave DDP's backward pass together, but it notes when each gradient was ready."""
+    guard, step = moment.guard, moment.vote.step
+    wrappers = wrappers_of(guard) if step.reduced_over is not None else []
+    if len(wrappers) != 1 or len(guard.models) != 1 or not guard.models[0].returned_at:
+        return {}
+    # In nanoseconds from the end of its forward pass.
+    latest = max(wrappers[0].reducer.get_backward_stats(), default=0)
+    point = "gradients" if len(step.backwards) == 1 else "accumulated gradients"
+    return {point: guard.models[0].returned_at + latest / 1e9}
 
 
 def _spread(seconds: list[float]) -> list[float]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,6 +68,8 @@ class _CallPatch(ClassPatch):
             output = call(*args, **kwargs)
             if not torch.is_grad_enabled():
                 _check_evaluation(module, args, kwargs, output)
+            elif (model := self.models.get(id(module))) is not None:
+                model.returned_at = time.perf_counter()
             return output
         except Exception as error:
             _explain(error, outer)

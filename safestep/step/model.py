@@ -60,6 +60,8 @@ class GuardedModel:
         # Set where something that cannot be guarded trains this model.
         self.is_left_alone = False
         self.window_is_open = False
+        # When its last call with gradients returned.
+        self.returned_at = 0.0
         # Set while a framework says that it is running one.
         self.micro_batch: MicroBatch | None = None
         self._module = weakref.ref(module, self._release)

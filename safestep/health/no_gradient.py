@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from safestep import notices
+from safestep.backends.deepspeed_parameters import engine_of
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
-from safestep.health.tensors import named_parameters
+from safestep.health.tensors import named_parameters, trained_parameters
 from safestep.step.guard import Guard
 
 _UPDATES = 32
@@ -17,19 +20,55 @@ _UPDATES = 32
 _UPDATES_FOR_A_BRANCH = 1024
 
 
+class _Arrivals:
+    """For an engine, which takes gradients away as they come. A hook goes once it has been run."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._arrived: set[int] = set()
+        self._hooks: dict[int, RemovableHandle] = {
+            id(each): each.register_hook(self._noter(id(each))) for each in parameters
+        }
+
+    def take(self) -> set[int]:
+        arrived, self._arrived = self._arrived, set()
+        for key in arrived & self._hooks.keys():
+            self._hooks.pop(key).remove()
+        return arrived
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def _noter(self, key: int) -> Callable[[Tensor], None]:
+        return lambda _: self._arrived.add(key)
+
+
 class NoGradient(Check):
     def __init__(self) -> None:
         # The ids of the optimizer's parameters that have had none. A gradient of zeros counts.
         self._waiting: set[int] | None = None
         self._has_seen_any = False
+        self._arrivals: _Arrivals | None = None
+        self._updates_unseen = 0
 
     def observe(self, moment: Moment) -> None:
+        guard = moment.guard
         if self._waiting is None:
-            self._waiting = set(map(id, moment.guard.backend.parameters()))
+            parameters = trained_parameters(guard)
+            if engine_of(guard) is not None:
+                parameters = [each for each in parameters if each.requires_grad]
+                self._arrivals, self._updates_unseen = _Arrivals(parameters), moment.updates
+                guard.undo.callback(self._arrivals.close)
+            self._waiting = set(map(id, parameters))
         if self._waiting and moment.updates <= _UPDATES_FOR_A_BRANCH:
-            seen = {id(p) for p in moment.guard.backend.parameters() if p.grad is not None}
+            if self._arrivals is None:
+                seen = {id(p) for p in guard.backend.parameters() if p.grad is not None}
+            else:
+                seen = self._arrivals.take()
             self._waiting -= seen
             self._has_seen_any |= bool(seen)
+        elif self._arrivals is not None:
+            self._arrivals.close()
 
     def measure(self, moment: Moment) -> Any:
         if not (self._waiting and _UPDATES <= moment.updates <= _UPDATES_FOR_A_BRANCH):
@@ -51,8 +90,9 @@ class NoGradient(Check):
         names = [name for name in first if name in everywhere]
         if not names or len(measurements) < moment.vote.voters.size or moment.vote.is_isolated:
             return None
+        steps = moment.updates - self._updates_unseen
         text = (
-            f"no gradient has reached {list_names(names)} in {moment.updates} steps.\n"
+            f"no gradient has reached {list_names(names)} in {steps} steps.\n"
             "  The loss does not depend on them, or the graph is cut on the way. If that is "
             "meant, freeze them with requires_grad_(False)."
         )

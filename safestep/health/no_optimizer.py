@@ -8,7 +8,7 @@ from safestep import notices
 from safestep.backends.optimizers import parameters_of
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
-from safestep.health.tensors import checksums, local_part, named_parameters
+from safestep.health.tensors import checksums, local_part, named_parameters, trained_parameters
 from safestep.runtime import owners
 
 
@@ -18,9 +18,9 @@ class NoOptimizer(Check):
 
     def measure(self, moment: Moment) -> Any:
         """Only those that stood still since the last checkup: a script may update by hand."""
-        if not moment.guard.backend.parameters():
-            return None  # an engine hides which ones it holds
-        held = {id(p) for guard in owners.guards.values() for p in guard.backend.parameters()}
+        if not trained_parameters(moment.guard):
+            return None
+        held = {id(p) for guard in owners.guards.values() for p in trained_parameters(guard)}
         held.update(id(p) for each in owners.unguarded_optimizers for p in parameters_of(each))
         left_out = {
             name: values

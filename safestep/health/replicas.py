@@ -1,9 +1,10 @@
-"""DDP's replicas, which should be equal and have parted."""
+"""DDP's or DeepSpeed's replicas, which should be equal and have parted."""
 
 from __future__ import annotations
 
 import collections
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job, notices
 from safestep.backends.ddp import DataParallelLayout, collectives_of
+from safestep.backends.deepspeed_parameters import engine_of, is_replicated, replica_group
 from safestep.diagnostics import quietly
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
-from safestep.health.tensors import checksums, local_part
+from safestep.health.tensors import checksums, local_part, trained_parameters
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
 
@@ -78,6 +80,7 @@ class PartedReplicas(Check):
         if not weights:
             return None
         groups = [each.process_group for each in wrappers_of(moment.guard)]
+        groups = groups or [replica_group(engine_of(moment.guard))]
         return {
             "group": _digest([dist.get_process_group_ranks(group) for group in groups]),
             "digest": _digest(checksums(weights)),
@@ -140,7 +143,9 @@ def wrappers_of(guard: Guard) -> list[DistributedDataParallel]:
 
 
 def learning_rates(guard: Guard) -> list[float]:
-    groups = getattr(getattr(guard.backend, "optimizer", None), "param_groups", ())
+    engine = engine_of(guard)
+    optimizer = getattr(guard.backend if engine is None else engine, "optimizer", None)
+    groups = getattr(optimizer, "param_groups", ())
     return list(dict.fromkeys(float(g["lr"]) for g in groups if g.get("lr") is not None))
 
 
@@ -150,20 +155,28 @@ def _was_told_not_to_reduce(ddp: Any) -> bool:
 
 
 def _replicated(guard: Guard) -> dict[str, Tensor]:
-    """What DDP is meant to keep equal. A hook that we do not know may do local SGD, or gossip."""
-    trained, found = set(map(id, guard.backend.parameters())), {}
-    wrappers = wrappers_of(guard)
+    """The trained weights that are meant to be equal on the ranks of a group."""
+    trained = set(map(id, trained_parameters(guard)))
+    return {
+        plain_name(name): values
+        for name, parameter in _named_replicas(guard)
+        if id(parameter) in trained and parameter.requires_grad
+        if not hasattr(parameter, "device_mesh") and (values := local_part(parameter)) is not None
+    }
+
+
+def _named_replicas(guard: Guard) -> Iterator[tuple[str, Tensor]]:
+    engine, wrappers = engine_of(guard), wrappers_of(guard)
+    if engine is not None and replica_group(engine) is not None:
+        yield from (each for each in engine.module.named_parameters() if is_replicated(each[1]))
     for ddp in wrappers:
         hooks = (getattr(hook, "__module__", None) or "" for hook, _ in ddp._comm_hooks)
         if not all(module.endswith(_AVERAGING_HOOKS) for module in hooks):
-            continue
+            continue  # a hook that we do not know may do local SGD, or gossip
         prefix = f"{type(ddp.module).__name__}." if len(wrappers) > 1 else ""
         for name, parameter in ddp.module.named_parameters():
-            is_own = name in ddp.parameters_to_ignore or hasattr(parameter, "device_mesh")
-            is_compared = id(parameter) in trained and parameter.requires_grad and not is_own
-            if is_compared and (values := local_part(parameter)) is not None:
-                found[prefix + plain_name(name)] = values
-    return found
+            if name not in ddp.parameters_to_ignore:
+                yield prefix + name, parameter
 
 
 def _digest(value: object) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from safestep import notices
-from safestep.backends.wrappers import wrappers_of
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding
 from safestep.health.replicas import learning_rates
@@ -45,7 +44,7 @@ class StillWeights(Check):
         gradients = guard.backend.gradients()
         norm = None if gradients is None else gradients.norm()
         dtypes = {each.dtype for each in weights_of(guard).values()}
-        if _rates(guard) and not self._rate:
+        if learning_rates(guard) and not self._rate:
             text += "\n  The learning rate is 0."
         elif gradients is not None and not guard.is_sharded() and not norm:
             text += f"\n  The gradients are {'missing' if norm is None else 'all zero'}."
@@ -57,11 +56,5 @@ class StillWeights(Check):
         return Finding(notices.STILL_WEIGHTS, text)
 
 
-def _rates(guard: Guard) -> list[float]:
-    wrappers: list[Any] = wrappers_of(guard.models[0])
-    engines = (each for each in wrappers if hasattr(type(each), "get_lr"))
-    return learning_rates(guard) or [float(rate) for each in engines for rate in each.get_lr()]
-
-
 def _highest_rate(guard: Guard) -> float:
-    return max(_rates(guard), default=0.0)
+    return max(learning_rates(guard), default=0.0)

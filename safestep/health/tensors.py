@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from safestep.backends.deepspeed_parameters import engine_of, optimized_parameters
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
 
@@ -24,6 +25,12 @@ def named_parameters(guard: Guard) -> dict[str, Tensor]:
         if (module := model.module) is not None
         for name, parameter in module.named_parameters()
     }
+
+
+def trained_parameters(guard: Guard) -> list[Tensor]:
+    """Those that the guard's optimizer or engine holds."""
+    engine = engine_of(guard)
+    return guard.backend.parameters() if engine is None else optimized_parameters(engine)
 
 
 def weights_of(guard: Guard) -> dict[int, Tensor]:

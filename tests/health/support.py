@@ -7,7 +7,7 @@ from torch import nn
 import safestep
 from tests import tiny_models
 from tests.contract.runs import read_incidents
-from tests.harness import run_job
+from tests.harness import cpu_shims, run_job
 
 
 def findings(folder="."):
@@ -17,10 +17,10 @@ def findings(folder="."):
     return {each["cause"]: each["message"] for each in found}
 
 
-def on_ranks(function, *args, world=2, **options):
+def on_ranks(function, *args, world=2, deadline_s=300, **options):
     """The job, and its findings."""
     with tempfile.TemporaryDirectory() as folder:
-        job = run_job(function, *args, world=world, cwd=folder, deadline_s=300, **options)
+        job = run_job(function, *args, world=world, cwd=folder, deadline_s=deadline_s, **options)
         assert not job.timed_out, job.output
         assert not any(job.exit_codes), job.output
         return job, findings(folder)
@@ -42,6 +42,21 @@ def mlp():
 def fit(loop, model, optimizer, steps):
     for step in range(steps):
         loop.step(model(rows(step)).square().mean(), optimizer)
+
+
+def engine_for(model, optimizer, stage, precision="fp32"):
+    import deepspeed
+
+    safestep.patch_all()
+    config = cpu_shims.deepspeed_config(stage, precision)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def fit_engine(engine, steps):
+    dtype = next(engine.parameters()).dtype
+    for step in range(steps):
+        engine.backward(engine(rows(step).to(dtype)).square().mean())
+        engine.step()
 
 
 def trainer_for(model, data=None, kind=None, **arguments):

@@ -3,11 +3,22 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import safestep
 from tests import tiny_models
 from tests.harm.entry_points import NAN, Loop, X, sgd
-from tests.health.support import findings, fit, fit_with_lightning, mlp, on_ranks, rows, trainer_for
+from tests.health.support import (
+    engine_for,
+    findings,
+    fit,
+    fit_engine,
+    fit_with_lightning,
+    mlp,
+    on_ranks,
+    rows,
+    trainer_for,
+)
 
 
 class Cut(nn.Module):
@@ -91,12 +102,30 @@ def test_lightning_fails_only_if_no_step_was_taken():
         fit_with_lightning(mlp(), sgd, [NAN] * 3, enable_checkpointing=False)
 
 
-def skip_every_step():
-    loop, model = Loop("patch_all"), mlp()
-    wrapped, optimizer = loop.set_up(model, sgd(model))
-    for _ in range(3):
-        loop.step(wrapped(NAN).sum(), optimizer)
+class Recomputed(Cut):
+    """The graph of its loss does not show that `middle` is used."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.forgotten = (nn.Linear(2, 2) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.first(self.encoder(x).detach())
+        return self.head(self.forgotten(checkpoint(self.middle, hidden, use_reentrant=True)))
 
 
-def test_a_plain_loop_hears_at_exit_that_every_step_was_skipped():
-    assert "all 3 steps were skipped" in on_ranks(skip_every_step)[1]["all-skipped"]
+def train_a_part_under_zero(stage, precision):
+    model = Recomputed()
+    trained = [each for name, each in model.named_parameters() if "forgotten" not in name]
+    fit_engine(engine_for(model, torch.optim.SGD(trained, 0.1), stage, precision), 33)
+    return [name for name, each in model.named_parameters() if each._backward_hooks]
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(0, "fp32"), (1, "bf16"), (2, "fp32"), (3, "fp32")]
+)
+def test_under_deepspeed_what_does_not_learn_is_named(stage, precision):
+    job, found = on_ranks(train_a_part_under_zero, stage, precision)
+    assert "reached encoder.weight, encoder.bias in 31 steps" in found["no-gradient"]
+    assert "no optimizer holds forgotten.weight, forgotten.bias, which" in found["no-optimizer"]
+    assert job.results[0] == ["encoder.weight", "encoder.bias"]

@@ -1,5 +1,7 @@
 """Healthy runs get the start-up line and nothing else, and end with the same weights."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 import transformers
@@ -74,18 +76,51 @@ def weights_after(program, is_guarded):
     return list(map(digest, program().parameters()))
 
 
-@pytest.mark.parametrize("program", [warm_up_from_0, lora, mixture_of_experts, layerdrop, gan])
-def test_a_healthy_program_hears_nothing(program):
-    if program is lora:
-        pytest.importorskip("peft")
-    job, found = on_ranks(weights_after, program, True)
+def assert_only_the_start_was_told(job, found):
     assert found == {}
     said = [line for line in job.output.splitlines() if "safestep: " in line]
     said = [line for line in said if "does not enforce a new timeout" not in line]  # old gloo
     assert said
     assert [line for line in said if "safestep: guarding " not in line] == []
+
+
+@pytest.mark.parametrize("program", [warm_up_from_0, lora, mixture_of_experts, layerdrop, gan])
+def test_a_healthy_program_hears_nothing(program):
+    if program is lora:
+        pytest.importorskip("peft")
+    job, found = on_ranks(weights_after, program, True)
+    assert_only_the_start_was_told(job, found)
     if program in (gan, layerdrop):
         assert job.results == on_ranks(weights_after, program, False)[0].results
+
+
+def fine_tune_distilgpt2(steps, tokens, trained_part):
+    """On Python's own manual, with Trainer's defaults."""
+    name = "distilbert/distilgpt2"
+    safestep.patch_all()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model.requires_grad_(False).get_submodule(trained_part).requires_grad_(True)
+    encode = transformers.AutoTokenizer.from_pretrained(name).encode
+    ids = torch.tensor(encode(" ".join(" ".join(topics.values()).split())[:200_000]))
+    data = [{"input_ids": row, "labels": row} for row in ids.split(tokens)[:-1]]
+    backend = {"ddp_backend": "gloo"} if torch.distributed.get_world_size() > 1 else {}
+    trainer = trainer_for(model, data, max_steps=steps, per_device_train_batch_size=1, **backend)
+    return trainer.train().training_loss
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("steps", "tokens", "trained_part", "world"),
+    [
+        (33, 8, "transformer.h.5", 1),
+        pytest.param(130, 32, "", 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_fine_tuning_distilgpt2_hears_nothing(steps, tokens, trained_part, world):
+    arguments = steps, tokens, trained_part
+    job, found = on_ranks(fine_tune_distilgpt2, *arguments, world=world, deadline_s=30 * steps)
+    assert_only_the_start_was_told(job, found)
+    assert 1 < job.results[0] < 9  # guessing gives 10.8
 
 
 @over(

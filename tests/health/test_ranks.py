@@ -13,7 +13,7 @@ import safestep
 from safestep.health.slow_rank import find_slow_rank
 from tests import tiny_models
 from tests.harm.entry_points import Loop, sgd
-from tests.health.support import fit, mlp, on_ranks, rank, rows, trainer_for
+from tests.health.support import engine_for, fit, fit_engine, mlp, on_ranks, rank, rows, trainer_for
 
 
 def bypass_in_trainer():
@@ -101,6 +101,56 @@ def test_what_differs_by_design_is_left_alone(how):
     assert found == {}
 
 
+def part_under_zero(stage, how):
+    torch.manual_seed(0)
+    model = mlp()
+    engine = engine_for(model, sgd(model, 0.05 if how == "rate" and rank() else 0.1), stage)
+
+    def write(*_):
+        model[2].bias.data += rank()
+
+    if how == "write":
+        model.register_forward_pre_hook(write)
+    fit_engine(engine, 9)
+
+
+@pytest.mark.parametrize(
+    ("stage", "how", "words"),
+    [
+        (0, "rate", "[0.1] on rank 0 and [0.05] on rank 1"),
+        (1, "write", "by step 8: rank 0 differs from rank 1 in 2.bias."),
+        (2, "write", "by step 8: rank 0 differs from rank 1 in 2.bias."),
+    ],
+)
+def test_deepspeeds_replicas_are_compared(stage, how, words):
+    assert words in on_ranks(part_under_zero, stage, how)[1]["parted-replicas"]
+
+
+def train_deepspeeds_experts(stage):
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+    class Mixture(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.moe = MoE(2, torch.nn.Linear(2, 2), num_experts=2, ep_size=2, min_capacity=2)
+
+        def forward(self, x):
+            return self.moe(x)[0]
+
+    torch.manual_seed(rank())
+    model = Mixture()
+    groups = split({"params": list(model.parameters()), "name": "all"})
+    fit_engine(engine_for(model, torch.optim.SGD(groups, 0.1), stage), 9)
+    return [each.tolist() for each in model.moe.deepspeed_moe.experts.parameters()]
+
+
+def test_deepspeeds_experts_are_left_alone():
+    job, found = on_ranks(train_deepspeeds_experts, 0)
+    assert job.results[0] != job.results[1]
+    assert found == {}
+
+
 def count_differently():
     from safestep.runtime import owners
 
@@ -148,6 +198,18 @@ def test_a_rank_that_is_always_slow_is_named_and_one_slow_step_is_not():
     text = on_ranks(dawdle, range(32))[1]["slow-rank"]
     assert f"rank 1 on {socket.gethostname()} is slow between steps" in text
     assert on_ranks(dawdle, [5, 20])[1] == {}
+
+
+def dawdle_in_backward():
+    loop, model = Loop("patch_all"), mlp()
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    model[0].weight.register_hook(lambda _: time.sleep(0.25 * rank()))
+    fit(loop, wrapped, optimizer, 32)
+
+
+def test_a_slow_backward_pass_is_named_though_ddp_makes_all_ranks_wait():
+    text = on_ranks(dawdle_in_backward)[1]["slow-rank"]
+    assert f"rank 1 on {socket.gethostname()} is slow in the backward pass" in text
 
 
 def timed(forward, backward, end=1.0):

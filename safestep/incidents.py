@@ -21,6 +21,7 @@ __all__ = [
     "inform",
     "logger",
     "record",
+    "record_ending_in",
     "record_from_this_rank",
     "run_dir",
     "warn",
@@ -61,12 +62,17 @@ def record(log_dir: str, incident: Mapping[str, Any]) -> None:
                 file.write(line + "\n")
             else:
                 warn_once(f"{file.name} is full. Later incidents go to the log only.")
-        _written_to.add(folder)
-        exits.at_exit(_record_ending)
+        record_ending_in(folder)
     except OSError as error:
         warn_unwritable(log_dir, error)
     with quietly():
         alert(json.loads(line), folder)
+
+
+def record_ending_in(folder: Path) -> None:
+    """When the process exits, say how in this run's folder."""
+    _written_to.add(folder)
+    exits.at_exit(_record_ending)
 
 
 def record_from_this_rank(

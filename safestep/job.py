@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import time
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,7 +93,16 @@ def set_run_name(name: str) -> None:
 
 def identity() -> dict[str, str | None]:
     """What lets a person recognize this run. No arguments, since they may hold secrets."""
-    return {"script": _script(), "job_id": _job_id(), "host": socket.gethostname()}
+    host = socket.gethostname()
+    return {"script": _script(), "command": _command(), "job_id": _job_id(), "host": host}
+
+
+def _command() -> str:
+    """A checksum of the arguments, which tells apart the jobs of one script."""
+    shared = [
+        word for word in sys.argv[1:] if not word.startswith(("--local_rank", "--local-rank"))
+    ]
+    return f"{zlib.crc32(ascii(shared).encode()):08x}"
 
 
 def _script() -> str | None:

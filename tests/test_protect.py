@@ -57,7 +57,7 @@ def test_the_log_line_and_the_incident(caplog):
     ]
     (incident,) = read_incidents(".")
     assert incident.pop("time") > 0
-    for name in ("run", "script", "job_id", "host"):
+    for name in ("run", "script", "command", "job_id", "host"):
         del incident[name]
     assert incident == {
         "version": 1,

@@ -15,6 +15,7 @@ from safestep.errors import SetupError
 from safestep.job import describe_ranks
 from safestep.policy import Policy
 from safestep.watch.records import list_some
+from safestep.watch.restarts import History, join_restarts
 from safestep.watch.run_log import End, Event, Run, Steps, event_of, read_runs
 
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ _MOST_UNASKED = 50
 # The report gives these keys of an incident in its own words, or once for the run.
 _TOLD_KEYS = (
     *("version", "time", "kind", "step", "action", "cause", "ranks", "message", "stacks"),
-    *("run", "script", "job_id", "host", "world_size"),
+    *("run", "script", "command", "job_id", "host", "world_size"),
 )
 
 
@@ -43,15 +44,18 @@ def main(arguments: argparse.Namespace) -> int:
     except OSError as error:
         hint = " A healthy run leaves no folder." if isinstance(error, FileNotFoundError) else ""
         raise SetupError(f"safestep: cannot read {folder}: {error.strerror}.{hint}") from None
+    histories = join_restarts(runs)
     if arguments.json:
-        show(json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2, default=vars))
+        report = {"version": FORMAT_VERSION, "runs": runs, "histories": histories}
+        show(json.dumps(report, indent=2, default=vars))
     elif len(runs) == 1 and (
         runs[0].name == folder.resolve().name or len(runs[0].incidents) <= _MOST_UNASKED
     ):
         show("\n".join(_tell(runs[0], most_incidents=None)))
     elif runs:
-        # The table comes last, so that it is what stays on the screen.
-        parts = [*(_tell(run, _MOST_LISTED) for run in runs), _table(runs, folder)]
+        # The tables come last, so that they are what stays on the screen.
+        parts = [_tell(run, _MOST_LISTED) for run in runs]
+        parts += [*map(_tell_history, histories), _table(runs, folder)]
         show("\n\n".join("\n".join(lines) for lines in parts))
     else:
         show(f"No run has left a record in {folder}.")
@@ -59,16 +63,31 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _table(runs: list[Run], folder: Path) -> Iterator[str]:
-    rows = [["Started (UTC), id", "Job", "Ranks", "Incidents", "End", "Script"]]
+    rows: list[list[Any]] = [["Started (UTC), id", "Job", "Ranks", "Incidents", "End", "Script"]]
     for run in runs:
         cells = [run.name, run.job_id, run.world_size, len(run.incidents)]
-        cells += [_tell_end(run.end), run.script]
-        rows.append(["-" if cell is None else _one_line(str(cell)) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        rows.append([*cells, _tell_end(run.end), run.script])
+    yield from _aligned(rows)
     last = shlex.quote(str(folder / runs[-1].name))
     yield f"\nFor all of one run's incidents, name its folder: safestep report {_one_line(last)}"
+
+
+def _tell_history(history: History) -> Iterator[str]:
+    attempts = history.attempts
+    is_exact = all(attempt.steps_lost is not None for attempt in attempts[:-1])
+    total = f"{'' if is_exact else 'at least '}{history.steps_lost}"
+    yield f"History of {_one_line(history.script or 'a job')}: {len(attempts)} runs"
+    rows: list[list[Any]] = [["Run", "From step", "End", "Steps lost"]]
+    rows += [[a.run, a.resumed_from, _tell_end(a.end), a.steps_lost] for a in attempts]
+    yield from (f"  {line}" for line in _aligned(rows))
+    yield f"  Steps lost in all: {total}"
+
+
+def _aligned(rows: list[list[Any]]) -> Iterator[str]:
+    texts = [["-" if cell is None else _one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    for row in texts:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
 def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
@@ -77,6 +96,9 @@ def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
     for label, value in (("Script", run.script), ("Job", run.job_id), ("Host", run.host)):
         if value:
             yield f"  {label}: {_one_line(value)}"
+    if (restart := run.restart) is not None:
+        step = "" if restart.resumed_from is None else f", from step {restart.resumed_from}"
+        yield f"  A restart of {_one_line(restart.previous)}{step}"
     if run.end.time is None:
         yield "  End: unknown. It may still be running, or have been killed."
     else:

@@ -19,6 +19,7 @@ from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
 from safestep.owners import WeakList
 from safestep.policy import Policy, effective_policy, job_policy
+from safestep.recovery.restart_record import note_restart
 from safestep.runtime import owners
 from safestep.step import backward, forward, history
 from safestep.step.decision import Action
@@ -167,6 +168,9 @@ class Handle:
 
     def start_voting(self, guard: Guard, voters: Voters | None) -> None:
         start.start_training(self.adapter, guard, voters)
+
+    def first_step_begins(self, guard: Guard) -> None:
+        note_restart(guard, framework_counts=self.step_number() is not None)
 
     def hear(self, guard: Guard, action: Action) -> None:
         is_torchs = isinstance(guard.backend, OptimizerBackend)

@@ -57,7 +57,7 @@ class Guard:
         self.step = Step()
         self.counts = StepCounts()
         self.observer = Observer()
-        self.has_voted = False
+        self.has_begun = self.has_voted = False
         # The voters and policies that training has started with.
         self.started: list[object] = []
         # The thread that trains. None in a forked process, until it trains too.
@@ -120,6 +120,8 @@ class Guard:
         if self.thread is None:
             return
         self.thread = threading.get_ident()
+        if not self.has_begun:
+            self._begin()
         self.abandon_if_cleared()
         self.new_work_begins()
         if not self.models[0].diagnosis.wants_batches(self.policy):
@@ -165,6 +167,8 @@ class Guard:
         Unless ``is_final``, another vote follows, and a good step is not counted yet.
         """
         self.thread = threading.get_ident()
+        if not self.has_begun:  # compiled code may not have told of its forward pass
+            self._begin()
         voters = self.voters()
         if voters is not None and voters.size > 1:
             early_exit.attend(voters)
@@ -225,6 +229,10 @@ class Guard:
         self.abandon()
         for model in self.models:
             model.current = None
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        self.memberships[-1].entry_point.first_step_begins(self)
 
     def _peers(self, voters: Voters | None) -> list[Guard]:
         """The other optimizers that have seen nothing but this step's losses."""

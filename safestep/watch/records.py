@@ -14,6 +14,7 @@ from typing import Any
 FORMAT_VERSION = 1
 FAILURE_FILES = "failure-rank-*.json"
 ENDING_FILE = "ending.json"
+RESTART_FILE = "restart.json"
 FIRST_TO_FAIL = (
     'No earlier failure is known. Ranks that now see "Connection closed by peer" are its victims.'
 )
@@ -65,10 +66,14 @@ def claim(run_dir: Path, task: str) -> bool:
     return True
 
 
+def is_claimed(run_dir: Path, task: str) -> bool:
+    return os.path.exists(run_dir / f".{task}")
+
+
 def write_failure(run_dir: Path, failure: Mapping[str, Any]) -> None:
     run_dir.mkdir(parents=True, exist_ok=True)
     path = run_dir / FAILURE_FILES.replace("*", str(failure["rank"]))
-    _write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **failure})
+    write_record(path, failure)
 
 
 def as_incident(failure: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,8 +86,11 @@ def as_incident(failure: Mapping[str, Any]) -> dict[str, Any]:
 def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
     """Only into a folder that exists: a healthy run leaves nothing behind."""
     with contextlib.suppress(OSError):
-        stamp = {"version": FORMAT_VERSION, "time": time.time()}
-        _write_whole(run_dir / ENDING_FILE, {**stamp, **ending})
+        write_record(run_dir / ENDING_FILE, ending)
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    _write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **record})
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

@@ -49,6 +49,18 @@ class End:
 
 
 @dataclass
+class Restart:
+    """How a run took up the work of an earlier one."""
+
+    previous: str
+    # The number that this run's records give to its first step.
+    first_step: int
+    # How many steps the job had behind it, if that is known, and whether that leaves out skips.
+    resumed_from: int | None
+    counts_updates: bool
+
+
+@dataclass
 class Run:
     name: str
     world_size: int | None = None
@@ -65,10 +77,13 @@ class Run:
     end: End = field(default_factory=End)
     incidents: list[dict[str, Any]] = field(default_factory=list)
     batches: list[str] = field(default_factory=list)
+    command: str | None = None
+    restart: Restart | None = None
 
     def learn_from(self, record: dict[str, Any]) -> None:
         self.world_size = _integer(record.get("world_size")) or self.world_size
         self.script = self.script or _text(record.get("script"))
+        self.command = self.command or _text(record.get("command"))
         self.job_id = self.job_id or _text(record.get("job_id"))
         self.host = self.host or _text(record.get("host"))
 
@@ -79,9 +94,14 @@ def read_runs(folder: Path) -> list[Run]:
     return [_read_run(each) for each in folders if _holds_a_run(each)]
 
 
+def read_run(folder: Path) -> Run | None:
+    return _read_run(folder) if _holds_a_run(folder) else None
+
+
 def _holds_a_run(folder: Path) -> bool:
     try:
-        return (folder / incidents.INCIDENT_FILE).is_file() or any(_failure_files(folder))
+        files = (folder / incidents.INCIDENT_FILE, folder / records.RESTART_FILE)
+        return any(map(Path.is_file, files)) or any(_failure_files(folder))
     except OSError:
         return False
 
@@ -125,6 +145,7 @@ def _read_run(folder: Path) -> Run:
     if failures:
         run.first_failure, *run.later_failures = sorted(failures, key=_causes_first)
     run.end = _end(folder / records.ENDING_FILE, run)
+    run.restart = _restart(folder / records.RESTART_FILE, run)
     run.batches = sorted(path.name for path in folder.glob("batch-*.safetensors"))
     return run
 
@@ -136,6 +157,9 @@ def _end(path: Path, run: Run) -> End:
         end = End(str(ending.get("how")), cause, step, ending["time"])
     elif os.path.exists(path):
         run.unreadable.append(path.name)
+    stops = [event_of(each) for each in run.incidents if each.get("kind") == "stop"]
+    if stops and end.how in ("exited", "unknown"):
+        end = End("stopped", stops[-1].cause, stops[-1].step, stops[-1].time)
     failures = [run.first_failure, *run.later_failures] if run.first_failure else []
     if end.how == "exited":  # so the script has caught whatever safestep raised
         failures = [failure for failure in failures if failure.kind in ("hang", "failure")]
@@ -143,6 +167,17 @@ def _end(path: Path, run: Run) -> End:
         return end
     first = failures[0]
     return End("failed", "hang" if first.kind == "hang" else first.cause, first.step, first.time)
+
+
+def _restart(path: Path, run: Run) -> Restart | None:
+    record = records.read_record(path) or {}
+    previous, first_step = _text(record.get("previous")), _integer(record.get("first_step"))
+    if previous is None or first_step is None:
+        run.unreadable += [path.name] if os.path.exists(path) else []
+        return None
+    run.learn_from(record)
+    resumed_from = _integer(record.get("resumed_from"))
+    return Restart(previous, first_step, resumed_from, record.get("counts_updates") is True)
 
 
 def _causes_first(failure: Event) -> tuple[int, float]:

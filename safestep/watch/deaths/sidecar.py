@@ -275,7 +275,7 @@ class _Sidecar:
     def _record(self, details: dict[str, Any]) -> None:
         step, phase = self._read_progress()
         run_dir = Path(self._news["run_dir"])
-        known = ("rank", "world_size", "host", "script", "job_id")
+        known = ("rank", "world_size", "host", "script", "command", "job_id")
         failure = {"run": run_dir.name, **{key: self._news.get(key) for key in known}}
         failure |= {"time": self._failed_at or time.time(), "step": step, "phase": phase, **details}
         try:

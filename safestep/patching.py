@@ -6,6 +6,7 @@ from typing import Any
 
 from safestep.integrations import children, framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
+from safestep.integrations.saving.patches import watch_saves
 from safestep.patches import remove_all_patches
 from safestep.policy import is_switched_off, job_policy, policy_from_options, set_job_policy
 from safestep.runtime import start_job, stop_job
@@ -30,6 +31,7 @@ def patch_all(**options: Any) -> None:
     start_job(policy, replaces=was_on)
     for patch in (*framework_hooks.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
         patch.apply()
+    watch_saves()
     if not was_on:
         framework_hooks.watch_plain_loops()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from safestep.diagnostics import quietly
 from safestep.health.tensors import local_part, weights_of
 from safestep.patches import Patch
+from safestep.recovery.torch_save import saving_file
 from safestep.runtime import owners
 
 # How far to look into a checkpoint for a model's state, and into a long list.
@@ -24,9 +25,11 @@ class _ExportedPatch(Patch):
         return wrapper
 
 
+@torch._disable_dynamo
 def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    _check(args[0] if args else kwargs.get("obj"))
-    return wrapped(*args, **kwargs)
+    saved, file = args[0] if args else kwargs.get("obj"), args[1] if args[1:] else kwargs.get("f")
+    with saving_file(saved, file, has_weights=_check(saved)):
+        return wrapped(*args, **kwargs)
 
 
 def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
@@ -35,7 +38,8 @@ def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
 
 
 @torch._disable_dynamo
-def _check(saved: Any) -> None:
+def _check(saved: Any) -> bool:
+    """Returns whether it holds a guarded model's weights."""
     guards, concerned = owners.guards_here(), []
     with quietly():
         addresses = set(_addresses_in(saved, _DEPTH)) if guards else set()
@@ -44,6 +48,7 @@ def _check(saved: Any) -> None:
                 concerned.append(guard)
     for guard in concerned:
         guard.observer.before_save(guard)
+    return bool(concerned)
 
 
 def _addresses_in(value: Any, depth: int) -> Iterator[int]:

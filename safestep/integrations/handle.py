@@ -17,6 +17,7 @@ from safestep.errors import SetupError
 from safestep.health.monitor import Monitor, check_after_failure
 from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
+from safestep.integrations.saving.patches import watch_saves
 from safestep.owners import WeakList
 from safestep.policy import Policy, effective_policy, job_policy
 from safestep.recovery.restart_record import note_restart
@@ -46,6 +47,7 @@ class Handle:
         self, adapter: Adapter, policy: Policy | None = None, default_policy: Policy | None = None
     ) -> None:
         """``policy`` is given only if the user chose one for this entry point."""
+        watch_saves()
         self.adapter = adapter
         self.is_implicit, self.records_losses = adapter.is_implicit, adapter.records_losses
         self.chosen_policy = policy

@@ -33,6 +33,16 @@ def is_cut_short(path: Path) -> bool:
         return False
 
 
+def mentions(path: Path, key: str) -> bool:
+    """Whether a ``torch.save`` file may have this key. True if that cannot be told."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            return not pickles or key.encode() in archive.read(pickles[0])
+    except (OSError, zipfile.BadZipFile):
+        return True
+
+
 def _is_json(text: bytes) -> bool:
     try:
         json.loads(text)

@@ -43,6 +43,11 @@ def flaw_of(path: Path, older: Sequence[Path] = ()) -> Flaw | None:
         return Flaw(f"it cannot be read ({error.strerror})", is_proven=False)
 
 
+def judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
+    for place, path in enumerate(newest_first):
+        yield path, flaw_of(path, newest_first[place + 1 : place + 3])
+
+
 def _flaws_of_folder(folder: Path, older: list[Path]) -> Iterator[Flaw]:
     for parent, _, _ in os.walk(folder):
         if flaw := _unfinished_save(Path(parent), older):

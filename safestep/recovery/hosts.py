@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,18 +16,23 @@ from safestep.log import warn
 from safestep.machine import is_networked, mount_holding
 from safestep.recovery import marker, peers
 from safestep.recovery.flaws import UNFINISHED, Flaw
+from safestep.recovery.listing import written_at
 from safestep.watch.records import printable
 
 # How long to wait for the other ranks, if they are sure to ask too, and if they may not.
-SURE_PATIENCE_S, PATIENCE_S = 600.0, 30.0
+SURE_PATIENCE_S, PATIENCE_S = 300.0, 30.0
 
-# For each world group and folder: why other hosts cannot use a checkpoint, by its name.
-_vetoes: weakref.WeakKeyDictionary[Any, dict[str, dict[str, str]]] = weakref.WeakKeyDictionary()
+# By a checkpoint's name: why other hosts cannot use it, and when it was written here.
+_Vetoes = dict[str, tuple[str, float]]
+# For each world group and folder.
+_vetoes: weakref.WeakKeyDictionary[Any, dict[str, _Vetoes]] = weakref.WeakKeyDictionary()
 
 
 def must_agree(folder: Path) -> bool:
     """Once for each folder, in a job on several hosts. Later saves are this job's own."""
     if len(peers.own_host()) == job.world_size() or os.path.abspath(folder) in _known():
+        return False
+    if sys.modules[job.C10D].get_backend() == "fake":  # one process posing as many
         return False
     import psutil
 
@@ -35,7 +41,7 @@ def must_agree(folder: Path) -> bool:
 
 def agree(folder: Path, flaws: Mapping[Path, Flaw | None], patience_s: float) -> None:
     view = {path.name: [flaw and flaw.text, _step_of(path)] for path, flaw in flaws.items()}
-    decision = peers.settle("latest", view, _decide, patience_s)
+    decision = peers.settle("latest", [str(folder), view], _decide, patience_s)
     if decision is None and any(flaw is None for flaw in flaws.values()):
         warn(
             printable(
@@ -50,20 +56,24 @@ def agree(folder: Path, flaws: Mapping[Path, Flaw | None], patience_s: float) ->
                 "Copy it to all hosts, or use an empty folder to start afresh."
             )
         )
-    _known()[os.path.abspath(folder)] = decision["vetoes"] if decision else {}
+    vetoes = decision["vetoes"].items() if decision else ()
+    _known()[os.path.abspath(folder)] = {
+        name: (text, written_at(folder / name)) for name, text in vetoes
+    }
 
 
 def veto_of(path: Path) -> Flaw | None:
     """It holds until this job writes that checkpoint anew."""
-    text = _known().get(os.path.abspath(path.parent), {}).get(path.name)
-    return Flaw(text) if text else None
+    veto = _known().get(os.path.abspath(path.parent), {}).get(path.name)
+    return Flaw(veto[0]) if veto and veto[1] == written_at(path) else None
 
 
-def note_save(path: Path) -> None:
-    _known().setdefault(os.path.abspath(path.parent), {}).pop(path.name, None)
+def note_save(folder: Path) -> None:
+    _known().setdefault(os.path.abspath(folder), {})
 
 
-def _decide(views: list[dict[str, list[Any]]]) -> dict[str, Any]:
+def _decide(answers: list[Any]) -> dict[str, Any]:
+    folders, views = zip(*answers, strict=True)
     vetoes, stranded = {}, []
     whole_somewhere = {name for view in views for name, (flaw, _) in view.items() if not flaw}
     for name in sorted(whole_somewhere, key=lambda name: (len(name), name)):
@@ -78,6 +88,8 @@ def _decide(views: list[dict[str, list[Any]]]) -> dict[str, Any]:
             vetoes[name] = "the hosts hold different steps under this name"
     # Starting afresh would throw away what a copy can still save.
     is_stuck = stranded and len(vetoes) == len(whole_somewhere)
+    if is_stuck and len(set(folders)) > 1:  # each rank may be training a model of its own
+        return {"vetoes": {}, "error": None}
     return {"vetoes": vetoes, "error": stranded[-1] if is_stuck else None}
 
 
@@ -89,6 +101,6 @@ def _step_of(path: Path) -> int | None:
     return None
 
 
-def _known() -> dict[str, dict[str, str]]:
+def _known() -> dict[str, _Vetoes]:
     world = job.world_group()
     return {} if world is None else _vetoes.setdefault(world, {})

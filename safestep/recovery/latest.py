@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safestep import job
+from safestep.diagnostics import quietly
 from safestep.log import warn
 from safestep.notices import TORN_CHECKPOINT
 from safestep.recovery import hosts
-from safestep.recovery.flaws import Flaw, flaw_of
-from safestep.recovery.listing import checkpoints_in
+from safestep.recovery.advice import what_to_use
+from safestep.recovery.flaws import Flaw, flaw_of, judged
+from safestep.recovery.listing import checkpoints_in, older_than
 from safestep.runtime import job_options, notices_given
 from safestep.watch.records import list_some, printable
 
@@ -37,13 +39,10 @@ class Choice(NamedTuple):
 
     def announce(self) -> Path | None:
         """Say what was passed over, once, and return the choice."""
-        if self.passed_over and job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence:
+        if self.passed_over:
             flaws = [f"{path} ({flaw.text})" for path, flaw in self.passed_over.items()]
             outcome = f"The newest whole one is {self.path}" if self.path else "None is whole"
-            message = printable(f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}.")
-            if message not in notices_given:
-                notices_given.add(message)
-                warn(message)
+            _warn_once(f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}.")
         return self.path
 
 
@@ -80,13 +79,13 @@ def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = Fal
     use_folder(folder)
     if hosts.must_agree(folder):
         patience_s = hosts.SURE_PATIENCE_S if all_ranks_ask else hosts.PATIENCE_S
-        hosts.agree(folder, dict(_judged(newest_first[:_MOST_COMPARED])), patience_s)
+        hosts.agree(folder, dict(judged(newest_first[:_MOST_COMPARED])), patience_s)
     return choose_on_this_disk(newest_first)
 
 
 def choose_on_this_disk(newest_first: Sequence[Path]) -> Choice:
     passed_over = {}
-    for path, own_flaw in _judged(newest_first):
+    for path, own_flaw in judged(newest_first):
         if not (flaw := own_flaw or hosts.veto_of(path)):
             return Choice(path, passed_over)
         passed_over[path] = flaw
@@ -107,14 +106,30 @@ def newest_whole_checkpoint(folder: str | os.PathLike[str] | None = None) -> str
     return None
 
 
+def warn_if_torn(named: Any) -> None:
+    """The script has asked for this checkpoint by name, so it gets it."""
+    if job.rank() == 0 and is_local(named) and os.path.exists(named):
+        with quietly():
+            path = Path(named)
+            if (flaw := flaw_of(path, older_than(path))) and flaw.is_proven:
+                _warn_once(f"loading {path} as asked, though {flaw.text}. {what_to_use(path)}")
+
+
 def use_folder(folder: Path) -> None:
     _folder_in_use[:] = [folder.absolute()]
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    return "://" in os.fspath(path)
+    return "://" in os.fsdecode(path)
 
 
-def _judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
-    for place, path in enumerate(newest_first):
-        yield path, flaw_of(path, newest_first[place + 1 : place + 3])
+def is_local(path: Any) -> bool:
+    """False also for what is no path at all, which is for the framework to refuse."""
+    return isinstance(path, str | Path) and path != "" and not is_remote(path)
+
+
+def _warn_once(message: str) -> None:
+    is_wanted = job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence
+    if is_wanted and message not in notices_given:
+        notices_given.add(message)
+        warn(printable(message))

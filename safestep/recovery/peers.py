@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from safestep import job
@@ -27,7 +27,9 @@ def own_host() -> range:
     if size.isdecimal() and place.isdecimal() and int(place) <= min(rank, int(size) - 1):
         first = rank - int(place)
         return range(first, min(first + int(size), job.world_size()))
-    return range(rank, rank + 1)
+    is_loopback = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    is_one_host = is_loopback or os.environ.get("SLURM_NNODES") == "1"
+    return range(job.world_size()) if is_one_host else range(rank, rank + 1)
 
 
 def announce(event: str) -> None:
@@ -36,10 +38,10 @@ def announce(event: str) -> None:
             _store().set(_key(event, job.rank()), "")
 
 
-def all_have_announced(event: str, patience_s: float = 0.0) -> bool:
-    keys = [_key(event, rank) for rank in range(job.world_size())]
+def have_announced(event: str, ranks: Iterable[int]) -> bool:
+    keys = [_key(event, rank) for rank in ranks if rank != job.rank()]
     with contextlib.suppress(RuntimeError):
-        return len(keys) == 1 or any(_store().check(keys) for _ in polls(patience_s))
+        return not keys or _store().check(keys)
     return False
 
 
@@ -86,4 +88,4 @@ def _store() -> Any:
 
 
 def _key(topic: str, part: int | str) -> str:
-    return f"safestep/checkpoints/{topic}/{part}"
+    return f"safestep/checkpoints/{topic!a}/{part}"

@@ -8,19 +8,26 @@ import hashlib
 import os
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.log import warn_once
+from safestep.errors import SafeStepError
+from safestep.log import warn, warn_once
 from safestep.recovery import hosts, marker, peers
+from safestep.recovery.advice import describe_cut_save
 from safestep.recovery.flaws import flaw_of
 from safestep.recovery.latest import is_remote, use_folder
+from safestep.recovery.listing import folder_of_checkpoints, older_than
+from safestep.recovery.room import warn_if_no_room
+from safestep.watch.deaths import saves as deaths
 from safestep.watch.records import printable
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64
+# How long rotation waits for the other ranks, before it keeps one checkpoint too many.
+_PATIENCE_S = 10.0
 
 
 class Writers(enum.Enum):
@@ -43,7 +50,7 @@ _here = _InThisThread()
 
 
 class Save:
-    """One rank's part in one save. No method waits for another rank, or raises ``OSError``."""
+    """One rank's part in one save. No method raises ``OSError``."""
 
     def __init__(self, path: Path, writers: Writers) -> None:
         self.path = path
@@ -54,7 +61,10 @@ class Save:
         # The rank in whose name this one reports that it is done.
         self._signs_as = (0 if self._is_leader else None) if is_one_mark else job.rank()
         self._site = _call_site() if writers is Writers.UNKNOWN else None
-        self._has_begun = self._has_finished = self._made_folder = False
+        self._has_begun = self._has_finished = self._made_folder = self._needs_all = False
+        self._is_one_mark = is_one_mark
+        if not is_one_mark:
+            announce_folder(path.parent)
 
     def begin(self) -> None:
         """Call before the first write into the folder. Only the first call counts."""
@@ -67,6 +77,7 @@ class Save:
                 self._remember_what_is_replaced()
                 marker.unmark_done(self.path, self._signs_as)
             if self._is_leader and (own_marker := self._marker()):
+                self._needs_all = own_marker.ranks > 1
                 marker.write_marker(self.path, own_marker)
 
     def finish(self) -> None:
@@ -77,22 +88,41 @@ class Save:
         with self._or_unmarked():
             if self._signs_as is not None and self.path.is_dir():
                 marker.mark_done(self.path, self._signs_as)
-            if self._site is not None:
-                peers.announce(self._site)
+        if not self._is_one_mark:
+            peers.announce(f"saved {self.path.name}")
+        if self._site is not None:
+            peers.announce(self._site)
+
+    def wait_until_whole(self) -> bool:
+        """Finish, and give the other ranks a few seconds to do the same, on whatever disk."""
+        self.finish()
+        ranks = range(job.world_size() if self._needs_all else 0)
+        return any(
+            peers.have_announced(f"saved {self.path.name}", ranks)
+            and flaw_of(self.path, older_than(self.path)[:2]) is None
+            for _ in peers.polls(_PATIENCE_S if ranks else 0)
+        )
 
     def abandon(self) -> None:
-        """After an error. A folder that holds nothing but our files would not exist without us."""
+        """After an error. If the save has written nothing, all is as it would be without us."""
+        if self._has_finished or not self._has_begun or self._signs_as is None:
+            return
         with contextlib.suppress(OSError):
-            if self._made_folder and not self._has_finished and not marker.files_in(self.path):
+            if marker.is_untouched(self.path):
+                marker.mark_done(self.path, self._signs_as)
+            elif self._made_folder and not marker.files_in(self.path):
                 for path in self.path.glob(f"{marker.PREFIX}*"):
                     path.unlink()
                 self.path.rmdir()
 
     def _marker(self) -> marker.Marker | None:
         step = job.progress.step if type(job.progress.step) is int else None
-        has_company = self._site is not None and peers.all_have_announced(self._site)
+        ranks = job.world_size()
+        has_company = self._site is not None and peers.have_announced(self._site, range(ranks))
         if self._writers is Writers.EVERY_RANK or has_company:
-            return marker.Marker(job.world_size(), self._host[0], len(self._host), step)
+            # A time in the folder's name may have given each rank a folder of its own.
+            is_shared = peers.have_announced(f"uses {self.path.parent}", self._host)
+            return marker.Marker(ranks, self._host[0], len(self._host) if is_shared else 1, step)
         return marker.Marker(1, step=step) if self._signs_as == 0 else None
 
     def _remember_what_is_replaced(self) -> None:
@@ -117,11 +147,17 @@ class Save:
 
 
 @contextlib.contextmanager
-def saving(path: str | os.PathLike[str], writers: Writers, begin: bool = True) -> Iterator[Save]:
+def saving(
+    path: str | os.PathLike[str],
+    writers: Writers,
+    begin: bool = True,
+    least_bytes: Callable[[], int] = int,
+) -> Iterator[Save]:
     """Put this around a save, on each rank that takes part. It has no collective.
 
     A save within another, to the same place, belongs to the outer one. Pass ``begin=False`` if
     ``path`` may turn out to be a single file, which shows by itself whether it is whole.
+    ``least_bytes`` says how much room it needs, if there is no earlier checkpoint to go by.
     """
     place = Path(os.path.abspath(path))
     outer = _here.save
@@ -134,17 +170,30 @@ def saving(path: str | os.PathLike[str], writers: Writers, begin: bool = True) -
     else:
         save = _here.save = Save(place, writers)
         try:
-            use_folder(place.parent)
-            hosts.note_save(place)
+            with quietly():
+                use_folder(folder := folder_of_checkpoints(place))
+                hosts.note_save(folder)
+                deaths.note_save(str(place))
+                if writers is Writers.THIS_RANK or job.rank() == peers.own_host()[0]:
+                    is_writer = writers is Writers.THIS_RANK or job.rank() == 0
+                    warn_if_no_room(place, least_bytes if is_writer else int)
             if begin:
                 save.begin()
             yield save
             save.finish()
-        except BaseException:
-            save.abandon()
+        except BaseException as error:
+            with quietly():
+                save.abandon()
+                _report(error, place)
             raise
         finally:
             _here.save = outer
+            deaths.note_save(outer and str(outer.path))
+
+
+def announce_folder(folder: str | os.PathLike[str]) -> None:
+    """Tell the other ranks where this one saves. The sooner, the more a first marker can ask."""
+    peers.announce(f"uses {os.path.abspath(folder)}")
 
 
 def save_in_progress() -> Save | None:
@@ -155,6 +204,13 @@ def save_in_progress() -> Save | None:
 class _RemoteSave(Save):
     def begin(self) -> None:
         """What is behind a URL gets no marker."""
+
+
+def _report(error: BaseException, path: Path) -> None:
+    if job.world_group() is not None:
+        deaths.note_error(error, str(path))  # only the first rank to fail speaks
+    elif not isinstance(error, SafeStepError):
+        warn(printable(f"{type(error).__name__} ended a save. {describe_cut_save(path)}"))
 
 
 def _call_site() -> str:

@@ -14,6 +14,7 @@ from safestep.integrations.lightning.exception_saves import check_saves_after
 from safestep.integrations.lightning.fit import GuardedFit
 from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
+from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import start_job
 from safestep.step import phase
@@ -48,6 +49,8 @@ class SafeStepCallback(_Callback):
         self._is_on = not is_switched_off()
         # Settled here, as the callback may be pickled to a process that patch_all() never saw.
         self._policy = effective_policy(policy) if self._is_on else policy
+        if self._is_on:
+            watch_saves()  # Lightning picks its checkpoint before setup()
         self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
         self._validation: Validation | None = None

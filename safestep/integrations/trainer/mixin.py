@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.trainer.evaluation import guarded_evaluation
 from safestep.integrations.trainer.run import declare_ddp_timeout, guarded_train
 from safestep.policy import Policy, effective_policy, is_switched_off
@@ -39,6 +40,7 @@ class SafeTrainerMixin:
     def __init__(self, *args: Any, policy: Policy | None = None, **kwargs: Any) -> None:
         if not is_switched_off():
             start_job(effective_policy(policy))
+            watch_saves()
         self._safestep_policy = policy
         super().__init__(*args, **kwargs)
         declare_ddp_timeout(self.args)  # type: ignore[attr-defined]

@@ -6,11 +6,14 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from safestep import job
 from safestep.errors import SafeStepError
+from safestep.recovery.advice import describe_cut_save
 from safestep.watch import records
+from safestep.watch.deaths import saves
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position
 
 _FROM_A_BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)
@@ -75,6 +78,10 @@ def failure_record(
         ending.kind, f"raised {ending.cause}"
     )
     when = records.describe_progress(step, phase)
+    message = f"safestep: rank {rank} on {host} {what}{when}, at {position.line}"
+    path = next(filter(None, map(saves.ended_by, _chain(ending.error))), None)
+    if path is not None and ending.kind != CUT_OFF:
+        message += f"\n  {describe_cut_save(Path(path))}"
     return {
         "rank": rank,
         "world_size": world_size,
@@ -85,7 +92,8 @@ def failure_record(
         "error": type(ending.error).__name__,
         "victim": ending.kind == CUT_OFF,
         "stack": position.stack,
-        "message": f"safestep: rank {rank} on {host} {what}{when}, at {position.line}",
+        "message": message,
+        **({"saving": path} if path else {}),
     }
 
 

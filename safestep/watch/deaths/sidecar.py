@@ -22,6 +22,7 @@ from typing import Any
 
 from safestep.alerts.hooks import alert_by_command
 from safestep.diagnostics import note_swallowed_error
+from safestep.recovery.advice import describe_cut_save
 from safestep.watch import records
 from safestep.watch.deaths.evidence import Evidence
 from safestep.watch.run_log import read_runs
@@ -205,13 +206,27 @@ class _Sidecar:
             expected = time.monotonic() - self._asked_to_stop_at < 600 or self._news.get("erred")
             if number not in _NOT_CRASHES and not (number == signal.SIGKILL and expected):
                 self._report(number, "", _crashed_stack(dump))
+            elif not self._news.get("erred"):
+                self._tell_of_save(f"was ended by {signal.Signals(number).name}")
         elif status and not self._news.get("erred") and self._asked_to_stop_at < 0:
             message = (
                 f"safestep: {self._who()} exited with code {os.WEXITSTATUS(status)}{self._when()}"
             )
             # As after `except Exception: destroy_process_group(); sys.exit(1)`.
             held = self._news.get("held_failure") or {}
+            message = "\n  ".join([message, *self._cut_save()])
             self._record({"exit_code": os.WEXITSTATUS(status), "message": message, **held})
+            self._tell_of_save(f"exited with code {os.WEXITSTATUS(status)}")
+
+    def _cut_save(self) -> list[str]:
+        path = self._news.get("saving")
+        return [describe_cut_save(Path(path))] if path else []
+
+    def _tell_of_save(self, how: str) -> None:
+        """For an end that is otherwise not worth a word. One rank speaks for all."""
+        if self._news.get("saving") and records.claim(Path(self._news["run_dir"]), "save"):
+            headline = f"safestep: {self._who()} {how}{self._when()}"
+            records.say("\n  ".join([headline, *self._cut_save()]))
 
     def _record_stop(self, status: int) -> None:
         """A request to stop is no failure, but a run that has a folder should tell of it."""
@@ -226,6 +241,9 @@ class _Sidecar:
     def _report(self, number: int, worker: str, stack: list[Line]) -> None:
         name = signal.Signals(number).name if number < signal.SIGRTMIN else f"signal {number}"
         lines = [f"safestep: {worker}{self._who()} died of {name}{self._when()}"]
+        if self._news.get("saving") and not worker:
+            records.claim(Path(self._news["run_dir"]), "save")
+            lines += self._cut_save()
         if stack:
             lines[0] += f", at {user_line(stack)}"
             lines += [f"  {line}" for line in without_bootstrap(stack)[:_STACK_DEPTH]]
@@ -278,6 +296,8 @@ class _Sidecar:
         known = ("rank", "world_size", "host", "script", "command", "job_id")
         failure = {"run": run_dir.name, **{key: self._news.get(key) for key in known}}
         failure |= {"time": self._failed_at or time.time(), "step": step, "phase": phase, **details}
+        if path := self._news.get("saving"):
+            failure["saving"] = path
         try:
             records.write_failure(run_dir, failure)
         except OSError as error:

@@ -23,6 +23,7 @@ import torch
 import safestep
 from safestep import job
 from safestep.watch import frameworks
+from safestep.watch.deaths import saves
 from safestep.watch.deaths.sidecar import PROGRESS
 
 # The sidecar gets the standard library, safestep and psutil, and nothing of the script's.
@@ -88,6 +89,7 @@ class SidecarClient:
         self._reaper.start()
         self._line.setblocking(False)
         self.tell(**job.identity())
+        saves.listeners[:] = [self.tell]
         job.progress.__class__ = _SharedProgress
         if self._has_faulthandler:
             faulthandler.enable(self._faults, all_threads=True)
@@ -112,6 +114,7 @@ class SidecarClient:
         global _shared_progress
         job.progress.__class__ = job.Progress
         _shared_progress = None
+        saves.listeners.clear()
         if self._has_faulthandler and self._was_enabled:
             faulthandler.enable(2)
         elif self._has_faulthandler:

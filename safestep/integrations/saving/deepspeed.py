@@ -1,0 +1,73 @@
+"""An engine's ``save_checkpoint`` and ``load_checkpoint``."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from safestep.errors import SafeStepError
+from safestep.integrations.saving.calls import argument
+from safestep.recovery import marker
+from safestep.recovery.flaws import UNFINISHED
+from safestep.recovery.latest import choose, is_local, warn_if_torn
+from safestep.recovery.listing import checkpoints_in, older_than
+from safestep.recovery.saves import Writers, saving
+from safestep.recovery.tensors import bytes_in
+from safestep.watch.records import printable
+
+# Lightning's. Its checkpoint, like Trainer's, is a DeepSpeed folder with a single tag.
+_LIGHTNING_TAG = "checkpoint"
+
+
+def save_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
+    folder, tag = argument(args, kwargs, 0, "save_dir"), argument(args, kwargs, 1, "tag")
+    if not is_local(folder):
+        return wrapped(*args, **kwargs)
+    path = os.path.join(folder, f"global_step{engine.global_steps}" if tag is None else str(tag))
+    # The other kinds may return before their files are written.
+    blocks = type(engine.checkpoint_engine).__name__ == "TorchCheckpointEngine"
+    with saving(path, Writers.ANY_RANK, begin=blocks, least_bytes=lambda: bytes_in(engine.module)):
+        return wrapped(*args, **kwargs)
+
+
+def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
+    folder, tag = argument(args, kwargs, 0, "load_dir"), argument(args, kwargs, 1, "tag")
+    if is_local(folder) and tag is not None:
+        warn_if_torn(os.path.join(folder, str(tag)))
+    if not is_local(folder) or tag is not None or engine.load_universal_checkpoint():
+        return wrapped(*args, **kwargs)
+    candidates = _candidates(Path(folder))
+    if not candidates:
+        return wrapped(*args, **kwargs)
+    choice = choose(Path(folder), candidates, all_ranks_ask=True).or_unproven()
+    named, flaw = next(iter(choice.passed_over.items()), (candidates[0], None))
+    # The first rank writes its optimizer state before `latest`, so somebody has pruned these.
+    if flaw and not flaw.is_proven and not any(named.glob("*_optim_states.pt")):
+        return wrapped(*args, **kwargs)
+    if path := choice.announce():
+        rest = {key: value for key, value in kwargs.items() if key not in ("load_dir", "tag")}
+        return wrapped(folder, path.name, *args[2:], **rest)
+    if flaw is None or UNFINISHED not in flaw.text:
+        return wrapped(*args, **kwargs)
+    if not marker.replaces_a_whole_one(named):
+        return None, None  # as for a folder with no checkpoint
+    raise SafeStepError(
+        printable(
+            f"safestep: a save over {named} did not finish, so it may hold files of two steps, and "
+            f"no other checkpoint is whole. To load it all the same, pass tag={named.name!r}."
+        )
+    )
+
+
+def _candidates(folder: Path) -> list[Path]:
+    """The tag that ``latest`` names, and those before it. A save may have emptied that file."""
+    try:
+        tag = (folder / "latest").read_text().strip()
+        if tag == _LIGHTNING_TAG or (folder / "trainer_state.json").exists() or os.sep in tag:
+            return []
+        if tag:
+            return [folder / tag, *older_than(folder / tag)]
+        return [path for path in checkpoints_in(folder) if path.is_dir()]
+    except (OSError, ValueError):
+        return []

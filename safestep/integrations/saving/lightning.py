@@ -1,0 +1,84 @@
+"""Lightning's ``save_checkpoint``, and its ``ckpt_path="last"``."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from safestep.errors import SafeStepError
+from safestep.integrations.saving.calls import argument
+from safestep.recovery import marker
+from safestep.recovery.file_formats import mentions
+from safestep.recovery.flaws import flaw_of
+from safestep.recovery.latest import Choice, is_local, use_folder, warn_if_torn
+from safestep.recovery.listing import newest_first
+from safestep.recovery.saves import Writers, saving
+from safestep.recovery.tensors import bytes_in
+from safestep.watch.records import printable
+
+
+def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    path = argument(args, kwargs, 0, "filepath")
+    if not is_local(path):
+        return wrapped(*args, **kwargs)
+
+    def least_bytes() -> int:
+        optimizers = () if argument(args, kwargs, 1, "weights_only") else trainer.optimizers
+        return bytes_in([trainer.model, *(getattr(each, "state", None) for each in optimizers)])
+
+    # It is a folder only if DeepSpeed or torch.distributed.checkpoint begins a save within it.
+    with saving(path, Writers.ANY_RANK, begin=False, least_bytes=least_bytes):
+        return wrapped(*args, **kwargs)
+
+
+def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    """It runs before the process group exists, so each rank judges by itself."""
+    found, asked = wrapped(*args, **kwargs), argument(args, kwargs, 1, "ckpt_path")
+    is_fit = argument(args, kwargs, 0, "state_fn") == "fit"
+    # With no path, fit() takes the last or SLURM's if there is one.
+    if asked not in ("last", "hpc") and not (asked is None and is_fit):
+        warn_if_torn(found)
+        return found
+    last = found or (_broken_link(connector.trainer) if asked == "last" else None)
+    if not is_local(last):
+        return found
+    path = Path(last)
+    use_folder(path.parent)
+    if (flaw := flaw_of(path)) is None:
+        return found
+    others = newest_first(each for each in path.parent.glob(f"*{path.suffix}") if each != path)
+    passed_over, whole = {path: flaw}, None
+    for other in others:
+        if (other_flaw := flaw_of(other)) is not None:
+            passed_over[other] = other_flaw
+        elif not is_fit or _can_resume(other):
+            whole = other
+            break
+    if whole is None and not (flaw.is_proven and path.is_dir()):
+        return found  # Lightning's own error follows
+    Choice(whole, passed_over).announce()
+    if whole is None and marker.replaces_a_whole_one(path):
+        raise SafeStepError(
+            printable(
+                f"safestep: a save over {path} did not finish, so it may hold files of two steps, "
+                "and no other checkpoint is whole. To load it all the same, pass it as ckpt_path."
+            )
+        )
+    return None if whole is None else str(whole)
+
+
+def _broken_link(trainer: Any) -> str | None:
+    """``save_last="link"`` deletes the link's target before it moves the link."""
+    for callback in trainer.checkpoint_callbacks:
+        find = getattr(callback, "_find_last_checkpoints", None)
+        if find is not None and (callback.dirpath is None or is_local(callback.dirpath)):
+            for path in sorted(find(trainer)):
+                if os.path.islink(path):
+                    return path
+    return None
+
+
+def _can_resume(path: Path) -> bool:
+    """One that ``save_weights_only`` wrote cannot."""
+    return path.is_dir() or mentions(path, "optimizer_states")

@@ -1,0 +1,90 @@
+"""The patches of saving and loading, which every entry point applies. Imports no torch."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from safestep.patches import Patch, Wrapper
+
+_HERE = __name__.rpartition(".")[0]
+_TRAINER, _TRAINER_UTILS = "transformers.trainer", "transformers.trainer_utils"
+_ACCELERATOR, _ENGINE = "accelerate.accelerator", "deepspeed.runtime.engine"
+_LIGHTNING = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
+_CONNECTOR = "connectors.checkpoint_connector"
+
+_MARKS = "A checkpoint gets a marker."
+_LATEST = "The latest checkpoint is the newest whole one."
+_ROTATES = "Rotation spares the last whole checkpoint."
+
+
+def _wrapper(name: str) -> Wrapper:
+    module, _, function = name.partition(".")
+
+    def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        found = getattr(importlib.import_module(f"{_HERE}.{module}"), function)
+        return found(wrapped, instance, args, kwargs)
+
+    return wrapper
+
+
+# Optional, as a release without one of these names must still train.
+_PATCHES = [
+    Patch(module, attribute, _wrapper(name), reason, optional=True)
+    for module, attribute, name, reason in [
+        (_TRAINER_UTILS, "get_last_checkpoint", "trainer.get_last_checkpoint", _LATEST),
+        (_TRAINER_UTILS, "sort_checkpoints", "trainer.sort_checkpoints", _ROTATES),
+        (_TRAINER, "Trainer._sorted_checkpoints", "trainer.sort_checkpoints", _ROTATES),
+        (_TRAINER, "Trainer._save_checkpoint", "trainer.save_checkpoint", _MARKS),
+        (_TRAINER, "Trainer._push_from_checkpoint", "trainer.push_from_checkpoint", _MARKS),
+        (_TRAINER, "Trainer.train", "trainer.train", "Warns of a torn checkpoint."),
+        (_ACCELERATOR, "Accelerator.save_state", "accelerate.save_state", _MARKS),
+        (_ACCELERATOR, "Accelerator.load_state", "accelerate.load_state", _LATEST),
+        (_ENGINE, "DeepSpeedEngine.save_checkpoint", "deepspeed.save_checkpoint", _MARKS),
+        (_ENGINE, "DeepSpeedEngine.load_checkpoint", "deepspeed.load_checkpoint", _LATEST),
+        *(
+            (f"{package}.trainer", "Trainer.save_checkpoint", "lightning.save_checkpoint", _MARKS)
+            for package in _LIGHTNING
+        ),
+        *(
+            (
+                f"{package}.{_CONNECTOR}",
+                "_CheckpointConnector._parse_ckpt_path",
+                "lightning.parse_ckpt_path",
+                _LATEST,
+            )
+            for package in _LIGHTNING
+        ),
+        (
+            "torch.distributed.checkpoint.state_dict_saver",
+            "_save_state_dict",
+            "pytorch.save_state_dict",
+            _MARKS,
+        ),
+    ]
+]
+
+
+def watch_saves() -> None:
+    """Idempotent."""
+    if _PATCHES[0].active:
+        return
+    importers = _importers_of(_TRAINER_UTILS, "get_last_checkpoint")
+    for each in _PATCHES:
+        each.apply()
+    for module in importers:
+        Patch(module, "get_last_checkpoint", _PATCHES[0].wrapper, _LATEST).apply()
+
+
+def _importers_of(home: str, name: str) -> list[str]:
+    """The modules that have imported a function by name already, such as the script."""
+    function = getattr(sys.modules.get(home), name, None)
+    return [
+        module_name
+        for module_name, module in (list(sys.modules.items()) if function else ())
+        if module_name != home
+        and issubclass(type(module), type(sys))
+        # Not getattr(), which would make a lazy module load.
+        and object.__getattribute__(module, "__dict__").get(name) is function
+    ]

@@ -1,0 +1,34 @@
+"""Keeps a framework's rotation from removing the last whole checkpoint. It deletes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from safestep.recovery.flaws import judged
+from safestep.recovery.hosts import veto_of
+from safestep.recovery.listing import newest_first
+from safestep.recovery.saves import Save
+
+
+def to_spare(
+    paths: Sequence[Path], kept: Collection[Path], save: Save | None = None
+) -> Path | None:
+    """The newest whole one of ``paths``, unless one of those that are ``kept`` is whole.
+
+    ``save`` is the one that this rank has just written, and other ranks may still be writing.
+    """
+    if save is not None:
+        save.finish()
+    newest, own = None, None
+    for path, flaw in judged(newest_first(paths)):
+        if save is not None and path.absolute() == save.path:
+            own = path
+        elif not flaw and not veto_of(path):
+            if path in kept:
+                return None
+            newest = newest or path
+    matters = own is not None and (newest is not None or own not in kept)
+    if save is not None and matters and save.wait_until_whole():
+        return None if own in kept else own
+    return newest

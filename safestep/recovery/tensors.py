@@ -1,0 +1,68 @@
+"""What the tensors of a save say: how much room they need, and whether they hold anything."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from safestep.log import warn
+from safestep.notices import EMPTY_WEIGHTS
+from safestep.runtime import job_options
+from safestep.watch.records import printable
+
+_DEPTH, _MOST_ITEMS = 5, 10_000
+
+
+def bytes_in(saved: Any) -> int:
+    """On this rank. Tied weights count once."""
+    sizes: dict[int, int] = {}
+    for _, tensor in _tensors_in(saved):
+        local = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
+        if type(local) in (Tensor, nn.Parameter) and not local.is_meta:
+            with contextlib.suppress(RuntimeError):  # a layout with no storage of its own
+                sizes[local.data_ptr()] = min(local.nbytes, local.untyped_storage().size())
+    return sum(sizes.values())
+
+
+def warn_of_placeholders(saved: Any, where: Callable[[], str]) -> None:
+    """Outside a gather, a ZeRO-3 parameter is an empty tensor, and saves as one with no error."""
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    has_partitioned = getattr(getattr(zero, "Init", None), "param_id", 0) > 0
+    # DeepSpeed's own checkpoints hold placeholders by design, and the weights elsewhere.
+    if not has_partitioned or not isinstance(saved, dict) or "ds_version" in saved:
+        return
+    weights = [
+        (name, each) for name, each in _tensors_in(saved) if name.endswith(("weight", "bias"))
+    ]
+    empty = [name for name, each in weights if not each.is_nested and each.shape == (0,)]
+    if empty and EMPTY_WEIGHTS not in job_options().silence:
+        warn(
+            printable(
+                f"{len(empty)} of the {len(weights)} weights being saved to {where()} are empty, "
+                f"such as {empty[0]}. Under ZeRO-3 a parameter is a placeholder until it is "
+                "gathered.\n  On every rank, call trainer.save_model() or "
+                "engine.save_16bit_model() with stage3_gather_16bit_weights_on_model_save set, "
+                "or save within "
+                "deepspeed.zero.GatheredParameters."
+            )
+        )
+
+
+def _tensors_in(value: Any, name: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
+    parts: Any = ()
+    if isinstance(value, Tensor):
+        if not nn.parameter.is_lazy(value):
+            yield name, value
+    elif isinstance(value, nn.Module):  # frozen weights are left out of an adapter's checkpoint
+        parts = ((key, each) for key, each in value.named_parameters() if each.requires_grad)
+    elif isinstance(value, dict):  # any other Mapping may load its values as they are read
+        parts = dict.items(value)
+    elif isinstance(value, list | tuple):
+        parts = enumerate(value)
+    for key, part in itertools.islice(parts, _MOST_ITEMS if depth else 0):
+        yield from _tensors_in(part, key if isinstance(key, str) else "", depth - 1)

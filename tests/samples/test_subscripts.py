@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.models.whisper.modeling_whisper import WhisperPositionalEmbedding
 
@@ -134,6 +135,46 @@ def test_only_a_class_whose_table_is_subscripted_is_patched_and_only_for_a_while
     assert not hasattr(model, "missing")
     safestep.unpatch_all()
     assert "__getattr__" not in {*vars(nn.Embedding), *vars(Tables)}
+
+
+class Held(nn.Module):
+    def __init__(self, holder):
+        super().__init__()
+        self.holder = holder
+
+    def forward(self, ids, _):
+        return self.holder.weight[ids]
+
+
+def holder_of_kind(kind):
+    if kind.startswith("parametrized"):
+        holder, name = nn.Linear(2, 5), kind.split()[1]
+        return parametrize.register_parametrization(holder, name, nn.Tanh())
+    holder = getattr(nn, kind)()
+    holder.weight = nn.Parameter(torch.randn(5, 2))
+    return holder
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("Module", "ParameterDict", "ParameterList", "Sequential"),
+        "parametrized weight",
+        "parametrized bias",
+    ],
+)
+def test_any_holder_trains_as_without_safestep(kind):
+    def run(entry_point):
+        loop, model = Loop(entry_point), Held(holder_of_kind(kind))
+        step(loop, *loop.set_up(model, sgd(model)))
+        copies = copy.deepcopy(model), torch.fx.symbolic_trace(model)
+        return model, [each(GOOD, None).tolist() for each in (model, *copies)]
+
+    original, expected = nn.Module.__getattr__, run(None)[1]
+    model, outputs = run("protect")
+    assert outputs == expected
+    assert nn.Module.__getattr__ is original
+    assert (type(model.holder).__getattr__ is original) == (kind != "parametrized bias")
 
 
 @pytest.mark.parametrize(

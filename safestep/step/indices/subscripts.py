@@ -23,6 +23,8 @@ from safestep.patches import ClassPatch, keep_out_of_dynamo
 from safestep.step.indices.bytecode import Subscript, subscripts_in
 from safestep.step.indices.lookups import clamp_subscript
 
+# A patch of nn.Module would reach every model, and compilers treat containers in their own way.
+_CONTAINERS = nn.Module.__module__, nn.ParameterDict.__module__
 # By the id of the code, which each of them keeps alive, and the offset in it.
 _subscripts: dict[tuple[int, int], Subscript] = {}
 
@@ -64,6 +66,8 @@ def _holder_of_table(module: Any, path: tuple[str, ...]) -> nn.Module | None:
 
 
 def _patch(kind: Any) -> None:
+    if kind.__module__ in _CONTAINERS:
+        return
     # Otherwise it is patched already, or looks attributes up in a way of its own.
     if kind.__getattr__ is nn.Module.__getattr__ and not ClassPatch.is_on(kind, _table_or_value):
         _AttributePatch(kind, "__getattr__", _table_or_value, "Checks self.weight[ids].")

@@ -17,6 +17,7 @@ from safestep.step.batches import labels_of
 from safestep.step.evidence import Batch
 
 _MOST_BATCHES_DESCRIBED = 4
+_NO_LOADER = "The dataset row is not known, as no DataLoader gave that batch."
 _HEADLINES = {
     EVALUATION_LOSS: (
         "the evaluation loss was not finite",
@@ -60,7 +61,8 @@ class Evaluation:
         for each in self._described[name]:
             label = f"Batch {each['batch']}" if is_whole else "The first such batch"
             facts = ", ".join(clues(each)) or "no input stood out"
-            lines.append(f"{label}: {facts}. {tell_origin(each)}".rstrip())
+            origin = tell_origin(each) or _NO_LOADER
+            lines.append(f"{label}: {facts}. {origin}")
         message = "\n  ".join(lines)
         incidents.warn(message)
         details = {"batches": self._described[name]}

@@ -74,3 +74,11 @@ def test_a_hand_written_loop_names_the_first_bad_row(entry_point):
         "audio was not finite in row 1. Row 1 of that batch is dataset row 21"
         in incident["message"]
     )
+
+
+def test_without_a_loader_the_row_is_said_to_be_unknown():
+    loop, model = Loop("protect"), Scorer()
+    loop.set_up(model, sgd(model))
+    with torch.no_grad():
+        model.eval()(torch.full((1, 4), torch.nan))
+    assert "in row 0. The dataset row is not known" in incidents()[0]["message"]

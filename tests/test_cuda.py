@@ -6,7 +6,9 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
+from tests import tiny_models
 from tests.harness import run_job, run_ranks
+from tests.harness.host_syncs import counting_host_syncs
 
 pytestmark = pytest.mark.nccl
 WORLD = 2
@@ -89,3 +91,26 @@ def ask_with_mixed_values():
 
 def test_should_skip_on_a_group_with_no_cpu_backend():
     assert on_gpus(ask_with_mixed_values) == [(True, False)] * WORLD
+
+
+def generate_on_the_gpu():
+    model = tiny_models.gpt2().cuda().eval()
+    optimizer, prompt = torch.optim.SGD(model.parameters(), lr=1.0), torch.tensor([[1, 2]]).cuda()
+
+    def generate(prompt, tokens):
+        with counting_host_syncs() as syncs:
+            ids = model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens)
+        return ids.tolist(), syncs.count
+
+    generate(prompt, 2)
+    stock_ids, stock_syncs = generate(prompt, 6)
+    safestep.protect(model, optimizer)
+    generate(prompt, 2)
+    with pytest.raises(safestep.BadIndexError, match=r"(?s)index 40 .* outside a training step"):
+        generate(prompt * 20, 2)
+    ids, syncs = generate(prompt, 6)  # the context has survived
+    return ids == stock_ids, syncs - stock_syncs
+
+
+def test_generate_waits_once_for_all_its_tokens_and_still_raises_for_a_bad_index():
+    assert run_ranks(generate_on_the_gpu, world=1, backend="nccl") == [(True, 1)]

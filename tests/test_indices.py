@@ -205,7 +205,7 @@ import torch, safestep
 model = torch.nn.Embedding(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
 safestep.protect(model, optimizer)
-for index in [5] + [0] * 5000:  # more than the records hold
+for index in [5] + [0] * 2**15:  # more than the records hold
     model(torch.tensor([index]))
 """
     output = launch([sys.executable, "-c", code], tmp_path).stdout

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -64,9 +64,11 @@ class _CallPatch(ClassPatch):
     def call_watched(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         outer = owners.here.model
         try:
-            _enter(module, None, args, kwargs)
+            # Decoding comes here for each token, so these tests go before the dearer calls.
+            if torch.is_grad_enabled():
+                _enter(module, None, args, kwargs)
             output = call(*args, **kwargs)
-            if not torch.is_grad_enabled():
+            if not torch.is_grad_enabled() and isinstance(output, Mapping):
                 _check_evaluation(module, args, kwargs, output)
             elif (model := self.models.get(id(module))) is not None:
                 model.returned_at = time.perf_counter()
@@ -100,7 +102,7 @@ def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
     here, model = owners.here, owners.models.get(module)
     if model is None or here.records is not None or not model.guards:
         return
-    if not torch.is_grad_enabled() or is_recorded_for_later():
+    if is_recorded_for_later():
         return
     # Checkpointing calls it again in the backward pass.
     if here.model is not model and not is_in_backward():

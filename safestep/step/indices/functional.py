@@ -18,14 +18,16 @@ from torch._guards import CompileContext
 from torch.jit._builtins import _find_builtin, _register_builtin
 
 from safestep.patches import Patch, on_removal
-from safestep.step.indices import gathers
-from safestep.step.indices.lookups import clamp_indices, clamp_labels
+from safestep.step.indices import gathers, generation
+from safestep.step.indices.lookups import clamp_indices, clamp_labels, is_outside_steps
 
 _PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
 # Change it whenever an operator below changes.
 _CACHE_TAG = "safestep-2"
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 _DEEPEST_GRAPH_CALL = 24
+_INDEX_TYPES = (torch.int64, torch.int32)
+_PLAIN = (nn.Parameter, Tensor)
 
 
 def check_lookups() -> None:
@@ -36,6 +38,7 @@ def check_lookups() -> None:
         _apply_to_builtin(lookup_patch)
     _apply_to_builtin(gathers.FUNCTION_PATCH)
     gathers.METHOD_PATCH.apply()
+    generation.PATCH.apply()
     # Compile caches key on the graph above our patches, and must not mix up the two programs.
     config: Any = getattr(torch.compiler, "config", None)
     if hasattr(config, "cache_key_tag"):
@@ -58,7 +61,7 @@ _registered: list[Any] = []  # kept alive, so that no other object gets their id
 
 
 def _calling_module() -> nn.Module | None:
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(4)  # past our own functions and the patch's
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
     return None if frame is None else frame.f_locals.get("self")
@@ -104,19 +107,38 @@ def _is_compiling(*tensors: Tensor) -> bool:
 
 
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32)
+    return isinstance(value, Tensor) and value.dtype in _INDEX_TYPES
 
 
 # torch.nn.functional passes all of these by position. Other calls are left as they are.
 def _checked_lookup(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if len(args) < 2 or not _is_integer(args[1]) or args[0].dim() != 2 or not args[0].shape[0]:
+    return wrapped(*_with_safe_indices(args), **kwargs)
+
+
+def _checked_embedding(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Outside a step, as in decoding, the error is due at once. The CPU's kernel raises it."""
+    is_plain = len(args) > 1 and type(args[1]) is Tensor and type(args[0]) in _PLAIN
+    if not (is_plain and is_outside_steps() and args[0].is_cpu):
+        return wrapped(*_with_safe_indices(args), **kwargs)
+    try:
         return wrapped(*args, **kwargs)
-    weight, ids, *rest = args
-    if _is_compiling(ids, weight):
+    except IndexError:
+        _with_safe_indices(args)  # raises our message instead, if the table has an owner
+        raise
+
+
+def _with_safe_indices(args: Any) -> Any:
+    if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].dtype not in _INDEX_TYPES:
+        return args
+    weight, ids = args[:2]
+    shape = weight.shape
+    if len(shape) != 2 or not shape[0]:
+        return args
+    if type(ids) is not Tensor and _is_compiling(ids, weight):
         ids = torch.ops.safestep.clamp_indices(ids, weight.detach(), torch.is_grad_enabled())
     else:
         ids = clamp_indices(ids, weight, torch.is_grad_enabled(), _calling_module())
-    return wrapped(weight, ids, *rest, **kwargs)
+    return weight, ids, *args[2:]
 
 
 def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -133,7 +155,7 @@ def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 _REASON = "On CUDA a bad index destroys the context, so the kernel must never see one."
 _PATCHES = [
-    Patch("torch", "embedding", _checked_lookup, _REASON),
+    Patch("torch", "embedding", _checked_embedding, _REASON),
     Patch("torch", "embedding_bag", _checked_lookup, _REASON),
     Patch("torch", "embedding_renorm_", _checked_lookup, _REASON),
     Patch("torch._C._nn", "cross_entropy_loss", _checked_loss, _REASON),

@@ -7,6 +7,7 @@ lookup of a guarded model is read at once, and raises. One that has no owner is 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from safestep.errors import BadIndexError
 from safestep.runtime import owners
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
 from safestep.step.indices.messages import Table, error_message
-from safestep.step.indices.records import IndexRecords
+from safestep.step.indices.records import IndexRecords, any_excess
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
 from safestep.step.voters import Voters
@@ -28,26 +29,26 @@ from safestep.step.voters import Voters
 # Scores are a few operations away from some parameter of the model that made them.
 _MOST_NODES_SEARCHED = 256
 
+_table = functools.lru_cache(maxsize=2**15)(Table)
+
 
 def clamp_indices(
     ids: Tensor, weight: Tensor, grad_enabled: bool, caller: Any = None, in_graph: bool = False
 ) -> Tensor:
     if not _can_check(ids, in_graph):
         return ids
-    found = _submodule(caller) or _submodule(_holder_of(weight))
-    owner, path = found or (None, "")
+    found = owners.place_of(caller) if isinstance(caller, nn.Module) else None
+    owner, path = found or _submodule(_holder_of(weight)) or (None, "")
     model = owners.here.model or owner
     name = path or (owner.name if owner else "an embedding table")
-    table = Table(name, tokenizer_length=model.tokenizer_length if model else None)
+    table = _table(name, False, model.tokenizer_length if model else None)
     if (records := _records_for(owner, grad_enabled)) is not None:
         return records.clamp(ids, weight.shape[0], table, None, in_graph)
     if owner is not None and not in_graph:
         records = IndexRecords()
         records.clamp(ids, weight.shape[0], table, None)
         if fault := records.first_fault():
-            is_training = grad_enabled and _is_training(owner)
-            where = f"rank {job.rank()}" + ("" if is_training else ", outside a training step")
-            raise BadIndexError(error_message(fault, where))
+            raise _error_without_a_vote(fault, is_training=grad_enabled and _is_training(owner))
     return ids
 
 
@@ -84,6 +85,14 @@ def clamp_labels(
     return records.clamp(labels, classes, table, ignore_index, in_graph)
 
 
+def is_outside_steps() -> bool:
+    """Whether no step or evaluation batch can own a lookup now, whichever table it is in."""
+    here = owners.here
+    if here.model is not None or here.records is not None:
+        return False
+    return not (torch.is_grad_enabled() or is_in_backward())
+
+
 def explain(error: Exception, records: IndexRecords) -> None:
     """An operation that we do not check may have met a bad index too. If so, raise ours."""
     if not isinstance(error, BadIndexError) and (fault := records.fault_after_error()):
@@ -95,24 +104,45 @@ def explain(error: Exception, records: IndexRecords) -> None:
 @contextlib.contextmanager
 def checked_together(model: GuardedModel, voters: Voters, device: torch.device) -> Iterator[None]:
     """Around one evaluation batch: a bad index on any rank raises on all of them."""
-    here, records = owners.here, IndexRecords(model.cuda_records)
-    model.cuda_records.allocate(device)
-    outer, here.records, here.model = (here.records, here.model), records, model
-    try:
+    with _recording(model, device) as records:
         yield
-    except Exception as error:
-        explain(error, records)
-        raise
-    finally:
-        here.records, here.model = outer
-    parts = [part.to(device) for part in records.excesses()]
-    alarm = torch.cat(parts).any().float() if parts else torch.zeros((), device=device)
+    parts = records.excesses()
+    alarm = any_excess(parts, device).float() if parts else torch.zeros((), device=device)
     if voters.all_reduce_sum(alarm, device):
         fault = records.first_fault()
         reports = voters.all_gather_json(fault and [job.rank(), fault], device)
         records.clear()
         rank, fault = next(filter(None, reports))
         raise BadIndexError(error_message(fault, f"rank {rank}, in evaluation"))
+
+
+@contextlib.contextmanager
+def checked_at_the_end(model: GuardedModel, device: torch.device) -> Iterator[None]:
+    """Around many passes on one rank: a bad index raises after the last, with one host read."""
+    with _recording(model, device) as records:
+        yield
+    if fault := records.first_fault():
+        records.clear()
+        raise _error_without_a_vote(fault, is_training=False)
+
+
+@contextlib.contextmanager
+def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecords]:
+    here, records = owners.here, IndexRecords(model.cuda_records)
+    model.cuda_records.allocate(device)
+    outer, here.records, here.model = (here.records, here.model), records, model
+    try:
+        yield records
+    except Exception as error:
+        explain(error, records)
+        raise
+    finally:
+        here.records, here.model = outer
+
+
+def _error_without_a_vote(fault: dict[str, Any], is_training: bool) -> BadIndexError:
+    where = f"rank {job.rank()}" + ("" if is_training else ", outside a training step")
+    return BadIndexError(error_message(fault, where))
 
 
 def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
@@ -136,9 +166,8 @@ def _is_training(model: GuardedModel) -> bool:
 
 def _can_check(ids: Tensor, in_graph: bool) -> bool:
     """Leave alone what is being traced, transformed or captured: our records would not replay."""
-    is_real = type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_a(ids, "DTensor")
     return (
-        is_real
+        (type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_a(ids, "DTensor"))
         and not (ids.is_nested or ids.is_meta)
         and ids.numel() > 0
         and (in_graph or not is_recorded_for_later())

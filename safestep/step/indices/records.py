@@ -11,8 +11,8 @@ from safestep.step.gradients import local_values
 from safestep.step.indices.cuda import CudaRecords
 from safestep.step.indices.messages import Table, describe
 
-# Past this many lookups with no vote, they are read, so that the records stay small.
-_MOST_ENTRIES = 4096
+# Past this many lookups in one pass, they are read, so that the records stay small.
+_MOST_ENTRIES = 2**15
 # Past this many indices (16 MiB), three more kernels cut each further lookup down to one.
 _MOST_KEPT_WHOLE = 2**21
 # Token ids come first, and are what other kernels index with too.
@@ -53,16 +53,17 @@ class IndexRecords:
         safe = ids.clamp(table.lowest(size), size - 1)
         if ignored is not None:
             safe = torch.where(ids == ignored, ids, safe)
-        excess = _plain(ids) - _plain(safe)
-        entry = _Entry(table, size, excess.shape, excess.flatten())
-        if not excess.numel():
+        excess = ids.sub(safe) if type(ids) is Tensor else _plain(ids) - _plain(safe)
+        shape, count = excess.shape, excess.numel()
+        if not count:
             return safe
+        entry = _Entry(table, size, shape, excess if len(shape) == 1 else excess.flatten())
         if in_graph:
             is_recorded = self._cuda is not None and self._cuda.record(entry.excess, size, table)
             return safe if is_recorded else ids
         if excess.is_cuda and self._cuda is not None and len(self._entries) < _MOST_MIRRORED:
             self._cuda.mirror(entry.excess, size, table)
-        self.indices_seen += excess.numel()
+        self.indices_seen += count
         self._entries.append(entry if self.indices_seen <= _MOST_KEPT_WHOLE else entry.shrunk())
         return safe
 
@@ -97,10 +98,16 @@ class IndexRecords:
     def _first_bad(self) -> _Entry | None:
         if not self._entries:
             return None
-        device = self._entries[0].excess.device
-        if not torch.cat([entry.excess.to(device) for entry in self._entries]).any():
+        parts = [entry.excess for entry in self._entries]
+        if not any_excess(parts, parts[0].device):
             return None
         return next(entry for entry in self._entries if entry.excess.any())
+
+
+def any_excess(parts: list[Tensor], device: torch.device) -> Tensor:
+    """A scalar on ``device`` that is true if any of these flat tensors is not all zero."""
+    parts = [part if part.device == device else part.to(device) for part in parts]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).any()
 
 
 def _plain(ids: Tensor) -> Tensor:

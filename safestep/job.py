@@ -54,7 +54,8 @@ def c10d_world() -> Any:
 
 
 def world_group() -> Any:
-    return getattr(c10d_world(), "default_pg", None)
+    # Not through c10d_world(): each step gets here several times.
+    return getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
 
 
 def rank() -> int:

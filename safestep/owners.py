@@ -151,7 +151,7 @@ class Owners:
 
     def place_of(self, module: Any) -> tuple[GuardedModel, str] | None:
         """The guarded model that ``module`` is part of, and its path there."""
-        return self.submodules.get(_shared_with_replicas(module))
+        return self.submodules.by_id.get(id(_shared_with_replicas(module)))
 
     def note_place(self, module: Any, model: GuardedModel, path: str) -> None:
         self.submodules[_shared_with_replicas(module)] = model, path

@@ -23,6 +23,8 @@ from safestep.patches import require_attributes, wrap_method
 from safestep.runtime import owners
 from safestep.step import backward, history, phase
 from safestep.step.backend import Backend, Layout
+from safestep.step.decision import Action
+from safestep.step.gradients import Gradients
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
 from safestep.step.voters import Voters
@@ -157,8 +159,13 @@ def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any
     gradients = gradients_kind(engine.optimizer)(engine, lambda: method(*args, **kwargs))
     guard.backend.stop_watching()  # type: ignore[attr-defined]
     with owners.here.updating():
-        gradients.step(lambda: guard.vote(gradients))
+        gradients.step(lambda: _vote(guard, gradients))
     phase.enter("between steps")
+
+
+@torch._disable_dynamo
+def _vote(guard: Guard, gradients: Gradients) -> Action:
+    return guard.vote(gradients)
 
 
 def _save(

@@ -14,7 +14,7 @@ from safestep.backends.ddp import DataParallelLayout
 from safestep.backends.wrappers import holds_any
 from safestep.runtime import owners
 from safestep.step.backend import Backend, Layout
-from safestep.step.gradients import Gradients, total_norm
+from safestep.step.gradients import Gradients
 from safestep.step.names import is_a
 
 
@@ -28,9 +28,6 @@ class OptimizerGradients(Gradients):
 
     def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
         return self._pairs
-
-    def norm(self) -> Tensor | None:
-        return total_norm([gradient for _, gradient in self._pairs])
 
     def discard(self) -> None:
         # Zeros, not None: the loop's own zero_grad() decides which of the two it wants.
@@ -58,19 +55,21 @@ class OptimizerBackend(Backend):
         return OptimizerGradients(self.parameters())
 
     def device(self) -> torch.device:
-        first = self._first_parameter()
+        first = self.first_parameter()
         return torch.device("cpu") if first is None or first.is_meta else first.device
 
     def layout(self) -> Layout:
         """Models are often wrapped, and their parameters swapped, after the optimizer is made."""
-        date = owners.generation, len(owners.wrappers), id(self._first_parameter())
+        date = owners.generation, len(owners.wrappers), id(self.first_parameter())
         if date != self._layout_date:
             self._layout, self._layout_date = _layout_of(self.parameters()), date
         return self._layout
 
-    def _first_parameter(self) -> Tensor | None:
-        groups = getattr(self._optimizer(), "param_groups", ())
-        return next((parameter for group in groups for parameter in group["params"]), None)
+    def first_parameter(self) -> Tensor | None:
+        for group in getattr(self._optimizer(), "param_groups", ()):
+            for parameter in group["params"]:
+                return parameter
+        return None
 
 
 def _layout_of(parameters: list[Tensor]) -> Layout:

@@ -72,19 +72,19 @@ def _wrap_own_step(optimizer: Any) -> Callable[[], None]:
 
 @keep_out_of_dynamo
 def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-    guard = _voting_guard(optimizer)
+    guard, before = _before_update(optimizer)
     if guard is None:
         return wrapped(*args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     if not callable(closure):
-        return _update(guard, lambda: None if _skips(guard) else wrapped(*args, **kwargs))
+        return _update(guard, lambda: None if _skips(guard) else wrapped(*args, **kwargs), before)
 
     def step(voting_closure: Any) -> Any:
         if args:
             return wrapped(voting_closure, *args[1:], **kwargs)
         return wrapped(**{**kwargs, "closure": voting_closure})
 
-    return _update(guard, lambda: _closure_step(guard, closure).run(step), has_closure=True)
+    return _update(guard, lambda: _closure_step(guard, closure).run(step), None)
 
 
 @patch("torch.amp.grad_scaler", "GradScaler.step", "Votes also when the scaler skips a step.")
@@ -92,44 +92,56 @@ def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
 def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
     """The scaler does not call the optimizer after an overflow, so the vote comes first."""
     stepped = args[0] if args else kwargs.get("optimizer")
-    if not scaler.is_enabled() or scaler._scale is None or not (guard := _voting_guard(stepped)):
+    is_scaling = scaler.is_enabled() and scaler._scale is not None
+    guard, before = _before_update(stepped) if is_scaling else (None, None)
+    if guard is None:
         return wrapped(*args, **kwargs)
     return _update(
-        guard, lambda: None if _skips_scaled(guard, scaler, stepped) else wrapped(*args, **kwargs)
+        guard,
+        lambda: None if _skips_scaled(guard, scaler, stepped) else wrapped(*args, **kwargs),
+        before,
     )
 
 
 @keep_out_of_dynamo
-def _update(guard: Guard, vote_and_update: Callable[[], Any], has_closure: bool = False) -> Any:
-    # Where a rank skips by itself, the update must hold no collective. Muon's often does.
-    before = None if has_closure else _collectives_if_isolated(guard)
+def _update(
+    guard: Guard, vote_and_update: Callable[[], Any], collectives_before: int | None
+) -> Any:
     owners.here.is_updating = True
     try:
         result = vote_and_update()
     finally:
         owners.here.is_updating = False
-    _after_update(guard, before)
+    phase.enter("between steps")
+    if collectives_before is not None:
+        _give_up_after_collectives(guard, collectives_before)
     return result
 
 
 @torch._disable_dynamo
+def _before_update(optimizer: Any) -> tuple[Guard | None, int | None]:
+    guard = _voting_guard(optimizer)
+    return guard, None if guard is None else _collectives_if_isolated(guard)
+
+
 def _collectives_if_isolated(guard: Guard) -> int | None:
-    if job.world_size() == 1 or guard.voters() is not None or guard.backend.layout().name:
+    """Where a rank skips by itself, the update must hold no collective. Muon's often does."""
+    if guard.memberships.named_voters() or job.world_size() == 1:
+        return None
+    if guard.backend.layout().name or guard.voters() is not None:
         return None
     return sum(map(ddp.collectives_of, list(job.c10d_world().pg_map)))
 
 
 @torch._disable_dynamo
-def _after_update(guard: Guard, collectives_before: int | None) -> None:
-    phase.enter("between steps")
-    if collectives_before is not None and _collectives_if_isolated(guard) != collectives_before:
+def _give_up_after_collectives(guard: Guard, collectives_before: int) -> None:
+    if _collectives_if_isolated(guard) != collectives_before:
         guard.give_up(
             "it runs collectives of its own, and ranks that might skip alone would hang there. "
             "Call safestep.protect() to have them vote"
         )
 
 
-@torch._disable_dynamo
 def _voting_guard(optimizer: Any) -> Guard | None:
     """The guard that votes on this call, if one does."""
     if owners.here.is_updating:
@@ -144,9 +156,11 @@ def _voting_guard(optimizer: Any) -> Guard | None:
         guard.give_up("it steps during the backward pass")
     elif is_recorded_for_later():
         guard.give_up("they are traced or captured in a CUDA graph")
-    elif any(each.is_meta for each in guard.backend.parameters()[:1]):
+    elif (first := guard.backend.first_parameter()) is None or first.is_cpu or first.is_cuda:
+        return guard
+    elif first.is_meta:
         return None
-    elif guard.backend.device().type in ("xla", "lazy"):
+    elif first.device.type in ("xla", "lazy"):
         guard.give_up("a vote would make this device wait")
     return None if guard.is_passive else guard
 

@@ -50,6 +50,9 @@ class Backend(abc.ABC):
     def parameters(self) -> list[Tensor]:
         """Those whose ``.grad`` shows what backward passes and the script have done."""
 
+    def first_parameter(self) -> Tensor | None:
+        return None
+
     @abc.abstractmethod
     def gradients(self) -> Gradients | None:
         """The gradients outside the back end's own step, if they can be reached there."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Iterable
@@ -16,7 +17,9 @@ from safestep.step import phase
 from safestep.step.evidence import BackwardPass, Batch, Loss
 from safestep.step.graphs import graph_nodes, leaves_of, nodes_reached
 from safestep.step.guard import Guard
-from safestep.step.step import mark_of
+from safestep.step.step import mark_of, marks_of
+
+_node_of = operator.attrgetter("node")
 
 
 def check(guards: Iterable[Guard], loss: Tensor) -> None:
@@ -27,8 +30,10 @@ def check(guards: Iterable[Guard], loss: Tensor) -> None:
         guard.new_work_begins()
         if recorded is None:
             recorded = Loss.of(loss, _batch_of(guard))
+        else:
+            recorded.is_shared = True
         # Two entry points may check one loss.
-        if recorded.node is None or all(each.node != recorded.node for each in guard.step.checked):
+        if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
             guard.step.add_check(recorded)
 
 
@@ -41,15 +46,19 @@ class _Candidate:
         if not self.layout.moves_gradients:
             guard.abandon_if_cleared()
         self.parameters = guard.backend.parameters()
-        self.marks = list(map(mark_of, self.parameters))
+        self.marks = marks_of(self.parameters)
         self.collectives = self.layout.count_collectives()
-        self.awaits_backward = any(not forward.has_backward for forward in guard.forwards())
+        self.awaits_backward = False
+        for forward in guard.forwards():
+            self.awaits_backward |= not forward.has_backward
         self.checked: list[Loss] = []
         self.restore = None if guard.step.backwards else self.layout.save_reduction_state()
 
     def was_reached(self, is_only_one: bool) -> bool:
-        pairs = zip(self.parameters, self.marks, strict=True)
-        if any(mark_of(parameter) != mark for parameter, mark in pairs):
+        # The first parameter nearly always settles it.
+        if self.parameters and mark_of(self.parameters[0]) != self.marks[0]:
+            return True
+        if marks_of(self.parameters) != self.marks:
             return True
         hides_gradients = self.layout.is_sharded or not self.parameters
         return hides_gradients and (self.awaits_backward or bool(self.checked) or is_only_one)
@@ -66,24 +75,24 @@ class Backward:
         self._hooks: list[RemovableHandle] = []
         waiting = {each.node for guard in guards for each in guard.step.checked}
         reached = nodes_reached(roots, {node for node in waiting if node is not None})
+        is_expected = False
         for each in self._candidates:
-            each.checked = [
-                checked
-                for checked in each.guard.step.checked
-                if checked.node in reached or _is_of_this_pass(checked, each.guard)
-            ]
-        if any(each.awaits_backward or each.checked for each in self._candidates):
+            for checked in each.guard.step.checked:
+                if checked.node in reached or _is_of_this_pass(checked, each.guard):
+                    each.checked.append(checked)
+            is_expected = is_expected or each.awaits_backward or bool(each.checked)
+            for model in each.guard.models:
+                if model.current is not None:
+                    model.current.backward_has_begun = True
+        if is_expected:
             phase.enter("backward")
-        for forward in {forward for guard in guards for forward in guard.forwards()}:
-            forward.backward_has_begun = True
         self._drop_if_bad(roots)
 
     def finish(self) -> None:
-        backward = BackwardPass()
+        is_only_one = len(self._candidates) == 1
+        reached = [each for each in self._candidates if each.was_reached(is_only_one)]
+        backward = BackwardPass(is_shared=len(reached) > 1)
         owners.here.last_backward = weakref.ref(backward)
-        reached = [
-            each for each in self._candidates if each.was_reached(len(self._candidates) == 1)
-        ]
         taken = {loss for each in reached for loss in each.checked}
         for each in reached:
             guard, step = each.guard, each.guard.step
@@ -93,8 +102,11 @@ class Backward:
             step.restore_reduction_state = step.restore_reduction_state or each.restore
             for loss in step.checked:
                 loss.passed_over = loss not in taken
+        if self._own is not None:
+            self._own.is_shared = backward.is_shared
         for each in self._candidates:
-            each.guard.step.checked = [c for c in each.guard.step.checked if c not in taken]
+            if (step := each.guard.step).checked:
+                step.checked = [loss for loss in step.checked if loss not in taken]
         for model in {model for each in reached for model in each.guard.models}:
             if model.current is not None:
                 model.current.has_backward = True
@@ -120,6 +132,8 @@ class Backward:
         Scaling the loss by zero would not do: zero times a NaN activation is NaN.
         """
         dropping = [each for each in self._candidates if each.guard.policy.on_invalid == "drop"]
+        if not dropping:
+            return
         losses = {each: self._losses_of(each) for each in dropping if each.guard.will_be_heard()}
         distinct = {loss for each in losses.values() for loss in each}
         bad = {loss for loss in distinct if not math.isfinite(loss.magnitude)}
@@ -154,7 +168,8 @@ class Backward:
 
 def _batch_of(guard: Guard) -> Batch:
     """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
-    return next((forward.batch for forward in guard.forwards()), None) or Batch()
+    forwards = guard.forwards()
+    return forwards[0].batch if forwards else Batch()
 
 
 def _is_of_this_pass(loss: Loss, guard: Guard) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
@@ -17,6 +18,8 @@ FORMAT_VERSION = 1
 MAX_SAVED_BYTES = 64 * 2**20
 _MOST_ROWS_NAMED = 16
 _LONGEST_MIXED_LIST = 16
+_MOST_VALUES_SIZED = 64
+_WITHOUT_TENSORS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def tensors_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
@@ -92,8 +95,25 @@ def _is_raw_data(values: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(first, int | float | str | bytes)
 
 
-def size_of(batch: Any) -> int:
-    return sum(tensor.nbytes for _, tensor in tensors_in(batch))
+def size_of(batch: Any, depth: int = 4) -> int:
+    """The bytes of its tensors. Healthy steps ask, so of a long container it sees only a few."""
+    if isinstance(batch, Tensor):
+        return batch.nbytes if _is_readable(batch) else 0
+    values, length = _some_values_of(batch) if depth else ([], 0)
+    size = sum(size_of(each, depth - 1) for each in values if type(each) not in _WITHOUT_TENSORS)
+    return size and size * length // len(values)
+
+
+def _some_values_of(batch: Any) -> tuple[list[Any], int]:
+    """The first values of a container, and how many it has."""
+    with contextlib.suppress(Exception):  # the user's own container may raise anything
+        if isinstance(batch, list | tuple) and _is_raw_data(batch):
+            return [], 0
+        if isinstance(batch, Mapping | list | tuple):
+            values = batch.values() if isinstance(batch, Mapping) else batch
+            return list(itertools.islice(values, _MOST_VALUES_SIZED)), len(batch)
+    values = [value for _, value in _items_of(batch)] if dataclasses.is_dataclass(batch) else []
+    return values, len(values)
 
 
 def labels_of(batch: Any) -> Tensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ class Decision:
     # The history after this step, where the ranks had to compare notes.
     history: History | None = None
 
-    @property
+    @functools.cached_property
     def discards(self) -> bool:
         return self.action in (Action.SKIP, Action.RAISE)
 

@@ -26,6 +26,13 @@ class Batch:
     value: Any = None
     _flags: RowFlags | None = None
     _sketch: Sketch | None = None
+    _size: int | None = None
+
+    def size(self) -> int:
+        """In bytes. Each optimizer's step asks."""
+        if self._size is None:
+            self._size = batches.size_of(self.value)
+        return self._size
 
     def flags(self) -> RowFlags:
         return self._flags or RowFlags.of(self.value)
@@ -97,6 +104,8 @@ class Loss:
     dropped: bool = False
     # With its sign, if it is one number. A copy, since the script may write to its own.
     value: Tensor | None = None
+    # Whether it went to several optimizers' steps.
+    is_shared: bool = False
 
     @classmethod
     def of(cls, loss: Tensor, batch: Batch) -> Loss:
@@ -111,4 +120,6 @@ class Loss:
 
 @dataclass(eq=False)
 class BackwardPass:
+    # Whether it changed several optimizers' gradients.
+    is_shared: bool = False
     norms_before_clipping: Measured = field(default_factory=dict)

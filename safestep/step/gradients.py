@@ -62,14 +62,14 @@ def total_norm(gradients: list[Tensor]) -> Tensor | None:
     """The 2-norm of this rank's part of ``gradients``, in one fused pass."""
     if not gradients:
         return None
-    if not all(map(_is_plain, gradients)):
-        gradients = [local_values(gradient).detach() for gradient in gradients]
+    gradients = [
+        each
+        if type(each) is Tensor and each.layout is torch.strided and not each.requires_grad
+        else local_values(each).detach()
+        for each in gradients
+    ]
     groups = torch._C._group_tensors_by_device_and_dtype([gradients], False)  # type: ignore[list-item]
     return combined_norm([_norm_of_group(tensors) for (tensors,), _ in groups.values()])
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
 
 
 def combined_norm(norms: list[Tensor]) -> Tensor | None:
@@ -98,4 +98,4 @@ def _norm_of_group(tensors: Any) -> Tensor:
             norms = torch._foreach_norm(tensors, 2, dtype=torch.float32)
         except TypeError:  # no dtype before torch 2.4
             norms = [torch.linalg.vector_norm(each, dtype=torch.float32) for each in tensors]
-    return torch.linalg.vector_norm(torch.stack(norms))
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))

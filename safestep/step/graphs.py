@@ -32,6 +32,10 @@ def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
 
 def nodes_reached(roots: list[Tensor], wanted: set[int]) -> set[int]:
     """Which of the ``wanted`` nodes, by their numbers, a backward pass from ``roots`` runs."""
+    if len(wanted) == len(roots) == 1:  # the usual case: the loss is the root
+        root = roots[0].grad_fn
+        if root is not None and root._sequence_nr() in wanted:
+            return wanted
     found: set[int] = set()
     for node in graph_nodes(roots, min(wanted)) if wanted else ():
         found |= wanted & {node._sequence_nr()}
@@ -43,9 +47,9 @@ def nodes_reached(roots: list[Tensor], wanted: set[int]) -> set[int]:
 def is_recorded_for_later() -> bool:
     """Whether code is being traced, transformed or captured, and will run again without us."""
     return (
-        torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-        or torch.compiler.is_compiling()
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
         or (torch._C._len_torch_dispatch_stack() > 0 and any(map(_is_on, _TRACING_MODES)))
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

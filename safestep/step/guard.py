@@ -94,9 +94,9 @@ class Guard:
         layout = self.backend.layout()
         if not layout.can_vote():
             return None
-        alone = ALONE if job.world_size() == 1 else None
         shown = layout.voters or self.step.reduced_over or self._inherited_voters
-        return self.memberships.named_voters() or shown or alone
+        voters = self.memberships.named_voters() or shown
+        return voters or (ALONE if job.world_size() == 1 else None)
 
     def will_be_heard(self) -> bool:
         """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
@@ -124,7 +124,7 @@ class Guard:
             self._begin()
         self.abandon_if_cleared()
         self.new_work_begins()
-        if not self.models[0].diagnosis.wants_batches(self.policy):
+        if self.step.forwards and not self.models[0].diagnosis.wants_batches(self.policy):
             self.step.limit_kept_batches()
 
     def new_work_begins(self) -> None:
@@ -137,10 +137,13 @@ class Guard:
         self._inherited_voters = None
 
     def start(self, voters: Voters | None) -> None:
-        self.memberships[-1].entry_point.start_voting(self, voters)
+        if (_key(voters), self.policy) not in self.started:
+            self.memberships[-1].entry_point.start_voting(self, voters)
 
     def forget_freed_models(self) -> bool:
         """Returns whether there were any. The last model stays, for its name."""
+        if len(self.models) == 1:
+            return self.models[0].module is None
         alive = [model for model in self.models if model.module is not None]
         has_lost = len(alive) < len(self.models)
         self.models = alive or self.models
@@ -160,43 +163,43 @@ class Guard:
         for model in self.models:
             model.current = None
 
-    @torch._disable_dynamo
     def vote(self, gradients: Gradients, is_final: bool = True) -> Action:
         """End the step, on every voter. After a skip or a raise, nothing of it is left.
 
-        Unless ``is_final``, another vote follows, and a good step is not counted yet.
+        Unless ``is_final``, another vote follows, and a good step is not counted yet. The caller
+        keeps dynamo out.
         """
         self.thread = threading.get_ident()
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
         voters = self.voters()
-        if voters is not None and voters.size > 1:
+        if owners.here.early_exits is not None and voters is not None and voters.size > 1:
             early_exit.attend(voters)
-        phase.enter("vote", self.step_number())
+        phase.enter("vote", number := self.step_number())
         if voters is not None or gradients.by_parameter():  # an empty step shows nothing yet
             self.start(voters)
         self.step.seal(self.forwards())
         peers = self._peers(voters)
         vote = self._prepare(gradients, voters, peers)
-        if voters is not None and not (gradients.is_scaled or gradients.is_spent):
+        if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
             vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
         self.observer.before_vote(self, vote, is_final)
         if is_final and requests.polls:
             vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
-        action = self._conclude(vote, vote.hold(), peers, is_final)
+        action = self._conclude(vote, vote.hold(), peers, number, is_final)
         phase.enter("optimizer")
         return action
 
     @torch._disable_dynamo
     def abort(self, voters: Voters, peers: Iterable[Guard] = ()) -> None:
         """End the step without an update. All voters must call this, and one must have a note."""
-        phase.enter("vote", self.step_number())
+        phase.enter("vote", number := self.step_number())
         self.step.seal(self.forwards())
         self.step.inherits_skip = False
         is_open = bool(self.step.backwards)
         vote = self._prepare(self.backend.gradients(), voters, peers := list(peers))
         self.observer.before_vote(self, vote, is_final=True)
-        self._conclude(vote, vote.compare_reports(), peers, is_final=True)
+        self._conclude(vote, vote.compare_reports(), peers, number, is_final=True)
         # The script may go on to step(). An engine's gradients can be cleared only there.
         self.step.inherits_skip = is_open or self.backend.can_clear_gradients
         self._inherited_voters = vote.step.reduced_over
@@ -236,29 +239,32 @@ class Guard:
 
     def _peers(self, voters: Voters | None) -> list[Guard]:
         """The other optimizers that have seen nothing but this step's losses."""
-        if not (self.step.backwards or self.step.losses) or len(owners.guards.by_id) == 1:
+        if not (self.step.backwards or self.step.losses) or not self.step.is_shared():
             return []
+        key, policy = _key(voters), self.policy
         return [
             guard
             for guard in owners.guards_here()
             if guard is not self
             and guard.step.is_part_of(self.step)
             and (guard.step.losses or guard.models[0] in self.models)
-            and _key(guard.voters()) == _key(voters)
-            and guard.policy == self.policy
+            and _key(guard.voters()) == key
+            and (guard.policy is policy or guard.policy == policy)
         ]
 
     def _prepare(
         self, gradients: Gradients | None, voters: Voters | None, peers: list[Guard]
     ) -> Vote:
-        step, models = self.step, _models_of([self, *peers])
-        for peer in peers:
-            step.forwards += [each for each in peer.step.forwards if each not in step.forwards]
+        step = self.step
+        if peers:
+            theirs = (each for peer in peers for each in peer.step.forwards)
+            step.forwards = list(dict.fromkeys([*step.forwards, *theirs]))
         if voters is None:
             step.losses = []  # no rank may act on what the others cannot know
 
         def name_first_of(parameters: list[Tensor]) -> tuple[int, str] | None:
-            return next(filter(None, (model.first_of(parameters) for model in models)), None)
+            found = (model.first_of(parameters) for model in _models_of([self, *peers]))
+            return next(filter(None, found), None)
 
         return Vote(
             step,
@@ -272,18 +278,18 @@ class Guard:
         )
 
     def _conclude(
-        self, vote: Vote, decision: Decision, peers: list[Guard], is_final: bool
+        self, vote: Vote, decision: Decision, peers: list[Guard], number: int, is_final: bool
     ) -> Action:
-        number, policy, history = self.step_number(), vote.policy, self.history
+        policy, history, discards = vote.policy, vote.history, decision.discards
         is_counted = is_final or decision.action is not Action.APPLY
         if decision.history is not None and is_counted:
             history.adopt(decision.history)
         elif is_counted:
             history.count_update(vote.norm, policy)
         if is_counted:
-            history.shared_with = vote.voters.key
+            history.shared_with = vote.voters_key
         try:
-            if decision.discards:
+            if discards:
                 self._discard(vote, decision, peers)
             if decision.fault is not None:
                 model = self.models[0]
@@ -294,8 +300,8 @@ class Guard:
             self._end(vote, decision, peers)
         if not is_final:
             self._inherited_voters = vote.step.reduced_over
-        self.counts.taken += is_counted and vote.has_gradients and not decision.discards
-        self.counts.skipped += decision.discards
+        self.counts.taken += is_counted and vote.has_gradients and not discards
+        self.counts.skipped += discards
         self.observer.after_vote(self, vote, decision, number)
         label = self._label(peers) if decision.fault else None
         if error := announce(decision, number, policy, vote.voters, label):
@@ -336,8 +342,9 @@ class Guard:
         if decision.fault is not None and "index" in decision.fault.details:
             for forward in vote.step.forwards:
                 forward.indices.clear()
-        for model in _models_of([self, *peers]):
-            if model.current in vote.step.forwards:
+        ended = set(vote.step.forwards)
+        for model in _models_of([self, *peers]) if peers else self.models:
+            if model.current in ended:
                 model.current = None
             if model.window_is_open or vote.step.backwards or vote.step.losses:
                 model.close_window()

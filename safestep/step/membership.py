@@ -56,11 +56,16 @@ class Memberships(list[Membership]):
         return next((each.history for each in others if not each.entry_point.is_implicit), None)
 
     def policy(self) -> Policy:
-        chosen = (each.entry_point.chosen_policy for each in reversed(self))
-        return next(filter(None, chosen), None) or self[-1].entry_point.policy
+        for each in reversed(self):
+            if each.entry_point.chosen_policy is not None:
+                return each.entry_point.chosen_policy
+        return self[-1].entry_point.policy
 
     def named_voters(self) -> Voters | None:
-        return next(filter(None, (each.voters for each in reversed(self))), None)
+        for each in reversed(self):
+            if each.voters is not None:
+                return each.voters
+        return None
 
     def record_losses(self) -> bool:
         return any(each.entry_point.records_losses for each in self)

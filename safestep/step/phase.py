@@ -6,10 +6,12 @@ import time
 from typing import Literal
 
 from safestep.job import progress
+from safestep.patches import keep_out_of_dynamo
 
 Phase = Literal["forward", "backward", "vote", "optimizer", "between steps", "evaluation"]
 
 
+@keep_out_of_dynamo
 def enter(phase: Phase, step: int | None = None) -> None:
     progress.phase = phase
     progress.first_entered.setdefault(phase, time.perf_counter())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from safestep.step import batches
 from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values, total_norm
+from safestep.step.indices.records import any_excess
 from safestep.step.voters import Voters
 
 # Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
@@ -23,12 +25,18 @@ _MOST_LOSSES_DESCRIBED = 4
 _MOST_RECORDS = 4096
 
 GradientMark = tuple[int, int] | None
+_notes_of = operator.attrgetter("notes")
 
 
 def mark_of(parameter: Tensor) -> GradientMark:
     """Changes whenever the gradient is replaced or written to, except through ``.data``."""
     gradient = parameter.grad
     return None if gradient is None else (id(gradient), gradient._version)
+
+
+def marks_of(parameters: list[Tensor]) -> list[GradientMark]:
+    """:func:`mark_of` for each, without a call for each."""
+    return [None if (each := p.grad) is None else (id(each), each._version) for p in parameters]
 
 
 class _Sample(NamedTuple):
@@ -58,6 +66,11 @@ class Step:
     def add_check(self, loss: Loss) -> None:
         self.checked = [*self.checked[-_MOST_RECORDS:], loss]
 
+    def add_forwards(self, forwards: list[ForwardPass]) -> None:
+        for each in forwards:
+            if each not in self.forwards:
+                self.forwards.append(each)
+
     def add_backward(
         self,
         backward: BackwardPass,
@@ -69,14 +82,17 @@ class Step:
             self._keep_only_faults()
         self.backwards.append(backward)
         self.last_backward = backward
-        self.forwards += [each for each in forwards if each not in self.forwards]
+        self.add_forwards(forwards)
         self.losses += losses
-        self._take_sample(next((p for p in parameters if p.grad is not None), None))
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._sample = _Sample(parameter, mark_of(parameter), parameter._version)
+                break
 
     def limit_kept_batches(self) -> None:
         """Call it when the next micro-batch begins."""
         if self.forwards and (batch := self.forwards[-1].batch).value is not None:
-            self._kept_bytes += batches.size_of(batch.value)
+            self._kept_bytes += batch.size()
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 batch.keep_only_flags()
 
@@ -99,29 +115,39 @@ class Step:
 
     def seal(self, forwards: list[ForwardPass]) -> None:
         """Before the vote: add what has had no backward pass, or none that could be seen."""
-        self.forwards += [each for each in forwards if each not in self.forwards]
-        self.losses += [loss for loss in self.checked if not loss.passed_over]
-        self.checked = []
+        self.add_forwards(forwards)
+        if self.checked:
+            self.losses += [loss for loss in self.checked if not loss.passed_over]
+            self.checked = []
+
+    def is_shared(self) -> bool:
+        """Whether another optimizer's step was given any of its backward passes or losses."""
+        return any(each.is_shared for each in self.backwards) or any(
+            each.is_shared for each in self.losses
+        )
 
     def is_part_of(self, other: Step) -> bool:
         own: list[object] = [*self.backwards, *self.losses]
         own += [loss for loss in self.checked if not loss.passed_over]
         return bool(own) and set(own) <= {*other.backwards, *other.losses}
 
+    def has_notes(self) -> bool:
+        return any(map(_notes_of, self.forwards))
+
     def notes(self) -> list[tuple[str, str]]:
         return [(cause.value, text) for each in self.forwards for cause, text in each.notes]
 
     def loss_magnitude(self, device: torch.device) -> Tensor | None:
         """The losses' total, as a float32 on the device."""
-        values = [loss.magnitude.to(device, torch.float32) for loss in self.losses]
-        if not values:
+        if not self.losses:
             return None
+        values = [loss.magnitude.to(device, torch.float32) for loss in self.losses]
         return values[0] if len(values) == 1 else torch.stack(values).sum()
 
     def index_alarm(self, device: torch.device) -> Tensor | None:
         """A scalar that is true if an index was out of range; ``None`` if there was no lookup."""
-        parts = [part.to(device) for each in self.forwards for part in each.indices.excesses()]
-        return torch.cat(parts).any() if parts else None
+        parts = [part for each in self.forwards for part in each.indices.excesses()]
+        return any_excess(parts, device) if parts else None
 
     def first_bad_index(self) -> dict[str, Any] | None:
         return next(filter(None, (each.indices.first_fault() for each in self.forwards)), None)
@@ -179,10 +205,6 @@ class Step:
             if batch := self.noted_batch() or (is_unsupervised and self.losses[0].batch):
                 return batch.report()
         return None
-
-    def _take_sample(self, parameter: Tensor | None) -> None:
-        if parameter is not None:
-            self._sample = _Sample(parameter, mark_of(parameter), parameter._version)
 
     def _keep_only_faults(self) -> None:
         self.backwards = self.backwards[-1:]

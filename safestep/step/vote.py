@@ -15,7 +15,7 @@ from safestep.policy import Policy
 from safestep.recovery.stop_requests import requests
 from safestep.step.decision import APPLY, Decision, decide
 from safestep.step.faults import Report
-from safestep.step.gradients import Gradients, Measured, combined_norm
+from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
 from safestep.step.step import Step
 from safestep.step.voters import Voters
@@ -40,6 +40,8 @@ class Vote:
     stop_causes: Sequence[str] = ()
     # Says which weights an earlier update has made non-finite. Called only after an alarm.
     find_ruined_weights: Callable[[], str | None] | None = None
+    # The voters' key, which takes a while to work out.
+    voters_key: tuple[str, ...] = field(init=False)
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
     norm: float = 0.0
     has_gradients: bool = False
@@ -47,12 +49,14 @@ class Vote:
     all_can_replay: bool = False
     is_checkup: bool = False
 
+    def __post_init__(self) -> None:
+        self.voters_key = self.voters.key
+
     def hold(self) -> Decision:
         """Every voter must call this."""
         own = None if self.gradients is None or self.gradients.is_spent else self.gradients.norm()
         self.has_gradients = own is not None or self.step.last_backward is not None
-        norms = [own, *(each.norm() for each in self.others)]
-        everything = combined_norm([norm for norm in norms if norm is not None])
+        everything = self._with_others(own) if self.others else own
         ballot = self._ballot(everything)
         if self.policy.spike_factor is None:
             if 0 < self.voters.all_reduce_sum(ballot, self.device) < math.inf:
@@ -78,15 +82,20 @@ class Vote:
         requests.agree((report["rank"], report["stop_causes"]) for report in reports)
         return decide(reports, self.policy)
 
+    def _with_others(self, own: Tensor | None) -> Tensor | None:
+        """One fused pass covers the other optimizers, however many there are."""
+        theirs = total_norm([pair[1] for each in self.others for pair in each.by_parameter()])
+        return combined_norm([norm for norm in (own, theirs) if norm is not None])
+
     def _ballot(self, norm: Tensor | None) -> Tensor:
         """One float32 on the device: not finite after a fault, and 0 if no label was supervised.
 
         One number and not a flag for each cause, because gloo takes twice as long to add up two.
         """
         step, one = self.step, _one(self.device)
-        is_shared = self.history.shared_with in (None, self.voters.key)
+        is_shared = self.history.shared_with in (None, self.voters_key)
         has_news = self.asks_for_checkup or self.stop_causes
-        if step.inherits_skip or step.notes() or not is_shared or has_news:
+        if step.inherits_skip or step.has_notes() or not is_shared or has_news:
             return one * math.nan
         loss = step.loss_magnitude(self.device)
         base = loss if loss is not None and step.losses[0].batch.has_labels() else one

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import operator
 import weakref
 from typing import Any
 
@@ -18,6 +19,9 @@ from safestep.step import json_gather, pairwise, routes
 
 # Up to this size gloo's own ring is short, and is not worth more sockets and threads.
 _LONGEST_RING = 16
+
+_size_of, _rank_in = operator.methodcaller("size"), operator.methodcaller("rank")
+_name_of = operator.attrgetter("group_name")
 
 
 class Voters:
@@ -35,16 +39,16 @@ class Voters:
 
     @property
     def size(self) -> int:
-        return math.prod(group.size() for group in self.process_groups())
+        return math.prod(map(_size_of, self.process_groups()))
 
     @property
     def key(self) -> tuple[str, ...]:
         """Equal for equal voters, and the same on all of them."""
-        return tuple(group.group_name for group in self.process_groups())
+        return tuple(map(_name_of, self.process_groups()))
 
     @property
     def is_first(self) -> bool:
-        return all(group.rank() == 0 for group in self.process_groups())
+        return not any(map(_rank_in, self.process_groups()))
 
     @property
     def ranks(self) -> list[int]:
@@ -83,7 +87,9 @@ class Voters:
         world = None if self._alone else job.world_group()
         if world is None:
             return []
-        groups = [reference() for reference in self._groups] or [world]
+        if not self._groups:
+            return [world] if world.size() > 1 else []
+        groups = [reference() for reference in self._groups]
         return [group for group in groups if group is not None and group.size() > 1]
 
 

@@ -15,13 +15,13 @@ from benchmarks import workloads
 from benchmarks.figures import print_head, print_row
 from tests.harness import run_ranks
 
-ROUNDS = 3000
+ROUNDS = 1000
 
 
-def measure(tensors, device):
+def measure(tensors, device, rounds, is_busy):
     """Median seconds: a bare all_reduce, and what it and the guard each add to a step."""
     workloads.start("stock", device)
-    loops = []
+    clock, loops = time.process_time if is_busy else time.perf_counter, []
     for is_guarded in (False, True):
         model = nn.Linear(4, 4, device=device)
         # The other tensors keep one gradient for good, so that little but the guard is timed.
@@ -42,30 +42,32 @@ def measure(tensors, device):
 
     def timed(action, *args):
         dist.barrier()
-        started = time.perf_counter()
+        started = clock()
         action(*args)
         if device == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - started
+        return clock() - started
 
     calls = [(dist.all_reduce, flag), (step, *loops[0]), (step, *loops[0], True), (step, *loops[1])]
-    dice, rounds = random.Random(0), []
-    for _ in range(ROUNDS):
+    dice, results = random.Random(0), []
+    for _ in range(rounds):
         seconds = {index: timed(*calls[index]) for index in dice.sample(range(4), 4)}
-        rounds.append((seconds[0], seconds[2] - seconds[1], seconds[3] - seconds[1]))
-    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+        results.append((seconds[0], seconds[2] - seconds[1], seconds[3] - seconds[1]))
+    return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
 def import_seconds(module):
-    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-    runs = [subprocess.check_output([sys.executable, "-c", code], timeout=120) for _ in range(5)]
+    code = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
+    runs = [subprocess.check_output([sys.executable, "-c", code], timeout=120) for _ in range(3)]
     return statistics.median(map(float, runs))
 
 
-def report(device):
+def report(device, effort, is_busy):
     print_head("tensors", "a bare all_reduce", "the same, within a step", "safestep", "ratios")
     for tensors in (10, 100, 1000):
-        bare, within, ours = run_ranks(measure, tensors, device, backend=None, deadline_s=900)[0]
+        rounds = max(10, round(effort * ROUNDS * min(1, 300 / tensors)))
+        call = measure, tensors, device, rounds, is_busy
+        bare, within, ours = run_ranks(*call, backend=None, deadline_s=900)[0]
         cells = (f"{1e6 * seconds:,.0f} µs" for seconds in (bare, within, ours))
         print_row(f"{tensors:,}", *cells, f"{ours / bare:.1f}, {ours / within:.1f}")
     ours, torchs = import_seconds("safestep"), import_seconds("torch")

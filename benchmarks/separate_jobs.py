@@ -1,24 +1,19 @@
 """A job for each variant, so that stock is truly stock and the watchdog counts too.
 
-The variants of a heat are alive at once, each on two ranks of its own, and take single steps in
-turn, in a fresh random order each round. So whatever the machine does, it does to all of them
-alike. A process's luck with memory lasts for its life, so each heat starts new ones.
+The variants of a heat take turns. A process's luck with memory lasts for its life, so each heat
+starts new ones.
 """
 
-import contextlib
-import os
 import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing import Pipe
 from typing import NamedTuple
 
 import torch
 
 from benchmarks import workloads
 from benchmarks.figures import print_head, print_row, with_interval
-from tests.harness import run_ranks
+from benchmarks.turns import take_turns
 
 VARIANTS = ("stock again", "safestep", "hand-written", "DETAIL")
 WARM_UP_ROUNDS = 3
@@ -34,8 +29,7 @@ class Schedule(NamedTuple):
 SCHEDULES = {"small": Schedule(8, 10, 4), "distilgpt2": Schedule(3, 4, 2)}
 
 
-def on_rank(front, variant, model, steps, device, pipes):
-    pipe = pipes[int(os.environ["RANK"])]
+def on_rank(variant, end_turn, front, model, steps, device):
     workloads.start(variant, device)
     started = time.perf_counter()
 
@@ -43,49 +37,10 @@ def on_rank(front, variant, model, steps, device, pipes):
         nonlocal started
         if device == "cuda":
             torch.cuda.synchronize()
-        pipe.send(time.perf_counter() - started)
-        pipe.recv()
+        end_turn(time.perf_counter() - started)
         started = time.perf_counter()
 
     workloads.WORKLOADS[front](variant, model, steps, device, step_ended)
-
-
-def take_turns(variants, front, model, rounds, device):
-    """For each variant, the seconds of its step in each round."""
-    pipes = {variant: [Pipe() for _ in range(2)] for variant in variants}
-    times = {variant: [] for variant in variants}
-
-    def collect(variant):
-        while not all(ours.poll(1) for ours, _ in pipes[variant]):
-            if jobs[variant].done():
-                raise RuntimeError(f"{variant} ended early") from jobs[variant].exception()
-        return max(ours.recv() for ours, _ in pipes[variant])
-
-    def release(variant):
-        for ours, _ in pipes[variant]:
-            ours.send(None)
-
-    with ThreadPoolExecutor(len(variants)) as pool, contextlib.ExitStack() as hang_up:
-        for pairs in pipes.values():  # so that after a failure no rank waits for its turn
-            for ours, _ in pairs:
-                hang_up.callback(ours.close)
-        jobs = {}
-        for variant in variants:
-            call = (front, variant, model, WARM_UP_ROUNDS + rounds + 1, device)
-            theirs = [end for _, end in pipes[variant]]
-            jobs[variant] = pool.submit(
-                run_ranks, on_rank, *call, theirs, backend=None, deadline_s=3600
-            )
-            collect(variant)
-        dice = random.Random(0)
-        for _ in range(WARM_UP_ROUNDS + rounds):
-            for variant in dice.sample(variants, len(variants)):
-                release(variant)
-                times[variant].append(collect(variant))
-        for variant in variants:
-            release(variant)
-            jobs[variant].result()
-    return {variant: each[WARM_UP_ROUNDS:] for variant, each in times.items()}
 
 
 def measure(front, model, schedule, device):
@@ -96,7 +51,10 @@ def measure(front, model, schedule, device):
         for first in range(0, len(VARIANTS), schedule.variants_alive):
             rivals = VARIANTS[first : first + schedule.variants_alive]
             starting_order = dice.sample(["stock", *rivals], len(rivals) + 1)
-            times = take_turns(starting_order, front, model, schedule.rounds, device)
+            rounds = WARM_UP_ROUNDS + schedule.rounds
+            call = on_rank, front, model, rounds + 1, device
+            times, _ = take_turns(starting_order, rounds, *call, world=2)
+            times = {variant: each[WARM_UP_ROUNDS:] for variant, each in times.items()}
             steps += times["stock"]
             for name in rivals:
                 pairs = zip(times[name], times["stock"], strict=True)
@@ -110,4 +68,4 @@ def report(cases, device, effort):
         schedule = SCHEDULES[model]._replace(heats=max(1, round(effort * SCHEDULES[model].heats)))
         step, added = measure(front, model, schedule, device)
         cells = (with_interval(shares, statistics.mean) for shares in added.values())
-        print_row(f"{front}, {model}", f"{1000 * step:.0f} ms", *cells)
+        print_row(workloads.case_name(front, model), f"{1000 * step:.0f} ms", *cells)

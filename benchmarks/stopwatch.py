@@ -1,25 +1,26 @@
 """Times a guard's own code within a step, and not the framework's code that it calls."""
 
 import collections
-import time
 
-PARTS = COLLECTIVES, INDICES, NORM, BALLOT, REST = (
+PARTS = COLLECTIVES, INDICES, NORM, BALLOT, HEALTH, REST = (
     "collectives",
     "index checks",
     "gradient norm",
     "ballot",
+    "health checks",
     "wrappers and bookkeeping",
 )
 _PART_OF_MODULE = {"safestep.step.indices.functional": INDICES, "safestep.backends.clipping": NORM}
 
 
 class Stopwatch:
-    def __init__(self):
+    def __init__(self, clock):
+        self._clock = clock
         self._seconds = collections.Counter()
         self._part = None
         # While set, each of safestep's wrappers just calls what it wraps.
         self.bypasses_safestep = False
-        self._since = time.perf_counter()
+        self._since = clock()
 
     def timed(self, function, part=REST):
         """With `part=None`, the watch stands still within `function`."""
@@ -41,18 +42,20 @@ class Stopwatch:
         return seconds
 
     def _switch(self, part):
-        self._seconds[self._part] += time.perf_counter() - self._since
-        outer, self._part, self._since = self._part, part, time.perf_counter()
+        self._seconds[self._part] += self._clock() - self._since
+        outer, self._part, self._since = self._part, part, self._clock()
         return outer
 
     def watch_safestep(self):
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
         from safestep import patches
         from safestep.backends import updates
-        from safestep.backends.optimizers import OptimizerGradients
+        from safestep.health.monitor import Monitor
         from safestep.integrations.lightning.fit import GuardedFit
         from safestep.step import forward
+        from safestep.step.gradients import Gradients
         from safestep.step.guard import Guard
+        from safestep.step.roll_call import RollCall
         from safestep.step.vote import Vote
         from safestep.step.voters import Voters
 
@@ -83,7 +86,10 @@ class Stopwatch:
             setattr(owner, name, unless_bypassed(self.timed(getattr(owner, name))))
         for owner, name, part in [
             (Voters, "all_reduce_sum", COLLECTIVES),
-            (OptimizerGradients, "norm", NORM),
+            (RollCall, "ask", COLLECTIVES),
+            (Gradients, "norm", NORM),
+            (Monitor, "before_vote", HEALTH),
+            (Monitor, "after_vote", HEALTH),
             (Vote, "_ballot", BALLOT),
             (Guard, "vote", REST),
         ]:

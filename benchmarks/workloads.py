@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import safestep
+from benchmarks.hand_written import hand_written_guard
 from tests.harness import cpu_shims
 from tests.harness.devices import lightning_layout
 
@@ -38,17 +39,38 @@ def loader(name, steps):
     return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
-def hand_written_guard(loss, gradients, device):
-    """What bug threads recommend. The last lines are Accelerate's set_trigger and check_trigger."""
-    is_bad = not torch.isfinite(loss)
-    is_bad |= any(not torch.isfinite(each).all() for each in gradients if each is not None)
-    flag = torch.tensor(int(is_bad), device=device)
-    dist.all_reduce(flag)
-    assert flag.item() == 0
-
-
 def gradients_of(model):
     return (parameter.grad for parameter in model.parameters())
+
+
+def pytorch(variant, name, steps, device, step_ended):
+    model = torch.nn.parallel.DistributedDataParallel(build(name).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    for batch in loader(name, steps):
+        loss = model(**{key: value.to(device) for key, value in batch.items()}).loss
+        loss.backward()
+        if variant == "hand-written":
+            hand_written_guard(loss, gradients_of(model), device)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        step_ended()
+
+
+def accelerate(variant, name, steps, device, step_ended):
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=device == "cpu"), build(name)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=5e-5))
+    for batch in loader(name, steps):
+        loss = model(**{key: value.to(device) for key, value in batch.items()}).loss
+        accelerator.backward(loss)
+        if variant == "hand-written":
+            hand_written_guard(loss, gradients_of(model), device)
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        step_ended()
 
 
 def trainer(variant, name, steps, device, step_ended):
@@ -135,7 +157,19 @@ def zero(stage):
     return run
 
 
-WORKLOADS = {"trainer": trainer, "lightning": lightning, "zero2": zero(2), "zero3": zero(3)}
+WORKLOADS = {
+    "pytorch": pytorch,
+    "accelerate": accelerate,
+    "trainer": trainer,
+    "lightning": lightning,
+    "zero2": zero(2),
+    "zero3": zero(3),
+}
+
+
+def case_name(front, model):
+    names = {"pytorch": "PyTorch", "zero2": "DeepSpeed, ZeRO-2", "zero3": "DeepSpeed, ZeRO-3"}
+    return names.get(front, front.capitalize()) + ("" if model == "small" else f", {model}")
 
 
 def keep_freed_memory():

@@ -1,0 +1,129 @@
+"""How a healthy step's cost grows with the job, on the benchmark's shapes: counted, not timed."""
+
+import pytest
+import torch
+from torch import nn
+
+import safestep
+from benchmarks import shapes
+from benchmarks.counts import Counts, count, count_calls
+
+pytestmark = pytest.mark.usefixtures("in_this_process")
+
+
+def added(shape, size, counter=count, **options):
+    """To an ordinary step, which is after the first update and before the first checkup."""
+    found = []
+    for variant in ("stock", "safestep"):
+        torch.compiler.reset()
+        step = shape(variant, size, **options)
+        step()
+        step()
+        found.append(counter(step))
+        safestep.unpatch_all()
+    return found[1] - found[0]
+
+
+def calls_for_each(small, middle, large, spacing):
+    """The calls that one more table or optimizer adds, which must not depend on their number."""
+    early, late = (middle - small).python_calls, (large - middle).python_calls
+    assert late == pytest.approx(early, rel=0.02, abs=20)
+    return late / spacing
+
+
+def test_the_counters_see_each_kind_of_cost():
+    values = torch.ones(8)
+
+    def action():
+        values.clone().sum().item()
+        values.view(2, 4).tolist()
+
+    assert count(action) == Counts(python_calls=1, kernels=2, host_reads=2, bytes_copied=32)
+
+
+def test_a_plain_step_adds_few_calls_and_kernels_and_one_host_read():
+    counts = added(shapes.optimizers, 1)
+    assert (counts.host_reads, counts.bytes_copied) == (1, 0)
+    assert counts.kernels <= 7
+    assert counts.python_calls < 600
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_healthy_step_never_walks_long_lists(kind):
+    def with_lists(variant, length):
+        model, row = shapes.WithRawIds(4, 4), kind(range(length))
+        raw = {"flat": row, "rows": kind([row] * length), "few": kind([row] * 4)}
+        raw["words"] = kind(map(str, row))
+        raw["records"] = kind({"id": number} for number in row)
+        raw["gaps"] = kind([None, *row])
+        raw["by_id"] = dict.fromkeys(row, 0)
+        return shapes.training_step(
+            variant, model, lambda: model(torch.ones(4), raw).sum(), micro_batches=4
+        )
+
+    short, long = (added(with_lists, length).python_calls for length in (2_000, 20_000))
+    assert long == pytest.approx(short, abs=20)
+
+
+def test_a_table_adds_two_kernels_and_a_few_calls_however_many_there_are():
+    small, middle, large = (added(shapes.tables, number) for number in (50, 100, 150))
+    assert calls_for_each(small, middle, large, 50) <= 25
+    assert (large - middle).kernels == 2 * 50
+    assert (large.host_reads, large.bytes_copied) == (1, 0)
+
+
+def test_compiled_tables_add_a_few_calls_each():
+    counts = [
+        added(shapes.compiled_tables, number, count_calls, backend="aot_eager", block=2)
+        for number in (2, 4, 6)
+    ]
+    assert calls_for_each(*counts, 2) <= 60
+
+
+@pytest.mark.parametrize(("tables", "micro_batches"), [(130, 32), (4200, 1)])
+def test_a_step_of_many_lookups_makes_one_host_read(tables, micro_batches):
+    step = shapes.tables("safestep", tables, micro_batches)
+    step()
+    assert count(step).host_reads == 1
+
+
+def test_an_optimizer_adds_one_host_read_and_the_same_calls_however_many_there_are():
+    small, middle, large = (added(shapes.optimizers, number) for number in (20, 40, 60))
+    assert calls_for_each(small, middle, large, 20) <= 300
+    assert (large - middle).kernels <= 5 * 20
+    assert large.host_reads == 60
+
+
+@pytest.mark.parametrize("shape", [shapes.decoding_loop, shapes.generate])
+def test_decoding_on_a_cpu_adds_no_kernel_and_no_host_read(shape):
+    counts = added(shape, 20)
+    assert (counts.kernels, counts.host_reads) == (0, 0)
+    assert counts.python_calls <= 20 * 50
+
+
+def test_decoding_within_a_step_adds_no_host_read():
+    class Rollout(shapes.Recurrent):
+        def forward(self, tokens):
+            token, state = torch.zeros(1, dtype=torch.long), None
+            with torch.no_grad():
+                for _ in range(tokens):
+                    scores, state = super().forward(token, state)
+                    token = scores.argmax(-1)
+            return super().forward(token, state)[0].sum()
+
+    def rollouts(variant, tokens):
+        model = Rollout()
+        return shapes.training_step(variant, model, lambda: model(tokens))
+
+    assert added(rollouts, 20).host_reads == 1
+
+
+def test_a_large_constant_buffer_is_not_copied_and_a_small_one_is_copied_once():
+    def with_statistics(variant, micro_batches):
+        model = nn.BatchNorm1d(4)
+        return shapes.training_step(
+            variant, model, lambda: model(torch.eye(4)).sum(), micro_batches=micro_batches
+        )
+
+    assert added(shapes.constant_buffer, 17).bytes_copied == 0
+    assert added(with_statistics, 3).bytes_copied == 2 * 4 * 4 + 8

@@ -1,11 +1,13 @@
 """What one rank decides by itself takes effect on all: stopping, saving, running out of data."""
 
+import collections
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from safestep.step.roll_call import RollCall
 from tests.contract.fronts import Parts, loader_of, make_lightning, make_trainer
 from tests.contract.setups import older
 from tests.contract.toy import Plan, Setup
@@ -75,6 +77,53 @@ def test_trainer_callbacks_on_one_rank_take_effect_on_all_at_that_step(asking_ra
 def test_a_trainer_stop_within_a_window_is_shared():
     requests = {("substep", 2): "should_training_stop"}
     assert run_ranks(trainer_with_requests, requests, (0,)) == [([], 2)] * 2
+
+
+def trainer_with_one_hook(hook, stops_at=None):
+    """Returns the steps, the micro-batches and the roll calls. Rank 1 alone has the hook."""
+    import transformers
+
+    counts = collections.Counter()
+
+    def ask(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == stops_at
+
+    def micro_batch_begins(*_):
+        counts["micro-batches"] += 1
+        if hook == "on_save" and dist.get_rank() == 1:  # as a signal handler might, at any time
+            ask(None, None, trainer.state, trainer.control)
+
+    def counted(roll_call, answers, ask=RollCall.ask):
+        counts["roll calls"] += 1
+        return ask(roll_call, answers)
+
+    RollCall.ask = counted
+    callbacks = [type("Asking", (transformers.TrainerCallback,), {hook: ask})()] * dist.get_rank()
+    plan = Plan(windows=(1, 2, 3), accumulation=4)
+    setup, quiet = Setup("trainer", "ddp"), {"logging_strategy": "no"}
+    trainer = make_trainer(setup, plan, Parts(), callbacks=callbacks, **quiet)
+    trainer.model.register_forward_pre_hook(micro_batch_begins)
+    trainer.train()
+    return trainer.state.global_step, counts["micro-batches"], counts["roll calls"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "for_each_step"), [("on_step_end", 1), ("on_step_begin", 2), ("on_substep_end", 4)]
+)
+def test_trainer_holds_roll_calls_only_where_a_callback_can_ask(hook, for_each_step):
+    for steps, _, roll_calls in run_ranks(trainer_with_one_hook, hook):
+        assert steps == 3
+        assert 0 <= roll_calls - 3 * for_each_step <= 4  # the rest are the epoch's, and the end's
+
+
+@pytest.mark.parametrize(
+    ("hook", "stops_at", "expected"),
+    [("on_epoch_begin", 0, (0, 1)), ("on_step_begin", 1, (1, 5)), ("on_save", 1, (2, 8))],
+)
+def test_a_trainer_stop_is_shared_without_a_roll_call_for_each_micro_batch(
+    hook, stops_at, expected
+):
+    assert [each[:2] for each in run_ranks(trainer_with_one_hook, hook, stops_at)] == [expected] * 2
 
 
 def test_stock_trainer_hangs_when_one_rank_stops():

@@ -21,16 +21,16 @@ def share_decisions(
 ) -> None:
     """Roll calls cost a collective each, so make them only where ranks can disagree."""
     handler = trainer.callback_handler
-    has_own_callbacks = any(
-        not type(callback).__module__.startswith("transformers.") for callback in handler.callbacks
-    )
+    own = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.")]
     loader = handler.train_dataloader
     is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"  # rank 0 reads for all
     may_run_dry = not is_dispatched and not isinstance(getattr(loader, "dataset", loader), Sized)
-    answers = voters.all_gather_json([has_own_callbacks, may_run_dry])
-    if any(callbacks for callbacks, _ in answers):
+    answers = voters.all_gather_json([_events_that_may_ask(trainer, own), may_run_dry])
+    if events := {event for events, _ in answers for event in events}:
         requests = _SharedRequests(trainer, handle.roll_call(voters))
-        wrap(handler, "on_substep_end", requests.share_after)
+        wrap(handler, "on_substep_end", requests.after_micro_batch)
+        for event in sorted(events):
+            wrap(handler, event, requests.expect_request)
         wrap(trainer, "_maybe_log_save_evaluate", requests.share_around)
     if not any(dry for _, dry in answers):
         return
@@ -41,16 +41,50 @@ def share_decisions(
         say_unguarded("before transformers 4.46, a rank that runs out of data ends no epoch")
 
 
+def _events_that_may_ask(trainer: Any, own_callbacks: list[Any]) -> list[str]:
+    """Those after which a rank may want to stop in the middle of an accumulation window."""
+
+    def is_own(owner: Any, name: str) -> bool:
+        module = getattr(getattr(owner, name, None), "__module__", None) or ""
+        return not module.startswith("transformers.")
+
+    if not own_callbacks:
+        return []
+    # Such a step may log, and so call the callbacks, at any micro-batch.
+    has_own_step = any(is_own(type(trainer), name) for name in ("training_step", "compute_loss"))
+    events = ("on_step_begin", "on_substep_end")
+    heard = [e for e in events if has_own_step or any(is_own(c, e) for c in own_callbacks)]
+    return ["on_epoch_begin", *heard]
+
+
 class _SharedRequests:
     """What a callback asks for on one rank, it gets on all of them."""
 
     def __init__(self, trainer: Any, roll_call: RollCall) -> None:
         self._trainer = trainer
         self._roll_call = roll_call
-        self._is_waiting = False
+        self._is_waiting = self._expects_request = False
+        self._held_back: set[str] = set()
+
+    def expect_request(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._expects_request = True
+        return method(*args, **kwargs)
+
+    def after_micro_batch(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """With no roll call, a stop that was not expected waits for the end of the window."""
+        if self._expects_request:
+            return self.share_after(method, *args, **kwargs)
+        control = method(*args, **kwargs)
+        for name in ("should_training_stop", "should_epoch_stop"):
+            if getattr(control, name):
+                self._held_back.add(name)
+                setattr(control, name, False)
+        return control
 
     def share(self) -> bool:
-        control = self._trainer.control
+        control, self._expects_request = self._trainer.control, False
+        while self._held_back:
+            setattr(control, self._held_back.pop(), True)
         asked = self._roll_call.tally(*(getattr(control, f"should_{name}") for name in _REQUESTS))
         for name, count in zip(_REQUESTS, asked, strict=True):
             setattr(control, f"should_{name}", count > 0)

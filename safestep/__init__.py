@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from safestep.patching import patch_all, unpatch_all
     from safestep.policy import Policy
     from safestep.recovery.latest import latest_checkpoint
+    from safestep.recovery.stopping import should_stop
     from safestep.timeouts import group_timeouts, set_timeout
 
 # Written out, since type checkers and editors read it without running it.
@@ -49,6 +50,7 @@ __all__ = [
     "protect",
     "set_timeout",
     "should_skip",
+    "should_stop",
     "unpatch_all",
     "wrap_engine",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "unpatch_all": "patching",
     "protect": "integrations.pytorch",
     "should_skip": "integrations.pytorch",
+    "should_stop": "recovery.stopping",
     "SafeTrainer": "integrations.trainer.safe_trainer",
     "SafeTrainerMixin": "integrations.trainer.mixin",
     "SafeStepCallback": "integrations.lightning.callback",

@@ -37,7 +37,9 @@ TORN_CHECKPOINT = "torn-checkpoint"
 NO_ROOM = "no-room"
 EMPTY_WEIGHTS = "empty-weights"
 _CHECKPOINTS = (TORN_CHECKPOINT, NO_ROOM, EMPTY_WEIGHTS)
-NAMES = (GUARDING, UNGUARDED, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
+# Which docs/recovery.md explains.
+INEXACT_RESUME = "inexact-resume"
+NAMES = (GUARDING, UNGUARDED, INEXACT_RESUME, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
 
 
 def say_guarding(what: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from safestep import timeouts
 from safestep.owners import Owners
 from safestep.policy import Policy, job_options_set_by
+from safestep.recovery.loader_workers import shield_workers_for_the_job
 from safestep.samples.patches import follow_loaders
 from safestep.watch.lifecycle import start_watching, stop_watching
 
@@ -32,6 +33,8 @@ def start_job(policy: Policy, replaces: bool = False) -> None:
     _options = policy if _options is None or replaces else dataclasses.replace(_options, **changes)
     timeouts.inherit_timeouts(_options.timeout)
     follow_loaders()
+    if policy.recover:
+        shield_workers_for_the_job()
     start_watching(_options)
 
 

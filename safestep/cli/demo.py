@@ -9,7 +9,10 @@ import os
 from safestep.errors import SetupError, require_framework
 
 # Each is a module in safestep.cli.demos. See Scene there.
-SCENES = ("nan", "update", "replicas", "token", "timeouts", "lightning", "hang", "sigbus")
+SCENES = (
+    *("nan", "update", "replicas", "token", "timeouts", "lightning", "hang", "sigbus"),
+    "preemption",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from safestep.integrations.adapter import Adapter
 from safestep.integrations.preflight import run_preflight
 from safestep.notices import say_guarding, say_unguarded
 from safestep.policy import compared_options, require_one_policy
+from safestep.recovery.stopping import listen_for_loop
 from safestep.runtime import start_job
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
@@ -39,6 +40,7 @@ def start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> Non
     module = model.module if model.module is not None else nn.Module()
     start_job(policy)
     watch_lone_process()
+    listen_for_loop(policy)
     gather = functools.partial((voters or ALONE).all_gather_json, device=guard.backend.device())
     require_one_policy(gather([job.rank(), compared_options(policy)]))
     is_news = (not earlier or voters is not None) and say_guarding(

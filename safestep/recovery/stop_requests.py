@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from safestep import job
 
 # EX_TEMPFAIL: "try again later".
 EXIT_CODE = 75
 DEADLINE = "deadline"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if os.name == "posix" else ()
 
 
 class StopRequests:
-    """A cause is a signal's name or ``DEADLINE``. It rides on each vote until it is settled."""
+    """A cause is a signal's name or ``DEADLINE``. It rides on votes until one has carried it."""
 
     def __init__(self) -> None:
         self.clear()
@@ -31,7 +34,10 @@ class StopRequests:
         self.votes = 0
         self.last_vote_at: float | None = None
         # The longest time between two votes, evaluations and saves included.
-        self.longest_gap_s = 0.0
+        self.longest_gap_s = self.longest_save_s = 0.0
+        self.saves_under_way = 0
+        # Whether the script has ever called should_stop(), and whether the stop is under way.
+        self.is_asked_for = self.is_exiting = False
 
     def to_carry(self, voters: int | None) -> list[str]:
         """What this rank brings to a vote of so many. ``None``: ranks cannot ask each other."""
@@ -40,7 +46,8 @@ class StopRequests:
         self.last_vote_at = now
         for poll in self.polls:
             poll()
-        return sorted(self.own) if voters is not None and self.quorum in (None, voters) else []
+        is_heard = voters is not None and self.quorum in (None, voters)
+        return sorted(self.own.difference(self.agreed)) if is_heard else []
 
     def agree(self, by_rank: Iterable[tuple[int, list[str]]]) -> None:
         agreed: dict[str, list[int]] = {}
@@ -53,6 +60,17 @@ class StopRequests:
         """The job has done what this cause asks, and goes on."""
         self.own.discard(cause)
         self.agreed.pop(cause, None)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around a save, in which a rank shows no progress and is not hung."""
+        started_at = time.monotonic()
+        self.saves_under_way += 1
+        try:
+            yield
+        finally:
+            self.saves_under_way -= 1
+            self.longest_save_s = max(self.longest_save_s, time.monotonic() - started_at)
 
     def describe(self) -> str:
         """Such as "rank 3 got SIGTERM"."""

@@ -28,6 +28,7 @@ class Performance:
 
     output: str
     exit_codes: list[int | None]
+    earlier_exit_codes: list[int | None] | None = None
 
     def said(self) -> list[str]:
         """What the scene's ranks passed to :func:`say`."""
@@ -50,6 +51,8 @@ class Performance:
 
 
 class Scene(Protocol):
+    """It may also set ``OPTIONS`` for ``patch_all()``, and ``STARTS`` to run more than once."""
+
     TITLE: str
     NEEDS: tuple[str, ...]  # modules. The first is also the name of the extra that installs them
 
@@ -92,24 +95,30 @@ def perform(name: str, guarded: bool) -> Performance:
     # Ranks fork from a server that has paid for the imports once.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["safestep.cli.demos.preload"])
-    store = loopback_store()
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=_play, args=(name, guarded, rank, store.port, folder))
-            for rank in range(RANKS)
-        ]
-        try:
-            for process in ranks:
-                process.start()
-            _wait_for(ranks, Path(folder, "deadline"))
-            exit_codes = [process.exitcode for process in ranks]
-        finally:
-            for process in filter(lambda process: process.is_alive(), ranks):
-                process.kill()
-                process.join()
-            del store
+        starts = getattr(load_scene(name), "STARTS", 1)
+        *earlier, exit_codes = (_start(context, name, guarded, folder) for _ in range(starts))
         logs = sorted(Path(folder).glob("rank*.log"))
-        return Performance("\n".join(log.read_text(errors="replace") for log in logs), exit_codes)
+        output = "\n".join(log.read_text(errors="replace") for log in logs)
+        return Performance(output, exit_codes, earlier[-1] if earlier else None)
+
+
+def _start(context: Any, name: str, guarded: bool, folder: str) -> list[int | None]:
+    store = loopback_store()
+    ranks = [
+        context.Process(target=_play, args=(name, guarded, rank, store.port, folder))
+        for rank in range(RANKS)
+    ]
+    try:
+        for process in ranks:
+            process.start()
+        _wait_for(ranks, Path(folder, "deadline"))
+        return [process.exitcode for process in ranks]
+    finally:
+        for process in filter(lambda process: process.is_alive(), ranks):
+            process.kill()
+            process.join()
+        del store
 
 
 def _wait_for(ranks: list[Any], deadline_file: Path) -> None:
@@ -142,6 +151,6 @@ def _play(name: str, guarded: bool, rank: int, port: int, folder: str) -> None:
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     if guarded:
-        safestep.patch_all()
+        safestep.patch_all(**getattr(load_scene(name), "OPTIONS", {}))
     dist.init_process_group("gloo", timeout=timedelta(seconds=3600))
     load_scene(name).play()

@@ -13,12 +13,15 @@ from safestep.cli.demos.stage import say
 VOCABULARY, LENGTH, STEPS, FAULTY_STEP = 64, 16, 30, 12
 
 
-def train(spoil: Callable[[Any, dict[str, Any]], None]) -> None:
-    """Train, with ``spoil(model, batch)`` applied to one batch of rank 1."""
+def train(spoil: Callable[[Any, dict[str, Any]], None]) -> tuple[torch.nn.Module, int]:
+    """Train, with ``spoil(model, batch)`` applied to one batch of rank 1. Counts the steps run."""
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     class Spoiling(Trainer):
+        steps_run = 0
+
         def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            self.steps_run += 1
             if self.state.global_step + 1 == FAULTY_STEP and dist.get_rank() == 1:
                 spoil(self.model, inputs)
             return super().training_step(model, inputs, *args, **kwargs)
@@ -48,3 +51,4 @@ def train(spoil: Callable[[Any, dict[str, Any]], None]) -> None:
         weights = torch.cat([parameter.flatten() for parameter in model.parameters()])
         say(f"logged losses: {', '.join(losses)}")
         say(f"NaN weights: {int(weights.isnan().sum())} of {len(weights)}")
+    return model, trainer.steps_run

@@ -12,10 +12,12 @@ from safestep.errors import require_framework
 from safestep.integrations.framework_hooks import LIGHTNING_NAMESPACES
 from safestep.integrations.lightning.exception_saves import check_saves_after
 from safestep.integrations.lightning.fit import GuardedFit
+from safestep.integrations.lightning.stops import Stops, pass_on_exit_code
 from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.recovery.stop_requests import requests
 from safestep.runtime import start_job
 from safestep.step import phase
 from safestep.step.history import STATE_KEY
@@ -53,6 +55,7 @@ class SafeStepCallback(_Callback):
             watch_saves()  # Lightning picks its checkpoint before setup()
         self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
+        self._stops: Stops | None = None
         self._validation: Validation | None = None
         self._saved_state: Any = None
 
@@ -62,9 +65,15 @@ class SafeStepCallback(_Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_on and self._policy is not None:
             start_job(self._policy)
+            self._close_stops()
+            is_needed = self._policy.recover or trainer.world_size > 1
+            if stage == "fit" and is_needed and self._is_first(trainer):
+                self._stops = Stops(trainer, self._policy)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_state = checkpoint.get(STATE_KEY)
+        if self._stops and self._stops.recovery:
+            self._stops.recovery.on_load(checkpoint)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
@@ -73,10 +82,11 @@ class SafeStepCallback(_Callback):
         state = self._fit.handle.state_dict() if self._fit else self._saved_state
         if state is not None:
             checkpoint[STATE_KEY] = state
+        if self._stops and self._stops.recovery:
+            self._stops.recovery.on_save(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        is_first = self is next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback))
-        if not (self._is_on and is_first) or self._policy is None:
+        if not (self._is_on and self._is_first(trainer)) or self._policy is None:
             return
         watch_optimizers()
         self._fit = GuardedFit(trainer, self._policy, self._policy_is_chosen)
@@ -84,6 +94,8 @@ class SafeStepCallback(_Callback):
             self._fit = None
         elif self._saved_state is not None and trainer.ckpt_path is not None:
             self._fit.handle.load_state_dict(self._saved_state)
+        if self._stops:
+            self._stops.begin()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -110,6 +122,8 @@ class SafeStepCallback(_Callback):
     ) -> None:
         if self._validation:
             self._validation.batch_ends(trainer, outputs, batch)
+        if self._stops:
+            self._stops.validation_batch_ends()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         validation, self._validation = self._validation, None
@@ -125,11 +139,24 @@ class SafeStepCallback(_Callback):
             self._saved_state = self._fit.handle.state_dict()
             self._fit.handle.close()
             self._fit = None
+        # After a stop, ModelCheckpoint may save once more, and that must resume as well.
+        if not requests.is_exiting:
+            self._close_stops()
 
-    def on_exception(self, trainer: Any, *_: Any) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
             check_saves_after(self, trainer, self._fit.handle.check_for_later_saves())
         self.teardown()
+        if self._policy is not None and self._policy.recover:
+            pass_on_exit_code(exception)
+
+    def _close_stops(self) -> None:
+        if self._stops:
+            self._stops.close()
+            self._stops = None
+
+    def _is_first(self, trainer: Any) -> bool:
+        return self is next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback))
 
 
 def _inherit_from(module: Any) -> None:

@@ -20,6 +20,7 @@ from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
+from safestep.integrations.lightning import recovery
 from safestep.integrations.lightning.control import SharedDecisions
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy
@@ -58,6 +59,9 @@ class GuardedFit(Adapter):
 
     def on_step(self, optimizer: Any, action: Action) -> None:
         self._updates += 1
+
+    def save_checkpoint(self) -> str:
+        return recovery.save_checkpoint(self._trainer)
 
     def start(self) -> bool:
         """Returns whether anything trains under guard."""

@@ -6,6 +6,8 @@ import os
 import weakref
 from typing import Any
 
+_PREFIX = "recover-step="
+
 _homes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -18,7 +20,11 @@ def home_of(trainer: Any) -> str:
 
 
 def checkpoint_path(trainer: Any, step: int) -> str:
-    return os.path.join(home_of(trainer), f"recover-step={step}.ckpt")
+    return os.path.join(home_of(trainer), f"{_PREFIX}{step}.ckpt")
+
+
+def is_ours(path: os.PathLike[str]) -> bool:
+    return os.path.basename(path).startswith(_PREFIX)
 
 
 def _default_home(trainer: Any) -> str:

@@ -7,6 +7,7 @@ subclass overrides, and leave nothing behind.
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,14 +22,19 @@ from safestep.integrations.adapter import Facts
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import watch_optimizers
+from safestep.integrations.trainer import recovery
 from safestep.integrations.trainer.control import share_decisions
 from safestep.integrations.trainer.evaluation import tokenizer_of
 from safestep.integrations.trainer.logged_loss import LoggedLoss
+from safestep.integrations.trainer.signals import SharedJitCheckpoint, jit_callback_of
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.recovery.resuming import Resume
+from safestep.recovery.stopping import FrameworkRun
 from safestep.runtime import start_job
 from safestep.step.decision import Action
 from safestep.step.indices import lookups
+from safestep.step.voters import Voters
 
 _training: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -38,14 +44,14 @@ def declare_ddp_timeout(arguments: Any) -> None:
         timeouts.declare_timeout(timedelta(seconds=arguments.ddp_timeout))
 
 
-def guarded_train(trainer: Any, train: Callable[[], Any]) -> Any:
+def guarded_train(trainer: Any, train: functools.partial[Any]) -> Any:
     if trainer in _training or is_switched_off():
         return train()
     with contextlib.ExitStack() as undo:
         _training.add(trainer)
         undo.callback(_training.discard, trainer)
         run = _Run(trainer, undo)
-        return run.logged_loss.corrected(train())
+        return run.logged_loss.corrected(run.resumed(train)())
 
 
 class _Run(accelerate.AcceleratorAdapter):
@@ -61,10 +67,20 @@ class _Run(accelerate.AcceleratorAdapter):
         self._trainer = trainer
         self._handle = Handle(self, policy)
         self._checkpoint: str | None = None
+        self._resume: Resume | None = None
         self.logged_loss = LoggedLoss(trainer, self._handle.metrics)
         undo.callback(self._handle.close)
         undo.callback(wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint))
         undo.callback(wrap_method(trainer.callback_handler, "on_train_begin", self._begin))
+
+    def resumed(self, train: functools.partial[Any]) -> Callable[[], Any]:
+        if not self._handle.policy.recover:
+            return train
+        self._resume, again = recovery.resumed(self._trainer, train)
+        return again
+
+    def save_checkpoint(self) -> str:
+        return recovery.save_checkpoint(self._trainer)
 
     def facts(self) -> Facts:
         trainer = self._trainer
@@ -100,11 +116,28 @@ class _Run(accelerate.AcceleratorAdapter):
                 handle.add_scheduler(trainer.lr_scheduler)
             if self._checkpoint is not None:
                 load_state(handle, self._checkpoint)
+            stops = self._listen(voters)
             handle.start(voters)
             self._wrap_steps()
             if voters.size > 1:
                 share_decisions(trainer, handle, voters, self._wrap)
+            if stops is not None and self._resume is not None:
+                self._resume.begin(voters, trainer.state.global_step)
+                saver = recovery.Recovery(trainer, stops, voters, handle.undo)
+                trainer.control = method(*args, **kwargs)
+                saver.go_on_from(self._checkpoint)
+                return trainer.control
         return method(*args, **kwargs)
+
+    def _listen(self, voters: Voters) -> FrameworkRun | None:
+        policy, jit_callback = self._handle.policy, jit_callback_of(self._trainer)
+        if not policy.recover and jit_callback is None:
+            return None
+        run = FrameworkRun(policy, voters.size)
+        self._handle.undo.callback(run.close)
+        if jit_callback is not None:
+            SharedJitCheckpoint(jit_callback, run, self._handle.undo)
+        return run
 
     def _wrap_steps(self) -> None:
         trainer = self._trainer

@@ -23,6 +23,7 @@ from typing import Any
 from safestep.alerts.hooks import alert_by_command
 from safestep.diagnostics import note_swallowed_error
 from safestep.recovery.advice import describe_cut_save
+from safestep.recovery.stop_requests import EXIT_CODE
 from safestep.watch import records
 from safestep.watch.deaths.evidence import Evidence
 from safestep.watch.run_log import read_runs
@@ -208,6 +209,8 @@ class _Sidecar:
                 self._report(number, "", _crashed_stack(dump))
             elif not self._news.get("erred"):
                 self._tell_of_save(f"was ended by {signal.Signals(number).name}")
+        elif os.WEXITSTATUS(status) == EXIT_CODE:
+            pass  # it has saved, and asks to be started again
         elif status and not self._news.get("erred") and self._asked_to_stop_at < 0:
             message = (
                 f"safestep: {self._who()} exited with code {os.WEXITSTATUS(status)}{self._when()}"

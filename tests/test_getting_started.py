@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -36,6 +37,9 @@ def output_of(command, folder):
             return run_job(run_script, script, world=int(ranks), **options).output
         case ["safestep", *arguments]:
             return run_job(cli.main, arguments, world=1, **options).output
+        case ["rm", "-r", name]:
+            shutil.rmtree(folder / name)
+            return ""
     raise AssertionError(f"this test cannot run {command}")
 
 

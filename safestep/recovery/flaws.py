@@ -12,6 +12,7 @@ from typing import NamedTuple
 from safestep import job
 from safestep.recovery import marker
 from safestep.recovery.file_formats import TENSOR_SUFFIXES, is_cut_short
+from safestep.recovery.listing import older_than
 
 UNFINISHED = "its save did not finish"
 
@@ -39,8 +40,16 @@ def flaw_of(path: Path, older: Sequence[Path] = ()) -> Flaw | None:
         if not path.is_dir():
             return Flaw("the file is cut short") if is_cut_short(path) else None
         return next(_flaws_of_folder(path, [each for each in older if os.path.isdir(each)]), None)
-    except OSError as error:
-        return Flaw(f"it cannot be read ({error.strerror})", is_proven=False)
+    except OSError:  # it may be this rank's alone, and loading will say more
+        return None
+
+
+def is_unfinished(folder: Path) -> bool:
+    """By its marker alone. Other ranks may still be writing."""
+    try:
+        return _unfinished_save(folder, list(filter(os.path.isdir, older_than(folder)))) is not None
+    except OSError:
+        return False
 
 
 def judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
@@ -49,8 +58,8 @@ def judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
 
 
 def _flaws_of_folder(folder: Path, older: list[Path]) -> Iterator[Flaw]:
-    for parent, _, _ in os.walk(folder):
-        if flaw := _unfinished_save(Path(parent), older):
+    for parent, _ in marker.walk(folder):
+        if flaw := _unfinished_save(parent, older):
             yield flaw
     files = marker.files_in(folder)
     names = {str(path.relative_to(folder)) for path in files}

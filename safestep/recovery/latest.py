@@ -11,9 +11,9 @@ from safestep import job
 from safestep.diagnostics import quietly
 from safestep.log import warn
 from safestep.notices import TORN_CHECKPOINT
-from safestep.recovery import hosts
+from safestep.recovery import hosts, peers
 from safestep.recovery.advice import what_to_use
-from safestep.recovery.flaws import Flaw, flaw_of, judged
+from safestep.recovery.flaws import Flaw, flaw_of, is_unfinished, judged
 from safestep.recovery.listing import checkpoints_in, older_than
 from safestep.runtime import job_options, notices_given
 from safestep.watch.records import list_some, printable
@@ -23,6 +23,8 @@ _MOST_COMPARED = 16
 
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []
+# The save that this rank has last come through without an error.
+own_save: list[Path] = []
 
 
 class Choice(NamedTuple):
@@ -77,6 +79,10 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
 def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = False) -> Choice:
     """The first whole one that every host has."""
     use_folder(folder)
+    if newest_first and Path(os.path.abspath(newest_first[0])) in own_save:
+        # A script may ask right after its save, which the other ranks have yet to finish.
+        patience_s = hosts.PATIENCE_S if all_ranks_ask else peers.PATIENCE_S
+        any(not is_unfinished(newest_first[0]) for _ in peers.polls(patience_s))
     if hosts.must_agree(folder):
         patience_s = hosts.SURE_PATIENCE_S if all_ranks_ask else hosts.PATIENCE_S
         hosts.agree(folder, dict(judged(newest_first[:_MOST_COMPARED])), patience_s)

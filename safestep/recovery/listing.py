@@ -89,6 +89,6 @@ def written_at(path: Path) -> float:
 def _is_checkpoint(path: Path) -> bool:
     if not os.path.isdir(path):
         return path.name.endswith(TENSOR_SUFFIXES)
-    folders = itertools.islice(os.walk(path), _MOST_FOLDERS_SEARCHED)
-    names = (name for _, _, names in folders for name in names)
+    folders = itertools.islice(marker.walk(path), _MOST_FOLDERS_SEARCHED)
+    names = (name for _, names in folders for name in names)
     return any(name.endswith(TENSOR_SUFFIXES) or name.startswith(marker.PREFIX) for name in names)

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ _MARKER = re.compile(r"\.safestep-checkpoint-(\d+)\.json")
 _DONE = re.compile(r"\.safestep-done-(\d+)")
 _BEFORE = f"{PREFIX}before"
 _MOST_RANKS = 2**20
+# A script may save into a folder that also holds its dataset.
+_MOST_FOLDERS = 256
 
 
 class Marker(NamedTuple):
@@ -113,11 +117,18 @@ def is_untouched(folder: Path) -> bool:
 def files_in(folder: Path) -> list[Path]:
     """All but ours, at any depth, in an order that every rank shares."""
     return sorted(
-        Path(parent, name)
-        for parent, _, names in os.walk(folder)
+        parent / name
+        for parent, names in walk(folder)
         for name in names
         if not name.startswith(PREFIX)
     )
+
+
+def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, with the names of its files."""
+    for parent, folders, names in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        folders.sort()
+        yield Path(parent), names
 
 
 def _read_marker(folder: Path, leader: int) -> Marker | None:

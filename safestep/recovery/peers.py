@@ -16,6 +16,8 @@ from typing import Any
 
 from safestep import job
 
+# How long a rank that has finished its part of a save waits for the others.
+PATIENCE_S = 10.0
 _POLL_S = 0.02
 
 
@@ -51,7 +53,7 @@ def settle(topic: str, view: Any, decide: Callable[[list[Any]], Any], patience_s
     A store can outlive a restart, so the question and each answer carry a random word.
     """
     store, word = _store(), os.urandom(6).hex()
-    question, ruling = _key(topic, "question"), _key(topic, "ruling")
+    question = _key(topic, "question")
     with contextlib.suppress(RuntimeError):
         if job.rank() == 0:
             store.set(question, word)
@@ -60,17 +62,19 @@ def settle(topic: str, view: Any, decide: Callable[[list[Any]], Any], patience_s
                 return None
             words, views = zip(*map(json.loads, store.multi_get(keys)), strict=True)
             decision = decide([view, *views])
-            store.set(ruling, json.dumps([words, decision]))
+            store.set(_key(word, "ruling"), json.dumps([words, decision]))
             return decision
         answered = None
         for _ in polls(patience_s):
-            if store.check([question]) and (asked := store.get(question).decode()) != answered:
-                store.set(_key(asked, job.rank()), json.dumps([word, view]))
-                answered = asked
-            if answered and store.check([ruling]):
+            asked = store.get(question).decode() if store.check([question]) else None
+            # Before answering: rank 0 may have gone on to its next question.
+            if answered and store.check([ruling := _key(answered, "ruling")]):
                 words, decision = json.loads(store.get(ruling))
                 if word in words:
                     return decision
+            if asked is not None and asked != answered:
+                store.set(_key(asked, job.rank()), json.dumps([word, view]))
+                answered = asked
     return None
 
 

@@ -17,17 +17,15 @@ from safestep.errors import SafeStepError
 from safestep.log import warn, warn_once
 from safestep.recovery import hosts, marker, peers
 from safestep.recovery.advice import describe_cut_save
-from safestep.recovery.flaws import flaw_of
-from safestep.recovery.latest import is_remote, use_folder
-from safestep.recovery.listing import folder_of_checkpoints, older_than
+from safestep.recovery.flaws import flaw_of, is_unfinished
+from safestep.recovery.latest import is_remote, own_save, use_folder
+from safestep.recovery.listing import folder_of_checkpoints
 from safestep.recovery.room import warn_if_no_room
 from safestep.watch.deaths import saves as deaths
 from safestep.watch.records import printable
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64
-# How long rotation waits for the other ranks, before it keeps one checkpoint too many.
-_PATIENCE_S = 10.0
 
 
 class Writers(enum.Enum):
@@ -63,6 +61,7 @@ class Save:
         self._site = _call_site() if writers is Writers.UNKNOWN else None
         self._has_begun = self._has_finished = self._made_folder = self._needs_all = False
         self._is_one_mark = is_one_mark
+        self._patience_s = peers.PATIENCE_S
         if not is_one_mark:
             announce_folder(path.parent)
 
@@ -93,15 +92,20 @@ class Save:
         if self._site is not None:
             peers.announce(self._site)
 
-    def wait_until_whole(self) -> bool:
-        """Finish, and give the other ranks a few seconds to do the same, on whatever disk."""
+    def wait_for_others(self) -> bool:
+        """Finish, and give the other ranks a few seconds, once. Returns whether they are done."""
         self.finish()
-        ranks = range(job.world_size() if self._needs_all else 0)
+        if not self._needs_all:
+            return True
+        patience_s, self._patience_s = self._patience_s, 0.0
         return any(
-            peers.have_announced(f"saved {self.path.name}", ranks)
-            and flaw_of(self.path, older_than(self.path)[:2]) is None
-            for _ in peers.polls(_PATIENCE_S if ranks else 0)
+            peers.have_announced(f"saved {self.path.name}", range(job.world_size()))
+            and not is_unfinished(self.path)
+            for _ in peers.polls(patience_s)
         )
+
+    def wait_until_whole(self) -> bool:
+        return self.wait_for_others() and flaw_of(self.path) is None
 
     def abandon(self) -> None:
         """After an error. If the save has written nothing, all is as it would be without us."""
@@ -155,6 +159,8 @@ def saving(
 ) -> Iterator[Save]:
     """Put this around a save, on each rank that takes part. It has no collective.
 
+    Where several ranks must finish, the first of each host waits a few seconds for them.
+
     A save within another, to the same place, belongs to the outer one. Pass ``begin=False`` if
     ``path`` may turn out to be a single file, which shows by itself whether it is whole.
     ``least_bytes`` says how much room it needs, if there is no earlier checkpoint to go by.
@@ -179,8 +185,11 @@ def saving(
                     warn_if_no_room(place, least_bytes if is_writer else int)
             if begin:
                 save.begin()
+            own_save.clear()
             yield save
-            save.finish()
+            with quietly():
+                save.wait_for_others()  # the script may copy the checkpoint next
+            own_save[:] = [place]
         except BaseException as error:
             with quietly():
                 save.abandon()

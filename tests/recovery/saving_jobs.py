@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
+from safestep.recovery import peers
 from tests.harness import cpu_shims
 
 STEPS = 6
@@ -272,6 +273,8 @@ def run_and_die(front, folder, victim=None, die_at=None, step=4, how=signal.SIGK
     """Returns the weights, and this rank's file operations in the save after `step`."""
     operations = FileOperations(folder, die_at if dist.get_rank() == victim else None, how)
     safestep.patch_all(**policy)
+    # Waiting for a dead rank only takes time. For a slow one, it decides what rotation deletes.
+    peers.PATIENCE_S = 0.5 if victim == 1 else 200
 
     def on_step(number):
         operations.is_armed = number == step
@@ -285,5 +288,5 @@ def resume_each(front, folders):
     outcomes = []
     for folder in folders:
         steps = []
-        outcomes.append((front(folder, steps.append), steps[0]))
+        outcomes.append((front(folder, steps.append), next(iter(steps), None)))
     return outcomes

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from transformers.trainer_utils import get_last_checkpoint  # before patch_all(), as scripts do
 
 import safestep
-from safestep.recovery import hosts, marker
+from safestep.recovery import hosts, marker, peers
 from safestep.recovery.flaws import flaw_of
 from safestep.recovery.saves import Writers, saving
 from tests.harness import run_job, run_ranks
@@ -33,7 +33,7 @@ def listing(folder):
 
 
 def stock_then_guarded(fronts):
-    outcomes = []
+    outcomes, peers.PATIENCE_S = [], 200
     for folder in ("stock", "guarded"):
         if folder == "guarded":
             safestep.patch_all()
@@ -74,6 +74,7 @@ def save_on_some_ranks():
                 super()._save_checkpoint(*args, **kwargs)
 
     safestep.patch_all()
+    peers.PATIENCE_S = 200
     jobs.trainer("subclass", ignore, kind=OnFirstRank)
     jobs.trainer(f"own-{dist.get_rank()}", ignore)
     accelerator = Accelerator(cpu=True)
@@ -101,6 +102,7 @@ def tear_a_stock_run_and_resume():
     class Safe(safestep.SafeTrainerMixin, Trainer):
         pass
 
+    peers.PATIENCE_S = 200
     expected, steps = jobs.trainer("out", ignore, save_total_limit=None), []
     dist.barrier()
     if dist.get_rank() == 0:
@@ -124,6 +126,32 @@ def test_trainer_passes_over_what_a_run_without_safestep_tore_and_rotation_spare
     assert job.exit_codes == [0, 0], job.output
     assert "out/checkpoint-4 (optimizer.pt is cut short)" in job.outputs[0]
     assert "passed over" not in job.outputs[1]
+
+
+def ask_in_on_save():
+    from transformers import Trainer, TrainerCallback
+
+    class SlowFirstRank(Trainer):
+        def _save_optimizer_and_scheduler(self, folder):
+            if dist.get_rank() == 0:
+                dist.barrier()  # until rank 1 has asked
+            super()._save_optimizer_and_scheduler(folder)
+
+    class Asks(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            answers.append(get_last_checkpoint("out"))
+            if dist.get_rank() == 1:
+                dist.barrier()
+
+    safestep.patch_all()
+    answers, trainer = [], jobs.make_trainer("out", ignore, SlowFirstRank, max_steps=4)
+    trainer.add_callback(Asks)
+    trainer.train()
+    return answers
+
+
+def test_a_callback_finds_the_checkpoint_that_other_ranks_still_write():
+    assert run_ranks(ask_in_on_save) == [["out/checkpoint-2", "out/checkpoint-4"]] * 2
 
 
 def weights_only_folder():

@@ -15,7 +15,7 @@ import safestep
 from safestep.recovery import marker
 from safestep.recovery.file_formats import is_cut_short
 from safestep.recovery.flaws import flaw_of
-from safestep.recovery.latest import newest_whole_checkpoint
+from safestep.recovery.latest import newest_whole_checkpoint, own_save
 from safestep.recovery.saves import Writers, saving
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -46,6 +46,7 @@ def die_in_save(folder, names):
     with saving(folder, Writers.THIS_RANK):
         write(folder, names)
     marker.unmark_done(Path(folder), 0)
+    own_save.clear()
 
 
 def latest():

@@ -37,10 +37,11 @@ def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
         warn_if_torn(os.path.join(folder, str(tag)))
     if not is_local(folder) or tag is not None or engine.load_universal_checkpoint():
         return wrapped(*args, **kwargs)
-    candidates = _candidates(Path(folder))
-    if not candidates:
+    if (candidates := _candidates(Path(folder))) is None:
         return wrapped(*args, **kwargs)
     choice = choose(Path(folder), candidates, all_ranks_ask=True).or_unproven()
+    if not candidates:
+        return wrapped(*args, **kwargs)
     named, flaw = next(iter(choice.passed_over.items()), (candidates[0], None))
     # The first rank writes its optimizer state before `latest`, so somebody has pruned these.
     if flaw and not flaw.is_proven and not any(named.glob("*_optim_states.pt")):
@@ -60,14 +61,15 @@ def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _candidates(folder: Path) -> list[Path]:
-    """The tag that ``latest`` names, and those before it. A save may have emptied that file."""
+def _candidates(folder: Path) -> list[Path] | None:
+    """The tag that ``latest`` names, and those before it. ``None`` if it is not ours to choose."""
     try:
         tag = (folder / "latest").read_text().strip()
         if tag == _LIGHTNING_TAG or (folder / "trainer_state.json").exists() or os.sep in tag:
-            return []
+            return None
         if tag:
             return [folder / tag, *older_than(folder / tag)]
+        # Old releases empty that file before they write it.
         return [path for path in checkpoints_in(folder) if path.is_dir()]
     except (OSError, ValueError):
         return []

@@ -9,7 +9,7 @@ from typing import Any
 from safestep import job
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
-from safestep.recovery.latest import choose, is_local, warn_if_torn
+from safestep.recovery.latest import choose, is_local, own_save, warn_if_torn
 from safestep.recovery.listing import trainer_checkpoints_in
 from safestep.recovery.rotation import to_spare
 from safestep.recovery.saves import Writers, announce_folder, save_in_progress, saving
@@ -30,17 +30,26 @@ def get_last_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if not is_local(folder):
         return highest
     all_ranks_ask = is_in(caller(), _TRAINER, "train")
+    if highest and not all_ranks_ask and _is_being_saved(Path(os.path.abspath(highest))):
+        return highest
     choice = choose(Path(folder), trainer_checkpoints_in(Path(folder)), all_ranks_ask)
     path = choice.or_unproven().announce()
     return None if path is None else os.path.join(folder, path.name)
 
 
+def _is_being_saved(path: Path) -> bool:
+    """Callbacks ask in ``on_save`` for the new checkpoint, while other ranks still write it."""
+    save = save_in_progress()
+    return path in own_save or (save is not None and save.path == path)
+
+
 def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     options = trainer.args
     run_dir = trainer._get_output_dir(trial=argument(args, kwargs, 1, "trial"))
-    if options.save_only_model and not options.should_save:
-        return wrapped(*args, **kwargs)
-    if options.save_only_model or options.world_size == 1:
+    writes = options.should_save or not options.save_only_model
+    if not writes:
+        writers = Writers.ANY_RANK
+    elif options.save_only_model or options.world_size == 1:
         writers = Writers.THIS_RANK
     elif options.world_size == job.world_size() and _all_ranks_save(trainer):
         writers = Writers.EVERY_RANK
@@ -48,7 +57,7 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         writers = Writers.UNKNOWN
     state = None if options.save_only_model else getattr(trainer.optimizer, "state", None)
     path = os.path.join(run_dir, f"checkpoint-{trainer.state.global_step}")
-    with saving(path, writers, least_bytes=lambda: bytes_in([trainer.model, state])):
+    with saving(path, writers, writes, least_bytes=lambda: bytes_in([trainer.model, state])):
         return wrapped(*args, **kwargs)
 
 
@@ -61,9 +70,7 @@ def _all_ranks_save(trainer: Any) -> bool:
 def push_from_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """The Hub's copy must not look like a save that was cut short."""
     if save := save_in_progress():
-        save.finish()
-        if job.rank() == 0:
-            save.wait_until_whole()
+        save.wait_for_others()
     return wrapped(*args, **kwargs)
 
 

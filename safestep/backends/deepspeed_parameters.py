@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from safestep.backends.deepspeed_engine import is_engine
+from safestep.backends.optimizers import OptimizerBackend
 from safestep.runtime import owners
 from safestep.step.guard import Guard
 
@@ -16,6 +17,8 @@ _LOCAL_OPTIMIZERS = ("ZeroOneAdam", "OnebitAdam", "OnebitLamb")
 
 def engine_of(guard: Guard) -> Any:
     """``None`` for a torch optimizer's guard."""
+    if isinstance(guard.backend, OptimizerBackend):
+        return None  # without a search through all guards, of which there may be hundreds
     owner = next((each for each in owners.guards.keys() if owners.guards.get(each) is guard), None)  # noqa: SIM118
     return owner if is_engine(owner) else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from safestep import notices
@@ -10,6 +11,10 @@ from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
 from safestep.health.tensors import checksums, local_part, named_parameters, trained_parameters
 from safestep.runtime import owners
+from safestep.step.model import GuardedModel
+
+# The update at which each model was last looked at. One of its optimizers looks for them all.
+_last_looks: weakref.WeakKeyDictionary[GuardedModel, int] = weakref.WeakKeyDictionary()
 
 
 class NoOptimizer(Check):
@@ -20,6 +25,11 @@ class NoOptimizer(Check):
         """Only those that stood still since the last checkup: a script may update by hand."""
         if not trained_parameters(moment.guard):
             return None
+        model, *others = moment.guard.models
+        if not others:
+            if _last_looks.get(model) == moment.updates:
+                return None
+            _last_looks[model] = moment.updates
         held = {id(p) for guard in owners.guards.values() for p in trained_parameters(guard)}
         held.update(id(p) for each in owners.unguarded_optimizers for p in parameters_of(each))
         left_out = {

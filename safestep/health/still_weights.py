@@ -33,7 +33,7 @@ class StillWeights(Check):
         earlier, self._rate = self._rate, _highest_rate(moment.guard)
         is_warming_up = self._rate > earlier
         # One of several optimizers may be waiting for its turn.
-        is_learning = any(each.have_moved for each in (self, *moment.siblings(self)))
+        is_learning = self.have_moved or any(each.have_moved for each in moment.siblings(self))
         return None if is_learning or is_warming_up or moment.updates < _UPDATES else True
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:

@@ -84,7 +84,8 @@ class Handle:
             guard, ids = deepspeed_engine.guard_of(optimizer), set()
         else:
             guard, ids = updates.guard_of(optimizer), set(map(id, parameters_of(optimizer)))
-        holders = [m for m in self.models if m.module is not None and holds_any(m.module, ids)]
+        rivals = self.models if len(self.models) > 1 else []  # a search takes a whole model's walk
+        holders = [m for m in rivals if m.module is not None and holds_any(m.module, ids)]
         self._join(guard, holders or self.models[-1:], voters, frozenset(ids))
 
     def add_scheduler(self, scheduler: Any) -> None:

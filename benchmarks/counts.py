@@ -44,20 +44,21 @@ class _Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def count(action):
+def count(action, folder=""):
     """Runs `action` twice, since counting operators makes Python calls of its own."""
-    counts = count_calls(action)
+    counts = count_calls(action, folder)
     with _Operators(counts):
         action()
     return counts
 
 
-def count_calls(action):
+def count_calls(action, folder=""):
+    """With `folder`, only the calls of Python functions that are defined under it count."""
     counts = Counts()
 
     def on_event(frame, event, function):
         if event == "call":
-            counts.python_calls += 1
+            counts.python_calls += frame.f_code.co_filename.startswith(folder)
         elif event == "c_call" and function.__name__ in _READING_METHODS:
             counts.host_reads += isinstance(function.__self__, torch.Tensor)
 

@@ -1,5 +1,7 @@
 """How a healthy step's cost grows with the job, on the benchmark's shapes: counted, not timed."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,11 @@ from torch import nn
 import safestep
 from benchmarks import shapes
 from benchmarks.counts import Counts, count, count_calls
+from safestep.health.monitor import FIRST_CHECKUP
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
+# Only these calls count, since torch's own differ by release.
+OURS = str(Path(safestep.__file__).parent)
 
 
 def added(shape, size, counter=count, **options):
@@ -19,7 +24,7 @@ def added(shape, size, counter=count, **options):
         step = shape(variant, size, **options)
         step()
         step()
-        found.append(counter(step))
+        found.append(counter(step, OURS))
         safestep.unpatch_all()
     return found[1] - found[0]
 
@@ -45,7 +50,7 @@ def test_a_plain_step_adds_few_calls_and_kernels_and_one_host_read():
     counts = added(shapes.optimizers, 1)
     assert (counts.host_reads, counts.bytes_copied) == (1, 0)
     assert counts.kernels <= 7
-    assert counts.python_calls < 600
+    assert counts.python_calls < 500
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -77,7 +82,7 @@ def test_compiled_tables_add_a_few_calls_each():
         added(shapes.compiled_tables, number, count_calls, backend="aot_eager", block=2)
         for number in (2, 4, 6)
     ]
-    assert calls_for_each(*counts, 2) <= 60
+    assert calls_for_each(*counts, 2) <= 40
 
 
 @pytest.mark.parametrize(("tables", "micro_batches"), [(130, 32), (4200, 1)])
@@ -92,6 +97,21 @@ def test_an_optimizer_adds_one_host_read_and_the_same_calls_however_many_there_a
     assert calls_for_each(small, middle, large, 20) <= 300
     assert (large - middle).kernels <= 5 * 20
     assert large.host_reads == 60
+
+
+def test_the_start_and_a_checkup_are_linear_in_the_optimizers_too():
+    def start_and_checkup(number):
+        def run():
+            step = shapes.optimizers("safestep", number)
+            for _ in range(FIRST_CHECKUP):
+                step()
+
+        counts = count_calls(run, OURS)
+        safestep.unpatch_all()
+        return counts
+
+    start_and_checkup(2)  # what is imported or cached at first use must not count
+    calls_for_each(*map(start_and_checkup, (10, 30, 50)), 20)
 
 
 @pytest.mark.parametrize("shape", [shapes.decoding_loop, shapes.generate])

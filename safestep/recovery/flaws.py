@@ -12,7 +12,6 @@ from typing import NamedTuple
 from safestep import job
 from safestep.recovery import marker
 from safestep.recovery.file_formats import TENSOR_SUFFIXES, is_cut_short
-from safestep.recovery.listing import older_than
 
 UNFINISHED = "its save did not finish"
 
@@ -47,7 +46,7 @@ def flaw_of(path: Path, older: Sequence[Path] = ()) -> Flaw | None:
 def is_unfinished(folder: Path) -> bool:
     """By its marker alone. Other ranks may still be writing."""
     try:
-        return _unfinished_save(folder, list(filter(os.path.isdir, older_than(folder)))) is not None
+        return _unfinished_save(folder) is not None
     except OSError:
         return False
 
@@ -59,7 +58,7 @@ def judged(newest_first: Sequence[Path]) -> Iterator[tuple[Path, Flaw | None]]:
 
 def _flaws_of_folder(folder: Path, older: list[Path]) -> Iterator[Flaw]:
     for parent, _ in marker.walk(folder):
-        if flaw := _unfinished_save(parent, older):
+        if flaw := _unfinished_save(parent):
             yield flaw
     files = marker.files_in(folder)
     names = {str(path.relative_to(folder)) for path in files}
@@ -76,15 +75,12 @@ def _flaws_of_folder(folder: Path, older: list[Path]) -> Iterator[Flaw]:
         yield Flaw(f"it lacks {name}", is_proven=False)
 
 
-def _unfinished_save(folder: Path, older: list[Path]) -> Flaw | None:
+def _unfinished_save(folder: Path) -> Flaw | None:
     marks = marker.read_marks(folder)
     if marks is None or not (missing := marks.missing) or marker.is_untouched(folder):
         return None
     ranks = marks.marker.ranks
-    # Other hosts may have disks of their own, unless all have written an earlier checkpoint here.
-    earlier = filter(None, map(marker.read_marks, older[:2]))
-    if not any(each.marker.ranks == ranks and not each.missing for each in earlier):
-        missing &= marker.ranks_on_this_disk(folder, ranks)
+    missing &= marker.ranks_on_this_disk(folder, ranks)  # other hosts may have their own
     if not missing:
         return None
     return Flaw(f"{UNFINISHED} on {job.describe_ranks(missing)}" if ranks > 1 else UNFINISHED)

@@ -6,21 +6,25 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from safestep import job
 from safestep.errors import SafeStepError
 from safestep.log import warn
 from safestep.machine import is_networked, mount_holding
 from safestep.recovery import marker, peers
-from safestep.recovery.flaws import UNFINISHED, Flaw
+from safestep.recovery.flaws import UNFINISHED, Flaw, judged
 from safestep.recovery.listing import written_at
 from safestep.watch.records import printable
 
 # How long to wait for the other ranks, if they are sure to ask too, and if they may not.
 SURE_PATIENCE_S, PATIENCE_S = 300.0, 30.0
+# Hosts compare so many of their newest checkpoints.
+_MOST_COMPARED = 16
 
 # By a checkpoint's name: why other hosts cannot use it, and when it was written here.
 _Vetoes = dict[str, tuple[str, float]]
@@ -28,21 +32,22 @@ _Vetoes = dict[str, tuple[str, float]]
 _vetoes: weakref.WeakKeyDictionary[Any, dict[str, _Vetoes]] = weakref.WeakKeyDictionary()
 
 
-def must_agree(folder: Path) -> bool:
-    """Once for each folder, in a job on several hosts. Later saves are this job's own."""
-    if len(peers.own_host()) == job.world_size() or os.path.abspath(folder) in _known():
-        return False
+def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> None:
+    """In a job on several hosts. A request that may be one rank's does it once for each folder."""
+    is_known = os.path.abspath(folder) in _known() and not all_ranks_ask
+    if len(peers.own_host()) == job.world_size() or is_known:
+        return
     if sys.modules[job.C10D].get_backend() == "fake":  # one process posing as many
-        return False
-    import psutil
-
-    return not is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True)))
-
-
-def agree(folder: Path, flaws: Mapping[Path, Flaw | None], patience_s: float) -> None:
+        return
+    topic = f"latest in {folder}"
+    if is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True))):
+        peers.decline(topic)  # to the host that serves the folder, it is a local one
+        return
+    flaws = dict(judged(newest_first[:_MOST_COMPARED]))
     view = {path.name: [flaw and flaw.text, _step_of(path)] for path, flaw in flaws.items()}
-    decision = peers.settle("latest", [str(folder), view], _decide, patience_s)
-    if decision is None and any(flaw is None for flaw in flaws.values()):
+    patience_s = SURE_PATIENCE_S if all_ranks_ask else PATIENCE_S
+    decision = peers.settle(topic, [str(folder), view], _decide, patience_s)
+    if decision is None and None in flaws.values() and not peers.is_declined(topic):
         warn(
             printable(
                 f"not all ranks asked for the latest checkpoint in {folder} within "

@@ -18,9 +18,6 @@ from safestep.recovery.listing import checkpoints_in, older_than
 from safestep.runtime import job_options, notices_given
 from safestep.watch.records import list_some, printable
 
-# Hosts compare so many of their newest checkpoints.
-_MOST_COMPARED = 16
-
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []
 # The save that this rank has last come through without an error.
@@ -83,9 +80,7 @@ def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = Fal
         # A script may ask right after its save, which the other ranks have yet to finish.
         patience_s = hosts.PATIENCE_S if all_ranks_ask else peers.PATIENCE_S
         any(not is_unfinished(newest_first[0]) for _ in peers.polls(patience_s))
-    if hosts.must_agree(folder):
-        patience_s = hosts.SURE_PATIENCE_S if all_ranks_ask else hosts.PATIENCE_S
-        hosts.agree(folder, dict(judged(newest_first[:_MOST_COMPARED])), patience_s)
+    hosts.agree(folder, newest_first, all_ranks_ask)
     return choose_on_this_disk(newest_first)
 
 

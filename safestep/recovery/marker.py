@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 PREFIX = ".safestep-"
 
 _MARKER = re.compile(r"\.safestep-checkpoint-(\d+)\.json")
-_DONE = re.compile(r"\.safestep-done-(\d+)")
+_DONE = re.compile(r"\.safestep-done-(\d+)\.json")
 _BEFORE = f"{PREFIX}before"
 _MOST_RANKS = 2**20
 # A script may save into a folder that also holds its dataset.
@@ -58,7 +58,8 @@ def write_marker(folder: Path, marker: Marker) -> None:
 
 
 def mark_done(folder: Path, rank: int) -> None:
-    _done_path(folder, rank).write_bytes(b"")
+    # Not empty, and named like the marker, so that no filter of a copy takes only that.
+    _done_path(folder, rank).write_text("{}")
 
 
 def unmark_done(folder: Path, rank: int) -> None:
@@ -150,4 +151,4 @@ def _marker_path(folder: Path, leader: int) -> Path:
 
 
 def _done_path(folder: Path, rank: int) -> Path:
-    return folder / f"{PREFIX}done-{rank}"
+    return folder / f"{PREFIX}done-{rank}.json"

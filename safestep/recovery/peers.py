@@ -7,6 +7,7 @@ checkpoint on one rank alone.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -47,25 +48,39 @@ def have_announced(event: str, ranks: Iterable[int]) -> bool:
     return False
 
 
+def decline(topic: str) -> None:
+    """Spare the ranks that would :func:`settle` this their wait for this one."""
+    with contextlib.suppress(RuntimeError):
+        _store().set(_key(topic, "declined"), "")
+
+
+def is_declined(topic: str) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return _store().check([_key(topic, "declined")])
+    return False
+
+
 def settle(topic: str, view: Any, decide: Callable[[list[Any]], Any], patience_s: float) -> Any:
     """What rank 0 decides from all ranks' views, or ``None`` if some rank does not ask in time.
 
     A store can outlive a restart, so the question and each answer carry a random word.
     """
     store, word = _store(), os.urandom(6).hex()
-    question = _key(topic, "question")
+    # Hosts may know one folder by different names, so all topics share this key.
+    question = _key("any", "question")
+    tries = itertools.takewhile(lambda _: not is_declined(topic), polls(patience_s))
     with contextlib.suppress(RuntimeError):
         if job.rank() == 0:
             store.set(question, word)
             keys = [_key(word, rank) for rank in range(1, job.world_size())]
-            if not any(store.check(keys) for _ in polls(patience_s)):
+            if not any(store.check(keys) for _ in tries):
                 return None
             words, views = zip(*map(json.loads, store.multi_get(keys)), strict=True)
             decision = decide([view, *views])
             store.set(_key(word, "ruling"), json.dumps([words, decision]))
             return decision
         answered = None
-        for _ in polls(patience_s):
+        for _ in tries:
             asked = store.get(question).decode() if store.check([question]) else None
             # Before answering: rank 0 may have gone on to its next question.
             if answered and store.check([ruling := _key(answered, "ruling")]):

@@ -114,7 +114,7 @@ class Save:
         with contextlib.suppress(OSError):
             if marker.is_untouched(self.path):
                 marker.mark_done(self.path, self._signs_as)
-            elif self._made_folder and not marker.files_in(self.path):
+            elif self._is_leader and self._made_folder and not marker.files_in(self.path):
                 for path in self.path.glob(f"{marker.PREFIX}*"):
                     path.unlink()
                 self.path.rmdir()

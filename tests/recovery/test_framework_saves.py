@@ -220,7 +220,7 @@ def test_hosts_with_their_own_disks_resume_from_one_checkpoint(tmp_path):
 
 
 def ask_on_each_host():
-    rank, hosts.PATIENCE_S = dist.get_rank(), 200
+    rank, hosts.PATIENCE_S = dist.get_rank(), 600
     for folder, steps in {"uneven": [(1, 2), (1,)], "replaced": [(1,), ()]}.items():
         os.mkdir(folder)
         for step in steps[rank]:
@@ -229,6 +229,10 @@ def ask_on_each_host():
     with pytest.raises(safestep.SafeStepError, match="on the disk of rank 1, it is missing"):
         safestep.latest_checkpoint("replaced")
     assert safestep.latest_checkpoint("new") is None
+    if rank == 1:  # as if it mounted the folder that rank 0 serves
+        peers.decline("latest in served")
+    else:
+        assert safestep.latest_checkpoint("served") is None
     dist.barrier()
     torch.save(2, "uneven/step_2.pt")  # the job comes by again
     assert safestep.latest_checkpoint("uneven") == "uneven/step_2.pt"

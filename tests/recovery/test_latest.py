@@ -212,11 +212,27 @@ def test_a_damaged_or_later_marker_counts_as_none(text):
     assert latest() == "checkpoint-2"
 
 
-@pytest.mark.parametrize("name", [".safestep-checkpoint-0.json", ".safestep-done-0"])
+@pytest.mark.parametrize("name", [".safestep-checkpoint-0.json", ".safestep-done-0.json"])
 def test_a_marker_that_cannot_be_written_fails_no_save(name):
     os.makedirs(f"out/checkpoint-2/{name}")
     save("out/checkpoint-2")
     assert latest() == "checkpoint-2"
+
+
+def test_each_disk_answers_for_the_hosts_that_wrote_to_it():
+    def host_saves(step, first_rank, done):
+        folder = Path(f"out/checkpoint-{step}")
+        marker.write_marker(folder, marker.Marker(4, first_rank, 2))
+        write(folder, TRAINERS)
+        for rank in done:
+            marker.mark_done(folder, rank)
+
+    host_saves(2, 0, done=[0, 1])
+    host_saves(2, 2, done=[2, 3])  # copied here from the other host, to resume
+    host_saves(4, 0, done=[0, 1])
+    assert latest() == "checkpoint-4"
+    host_saves(4, 2, done=[2])
+    assert flaw_of(Path("out/checkpoint-4")).text == "its save did not finish on rank 3"
 
 
 def test_a_url_gets_no_marker_and_no_folder():

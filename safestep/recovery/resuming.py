@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from safestep import job
 from safestep.errors import SetupError
 from safestep.log import inform, warn
@@ -116,6 +118,16 @@ class Resume:
 def say_resuming(voters: Voters, step: int | None, path: Any) -> None:
     if voters.is_first:
         inform(printable(f"resuming after step {step}, from {path}."))
+
+
+def rounding_differences(model: Any) -> list[str]:
+    """DDP lays out its buckets anew after a process's first step. Two ranks' sum has no order."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, DistributedDataParallel) or model.process_group.size() <= 2:
+        return []
+    if model.find_unused_parameters and not model.static_graph:
+        return []
+    return ["rounding, as DDP may add up the first step's gradients in another order"]
 
 
 def say_what_differs(voters: Voters, differences: list[str]) -> None:

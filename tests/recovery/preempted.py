@@ -252,6 +252,16 @@ def by_lightning(spec):
     } | spec.options
     if options.pop("requeues", False):
         options["plugins"] = [slurm_plugin()]
+    if "start_method" in options:
+        options["strategy"] = pl.strategies.DDPStrategy(start_method=options.pop("start_method"))
+        for name in (
+            "RANK",
+            "LOCAL_RANK",
+            "WORLD_SIZE",
+            "MASTER_PORT",
+            *filter(_is_elastic, os.environ),
+        ):
+            os.environ.pop(name)
     if options["logger"]:
         del options["callbacks"]
     if spec.setup.zero_stage is not None:
@@ -272,6 +282,10 @@ def by_lightning(spec):
         print(f"{type(stop).__name__} after step {trainer.global_step}", flush=True)
         raise
     return module.net, trainer.global_step, module.losses
+
+
+def _is_elastic(variable):
+    return variable.startswith("TORCHELASTIC_")
 
 
 def has_save_on_exception():

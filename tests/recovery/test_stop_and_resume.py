@@ -2,13 +2,17 @@
 
 import itertools
 import json
+import os
 import re
 import time
 
 import pytest
+import torch
 
 from tests.contract.setups import stock_cannot_run
-from tests.recovery.preempted import PHASES, Spec, finish, start
+from tests.harness import run_job, run_ranks
+from tests.recovery import preempted
+from tests.recovery.preempted import PHASES, Spec, finish, start, train
 
 FRONTS = ["trainer", "lightning"]
 DIFFERS = "differs from a run that was never stopped"
@@ -72,15 +76,39 @@ def test_each_signal_to_each_target(front, phase, tmp_path):
 @pytest.mark.parametrize(
     ("front", "back"),
     [
-        pytest.param(front, back, marks=[] if is_usual else pytest.mark.exhaustive)
-        for front in FRONTS
-        for back in ("fsdp2", "zero1", "zero2", "zero3")
-        for is_usual in [back == "fsdp2" or back == {"trainer": "zero3"}.get(front, "zero2")]
+        ("trainer", "zero3"),
+        ("lightning", "fsdp2"),
+        pytest.param("trainer", "fsdp2", marks=pytest.mark.stand_in),
+        pytest.param("lightning", "zero3", marks=pytest.mark.exhaustive),
+        *(
+            pytest.param(front, back, marks=pytest.mark.exhaustive)
+            for front, back in itertools.product(FRONTS, ("zero1", "zero2"))
+        ),
     ],
 )
 def test_sharded_state(front, back, tmp_path):
     signals = ("SIGTERM", 1, "backward", 3), ("SIGUSR1", 0, "forward", 4)
     assert check_stops(Spec(front, back, epochs=2), tmp_path, *signals) == [2, 4]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("finds_unused", [True, False])
+def test_three_ranks_are_exact_or_told_that_rounding_may_differ(finds_unused, tmp_path):
+    spec = Spec("trainer", epochs=1, options={"ddp_find_unused_parameters": finds_unused})
+    stop(spec, tmp_path / "run", ("SIGTERM", 2, "forward", 3), world=3)
+    last = finish(spec, tmp_path / "run", world=3)
+    assert ("On ranks 0-2: rounding" in last.output) is not finds_unused
+    weights = last.results[0][0]
+    unbroken = finish(spec.stock(), tmp_path / "stock", world=3).results[0][0]
+    assert weights == unbroken or not finds_unused
+    torch.testing.assert_close(weights, unbroken, rtol=0, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_the_process_that_has_forked_lightnings_ranks_exits_with_75_too(tmp_path):
+    spec = Spec("lightning", "single", options={"start_method": "fork", "devices": 2})
+    assert stop(spec, tmp_path, ("SIGTERM", 1, "forward", 3))[0] == 2
+    assert "resuming after step 2," in finish(spec, tmp_path).output
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -137,6 +165,25 @@ def test_a_killed_job_goes_on_from_its_periodic_checkpoint(front, tmp_path):
     last = finish(spec, tmp_path / "run")
     assert f"resuming after step {5 if front == 'trainer' else 4}," in last.output
     assert last.results == unbroken.results
+
+
+def train_two_folds(stop_in_second):
+    """Returns how many steps each call of train() took."""
+    steps = []
+    for signals in ((), [("SIGTERM", 0, "forward", 3)] * stop_in_second):
+        train(Spec("trainer", "single", epochs=2, signals=signals))
+        steps.append(preempted.alarm.counts["forward"] // 2)
+        os.environ.update(WORLD_SIZE="1", RANK="0", LOCAL_RANK="0")
+    return steps
+
+
+def test_a_second_training_into_the_same_folder_does_not_resume_from_the_first(tmp_path):
+    options = {"world": 1, "backend": None, "cwd": tmp_path}
+    assert run_job(train_two_folds, True, **options).exit_codes == [75]
+    assert (tmp_path / "out" / "checkpoint-2").exists()
+    (steps,) = run_ranks(train_two_folds, False, **options)
+    assert steps[0] < 8  # old releases save nothing at the end
+    assert steps[1] == 6
 
 
 @pytest.mark.parametrize("front", FRONTS)

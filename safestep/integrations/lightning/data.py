@@ -13,7 +13,7 @@ from safestep.patches import require_attributes, wrap_method
 from safestep.recovery import data_position
 from safestep.recovery.data_position import DataPosition
 from safestep.recovery.random_states import State
-from safestep.recovery.resuming import say_what_differs
+from safestep.recovery.resuming import rounding_differences, say_what_differs
 from safestep.step.voters import Voters
 
 # A stream whose earlier batches would take longer than this to read again starts over.
@@ -103,6 +103,7 @@ class TrainingData:
             replay = position.replay(make_iterator, epoch, count, now, most_s=_MOST_READING_S)
             fetcher.fetched += replay.uncounted
             differences += replay.differences
+        differences += rounding_differences(self._trainer.strategy.model)
         say_what_differs(self._voters, differences + position.lasting_differences(epoch))
 
     def _batch_begins(self, method: Any, *args: Any) -> Any:

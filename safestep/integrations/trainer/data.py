@@ -14,7 +14,7 @@ from safestep.patches import patch, patch_class, wrap_method
 from safestep.recovery import data_position
 from safestep.recovery.data_position import DataPosition
 from safestep.recovery.random_states import State
-from safestep.recovery.resuming import say_what_differs
+from safestep.recovery.resuming import rounding_differences, say_what_differs
 from safestep.step.voters import Voters
 
 _OTHER_PLACE = "the data order, as Trainer works out another place in the data from the step"
@@ -42,7 +42,7 @@ class TrainingData:
         # Until the first epoch of a resume has begun.
         self._resumed: State | None = None
         self._was_over: bool | None = None
-        self._to_skip = 0
+        self._to_skip = self._skipped = 0
         self._differences: list[str] = []
         if isinstance(loader, DataLoader):
             patch_class(type(loader), "__iter__", _iterate, "To follow the training data.")
@@ -83,7 +83,10 @@ class TrainingData:
         return control
 
     def _epoch_ends(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        self.epoch_has_ended, self._resumed = True, None
+        # A stream that was stopped after its last batch looks empty, and old releases give up.
+        if self._skipped and self._skipped == self.position.fetched:
+            self._trainer.control.should_training_stop = False
+        self.epoch_has_ended, self._resumed, self._skipped = True, None, 0
         _awaited.pop(id(self._loader), None)
         return method(*args, **kwargs)
 
@@ -109,6 +112,7 @@ class TrainingData:
             count = reached
         elif self._was_over is not None and reached != count:
             differences.append(_OTHER_PLACE)
+        self._skipped = count
         if count:
             # A dispatcher's ranks must all ask for each batch.
             may_jump = type(self._loader).__name__ != "DataLoaderDispatcher"
@@ -116,6 +120,7 @@ class TrainingData:
         else:
             position.epoch_begins(epoch)
             batches, more = make_iterator(), []
+        differences += rounding_differences(self._trainer.model_wrapped)
         say_what_differs(self._voters, differences + more)
         return batches
 

@@ -24,7 +24,6 @@ from safestep.recovery.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.listing import TRAINER_NAME
 from safestep.recovery.random_states import State
 from safestep.recovery.resuming import FORMAT_VERSION, Resume, say_resuming
-from safestep.recovery.saves import Writers, saving
 from safestep.recovery.stop_requests import requests
 from safestep.recovery.stopping import FrameworkRun
 from safestep.step.voters import Voters
@@ -60,8 +59,7 @@ def save_checkpoint(trainer: Any) -> str:
     path = _path_of_this_step(trainer)
     arguments.save_only_model = False
     try:
-        with saving(path, Writers.EVERY_RANK if arguments.world_size > 1 else Writers.THIS_RANK):
-            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+        trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
     finally:
         arguments.save_only_model = only_model
     trainer.control = trainer.callback_handler.on_save(arguments, trainer.state, trainer.control)

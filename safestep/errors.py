@@ -8,6 +8,9 @@ import importlib.util
 class SafeStepError(Exception):
     """Base class of all of safestep's errors."""
 
+    # How many ranks raise it together, in a step that has left their state as it was.
+    _voters: int | None = None
+
 
 class PolicyError(SafeStepError, ValueError):
     """An option or a `SAFESTEP_*` variable is wrong, or differs between ranks."""

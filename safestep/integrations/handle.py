@@ -98,7 +98,10 @@ class Handle:
 
         The first vote does this if the adapter does not.
         """
-        self.start_voting(owners.guards.get(optimizer) or next(iter(self._guards)), voters)
+        guard = owners.guards.get(optimizer) or next(iter(self._guards))
+        self.start_voting(guard, voters)
+        if self.adapter.runs_forward:  # such a framework has loaded its checkpoint by now
+            self.first_step_begins(guard)
 
     @torch._disable_dynamo
     def check(self, loss: Tensor) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import collections
+import copy
 import io
 import itertools
 import math
@@ -30,6 +31,7 @@ _TRIAL_S = 2.0
 _TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
 
 NO_RANDOM_STATE = "random numbers, as the checkpoint has no random state for this step"
+LENT_RANDOM_STATE = "perhaps random numbers, as their state is a copy of the rank's that saved"
 WORKER_STREAMS = "random transforms in loader workers, for the rest of this epoch"
 PERSISTENT_STREAMS = "random transforms in loader workers, as these are persistent"
 DATA_ORDER = "the data order, as this epoch's first batches come again"
@@ -40,6 +42,14 @@ class Replay(NamedTuple):
     # How many of the earlier batches the iterator has not counted.
     uncounted: int
     differences: list[str]
+
+
+class Place(NamedTuple):
+    """Where a rank was at the end of a step, for a save that comes later."""
+
+    position: DataPosition
+    random_state: State
+    epoch_is_over: bool
 
 
 class DataPosition:
@@ -65,6 +75,11 @@ class DataPosition:
         self.fetched, self._marks["last"] = number, random_states.capture()
         if number == 1:
             self._marks["first"] = self._marks["last"]
+
+    def place(self, epoch_is_over: bool = False) -> Place:
+        position = copy.copy(self)
+        position._marks = dict(self._marks)
+        return Place(position, self.snapshot(), epoch_is_over)
 
     def dumps(self, now: State | None = None) -> str:
         state = {"epoch": self.epoch, "fetched": self.fetched, "now": now or self.snapshot()}

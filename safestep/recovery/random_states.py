@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,14 @@ def restore(state: State, loaders: Sequence[Any] = (), device: torch.device | No
         getattr(torch, device.type).set_rng_state(state[device.type], device)
     for generator, saved in zip(_generators(loaders), state.get("generators", ()), strict=False):
         generator.set_state(saved)
+
+
+def checksum(device: torch.device) -> int:
+    """Equal on ranks that draw the same numbers. A GPU's offset depends on the batch's shape."""
+    state = without_arrays(capture())
+    state["torch"] = state["torch"].tolist()
+    seed = torch.cuda.initial_seed() if device.type == "cuda" else None
+    return zlib.crc32(repr([state, seed]).encode())
 
 
 def without_arrays(value: Any) -> Any:

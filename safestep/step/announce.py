@@ -36,6 +36,7 @@ def announce(
     origin = f"\n  {fault.origin}" if fault.origin else ""
     if error is not None:
         error.args = (f"{error}{origin}",)
+        error._voters = None if fault.cause is Cause.RUINED_WEIGHTS else voters.size
         message = str(error).removeprefix("safestep: ")
     elif decision.action is Action.DROP:
         message = (

@@ -82,6 +82,14 @@ class BufferSnapshot:
                 buffer.data.copy_(copy)
             module._buffers[name] = buffer
 
+    def copies(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """The saved values, by module and buffer name."""
+        return {
+            (module, name): self._copies[id(buffer)]
+            for owner, name, buffer in self._slots
+            if (module := owner()) is not None
+        }
+
     def release(self) -> None:
         self._slots, self._layout, self._groups, self._copies = [], [], [], {}
 

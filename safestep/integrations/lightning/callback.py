@@ -96,6 +96,8 @@ class SafeStepCallback(_Callback):
             self._fit.handle.load_state_dict(self._saved_state)
         if self._stops:
             self._stops.begin()
+        if self._fit and self._stops and self._stops.recovery:
+            self._fit.start_rescue(self._stops.recovery)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:

@@ -29,7 +29,7 @@ class TrainingData:
         require_attributes(loop, "_combined_loader")
         self.position = DataPosition(trainer.strategy.root_device)
         # From the load of a checkpoint until the first epoch has begun.
-        self._is_resuming = False
+        self._is_resuming = self._is_lent = False
         self._saved: str | None = None
         self._resumed: State | None = None
         for owner, name, wrapper in [
@@ -41,8 +41,8 @@ class TrainingData:
         ]:
             undo.callback(wrap_method(owner, name, wrapper))
 
-    def load(self, saved: str | None) -> None:
-        self._is_resuming, self._saved = True, saved
+    def load(self, saved: str | None, is_lent: bool) -> None:
+        self._is_resuming, self._saved, self._is_lent = True, saved, is_lent
 
     def _before_first_iterator(self, method: Any) -> None:
         method()
@@ -79,6 +79,8 @@ class TrainingData:
         count, before = progress.current.ready, position.snapshot()
         is_exact = self._saved is not None and (not count or count == position.fetched)
         differences = [] if is_exact else [data_position.NO_RANDOM_STATE]
+        if is_exact and self._is_lent:
+            differences.append(data_position.LENT_RANDOM_STATE)
         if self._saved is None:
             position.epoch = -1
         start(fetcher)

@@ -22,8 +22,10 @@ from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
 from safestep.integrations.lightning import recovery
 from safestep.integrations.lightning.control import SharedDecisions
+from safestep.integrations.lightning.rescue import LightningSaver
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy
+from safestep.recovery.rescue import Rescue
 from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
@@ -48,6 +50,7 @@ class GuardedFit(Adapter):
         self._usual_advances: set[int] = set()
         self._logged: dict[str, int] = {}
         self._is_replaying = False
+        self._rescue: Rescue | None = None
         self.handle = Handle(self, policy if is_chosen else None, default_policy=policy)
 
     def facts(self) -> Facts:
@@ -59,6 +62,8 @@ class GuardedFit(Adapter):
 
     def on_step(self, optimizer: Any, action: Action) -> None:
         self._updates += 1
+        if self._rescue is not None:
+            self._rescue.last_step.update_begins()
 
     def save_checkpoint(self) -> str:
         return recovery.save_checkpoint(self._trainer)
@@ -96,6 +101,11 @@ class GuardedFit(Adapter):
                 self._wrap(trainer.strategy, "optimizer_step", _attended)
             self._shared = SharedDecisions(trainer, handle, voters, roll_call)
         return True
+
+    def start_rescue(self, saves: recovery.Recovery) -> None:
+        """A collective."""
+        saver = LightningSaver(self._trainer, self.handle, self._voters, saves, self._wrap)
+        self._rescue = saver.rescue
 
     def batch_starts(self) -> None:
         self.handle.models[0].open_window()

@@ -19,7 +19,7 @@ def home_of(trainer: Any) -> str:
     return _homes[trainer]
 
 
-def checkpoint_path(trainer: Any, step: int) -> str:
+def checkpoint_path(trainer: Any, step: int | str) -> str:
     return os.path.join(home_of(trainer), f"{_PREFIX}{step}.ckpt")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from safestep import job
 from safestep.integrations.lightning import folders
 from safestep.integrations.lightning.data import TrainingData
 from safestep.patches import require_attributes, wrap_method
+from safestep.recovery.data_position import Place
 from safestep.recovery.latest import is_remote
 from safestep.recovery.random_states import State
 from safestep.recovery.resuming import FORMAT_VERSION, Resume, say_resuming
@@ -49,6 +51,8 @@ class Recovery:
         self._resume: Resume | None = None
         self._loaded: dict[str, Any] = {}
         self._positions: list[list[Any]] | None = None
+        self._earlier_place: Place | None = None
+        self._is_lent = False
         connector = trainer._checkpoint_connector
         undo.callback(wrap_method(connector, "_restore_modules_and_callbacks", self._load_newest))
         undo.callback(wrap_method(trainer, "save_checkpoint", self._save))
@@ -58,7 +62,8 @@ class Recovery:
         record = checkpoint.get(RESUME_KEY) or {}
         self._loaded = record = record if record.get("version") == FORMAT_VERSION else {}
         positions = dict(record["positions"]) if record.get("ranks") == self._voters.size else {}
-        self.data.load(positions.get(job.rank()))
+        lent = next(iter(positions.values()), None) if record.get("is_lent") else None
+        self.data.load(positions.get(job.rank(), lent), is_lent=job.rank() not in positions)
         self._trainer.should_stop |= bool(record.get("has_stopped_early"))
 
     def on_save(self, checkpoint: dict[str, Any]) -> None:
@@ -71,11 +76,22 @@ class Recovery:
             "version": FORMAT_VERSION,
             "ranks": self._voters.size,
             "positions": self._positions or [self._own_position()],
+            "is_lent": self._is_lent,
             "stopped": self.stopped,
             "has_stopped_early": bool(self.stopped and trainer.should_stop),
             "loaders_made_in_epoch": float(trainer.fit_loop._last_train_dl_reload_epoch),
             "metrics": {k: v.cpu() for k, v in metrics.items() if isinstance(v, torch.Tensor)},
         }
+
+    @contextlib.contextmanager
+    def back_at(self, place: Place, stopped: str, is_lent: bool) -> Iterator[None]:
+        """For the save of an earlier step. If ``is_lent``, ranks that save no place take this."""
+        before = self._earlier_place, self.stopped, self._is_lent
+        self._earlier_place, self.stopped, self._is_lent = place, stopped, is_lent
+        try:
+            yield
+        finally:
+            self._earlier_place, self.stopped, self._is_lent = before
 
     def begin(self) -> None:
         """Every rank must call this when training starts."""
@@ -133,4 +149,9 @@ class Recovery:
                 self._positions = None
 
     def _own_position(self) -> list[Any]:
-        return [job.rank(), self.data.position.dumps(self.random_state)]
+        position, random_state, _ = self._earlier_place or (
+            self.data.position,
+            self.random_state,
+            0,
+        )
+        return [job.rank(), position.dumps(random_state)]

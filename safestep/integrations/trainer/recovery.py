@@ -8,6 +8,7 @@ import inspect
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from safestep.integrations.trainer.data import TrainingData
 from safestep.log import warn
 from safestep.patches import require_attributes, wrap_method
 from safestep.recovery import data_position
+from safestep.recovery.data_position import Place
 from safestep.recovery.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.listing import TRAINER_NAME
 from safestep.recovery.random_states import State
@@ -30,6 +32,7 @@ from safestep.step.voters import Voters
 from safestep.watch.records import printable
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"
+_LENT_RECORD = ".safestep-resume-lent.json"
 
 
 def resumed(trainer: Any, train: functools.partial[Any]) -> tuple[Resume, Callable[[], Any]]:
@@ -84,6 +87,8 @@ class Recovery:
         # Of an evaluation under way: the random state before it, and how to hold it again.
         self._before_evaluation: State | None = None
         self._owed_evaluation: dict[str, Any] | None = None
+        # Set for the save of a step that the loop has left behind.
+        self._earlier_place: Place | None = None
         for name, wrapper in [
             ("_maybe_log_save_evaluate", self._after_step),
             ("_evaluate", self._evaluate),
@@ -105,8 +110,10 @@ class Recovery:
         names = (f"rng_state_{trainer.args.process_index}.pth", "rng_state.pth")
         has_stock = any(Path(checkpoint, name).exists() for name in names)
         lack = _NO_RECORD if has_stock else data_position.NO_RANDOM_STATE
+        if record:
+            lack = "" if self._record_path(checkpoint).exists() else data_position.LENT_RANDOM_STATE
         was_over = bool(record.get("epoch_is_over"))
-        data.load(record.get("position"), was_over, [] if record else [lack])
+        data.load(record.get("position"), was_over, [lack] if lack else [])
         # A rank may lack its record.
         shared = [record.get("evaluation"), record.get("has_stopped_early")]
         evaluation, has_stopped = max(self._voters.all_gather_json(shared), key=any)
@@ -115,6 +122,23 @@ class Recovery:
         is_done = trainer.state.global_step >= trainer.state.max_steps
         data.is_spent = is_done or bool(has_stopped) or trainer.control.should_training_stop
         data.hold_random_state()
+
+    def place(self) -> Place | None:
+        """Call it between two steps."""
+        data = self._data
+        return data.position.place(data.is_epoch_over()) if data.is_followed else None
+
+    def go_back_to(self, place: Place | None) -> None:
+        """For all later saves. ``None``: that place is not known."""
+        self._is_between_steps = self._is_stopping = False
+        self._earlier_place = place
+        if place is not None:
+            self._data.position.restore(place.random_state)
+
+    def lend_position(self, checkpoint: Path) -> None:
+        """To the ranks that have saved none."""
+        if (own := self._record_path(checkpoint)).exists():
+            shutil.copyfile(own, checkpoint / _LENT_RECORD)
 
     def _after_step(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Trainer calls this after each step, and once more after each epoch."""
@@ -173,12 +197,13 @@ class Recovery:
     def _save_position(self, method: Any, folder: str) -> Any:
         result = method(folder)
         # In the middle of a step, the loader is past what the checkpoint has learnt from.
-        if self._data.is_followed and (self._is_between_steps or self._is_stopping):
+        is_in_place = self._is_between_steps or self._is_stopping
+        if place := self._earlier_place or (self.place() if is_in_place else None):
             record = {
                 "version": FORMAT_VERSION,
                 "world_size": self._voters.size,
-                "position": self._data.position.dumps(),
-                "epoch_is_over": self._data.is_epoch_over(),
+                "position": place.position.dumps(place.random_state),
+                "epoch_is_over": place.epoch_is_over,
                 "evaluation": self._owed_evaluation,
                 "has_stopped_early": self._has_stopped_early(),
             }
@@ -189,6 +214,7 @@ class Recovery:
 
     def _read_record(self, checkpoint: str) -> dict[str, Any]:
         path = self._record_path(checkpoint)
+        path = path if path.exists() else Path(checkpoint, _LENT_RECORD)
         try:
             record = json.loads(path.read_bytes())
             is_ours = record["version"] == FORMAT_VERSION
@@ -199,7 +225,7 @@ class Recovery:
             warn(printable(f"cannot read the place in the data from {path} ({error})."))
             return {}
 
-    def _record_path(self, folder: str) -> Path:
+    def _record_path(self, folder: str | Path) -> Path:
         return Path(folder, f".safestep-resume-{self._trainer.args.process_index}.json")
 
     def _evaluate(self, method: Any, trial: Any, ignored: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,9 +26,11 @@ from safestep.integrations.trainer import recovery
 from safestep.integrations.trainer.control import share_decisions
 from safestep.integrations.trainer.evaluation import tokenizer_of
 from safestep.integrations.trainer.logged_loss import LoggedLoss
+from safestep.integrations.trainer.rescue import TrainerSaver
 from safestep.integrations.trainer.signals import SharedJitCheckpoint, jit_callback_of
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.recovery.rescue import Rescue
 from safestep.recovery.resuming import Resume
 from safestep.recovery.stopping import FrameworkRun
 from safestep.runtime import start_job
@@ -51,7 +53,12 @@ def guarded_train(trainer: Any, train: functools.partial[Any]) -> Any:
         _training.add(trainer)
         undo.callback(_training.discard, trainer)
         run = _Run(trainer, undo)
-        return run.logged_loss.corrected(run.resumed(train)())
+        try:
+            return run.logged_loss.corrected(run.resumed(train)())
+        except Exception as error:
+            if run.rescue is not None:
+                run.rescue.meet(error)
+            raise
 
 
 class _Run(accelerate.AcceleratorAdapter):
@@ -67,6 +74,7 @@ class _Run(accelerate.AcceleratorAdapter):
         self._trainer = trainer
         self._handle = Handle(self, policy)
         self._checkpoint: str | None = None
+        self.rescue: Rescue | None = None
         self._resume: Resume | None = None
         self.logged_loss = LoggedLoss(trainer, self._handle.metrics)
         undo.callback(self._handle.close)
@@ -92,6 +100,8 @@ class _Run(accelerate.AcceleratorAdapter):
 
     def on_step(self, optimizer: Any, action: Action) -> None:
         super().on_step(optimizer, action)
+        if self.rescue is not None:
+            self.rescue.last_step.update_begins()
         if optimizer in (None, accelerate.unwrapped(self._trainer.optimizer, "optimizer")):
             self.logged_loss.step_was_skipped = action is Action.SKIP
 
@@ -124,6 +134,7 @@ class _Run(accelerate.AcceleratorAdapter):
             if stops is not None and self._resume is not None:
                 self._resume.begin(voters, trainer.state.global_step)
                 saver = recovery.Recovery(trainer, stops, voters, handle.undo)
+                self.rescue = TrainerSaver(trainer, handle, voters, saver, self._wrap).rescue
                 trainer.control = method(*args, **kwargs)
                 saver.go_on_from(self._checkpoint)
                 return trainer.control
@@ -180,6 +191,8 @@ class _Run(accelerate.AcceleratorAdapter):
 
     def _end(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self._handle.training_ends()
+        if self.rescue is not None:
+            self.rescue.training_has_ended()
         return method(*args, **kwargs)
 
     def _save(self, method: Any, folder: str) -> Any:

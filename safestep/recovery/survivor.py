@@ -1,0 +1,152 @@
+"""Of the ranks that are left, one for each disk writes the checkpoint, with no word to the others.
+
+It writes a hidden draft and renames it, so a checkpoint that has its name is whole.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from safestep import job
+from safestep.recovery.alone import as_the_only_rank
+from safestep.recovery.flaws import flaw_of
+from safestep.recovery.last_step import CannotSave, Mark
+from safestep.recovery.latest import use_folder
+from safestep.recovery.listing import checkpoints_in
+
+_DRAFTS = ".rescue-"
+# Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.
+_HEAD_START_S = 1.0
+
+
+class Saver(abc.ABC):
+    """A framework's own save, for a step that the loop has left behind."""
+
+    # Where the checkpoints are, as the user wrote it.
+    folder: str
+
+    @abc.abstractmethod
+    def name_for(self, step: str) -> str:
+        """What a resume takes for the checkpoint of the step with these digits."""
+
+    def is_resumable(self, checkpoint: Path) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def save_together(self, mark: Mark) -> str | None:
+        """Every rank must call this. Returns the path."""
+
+    @abc.abstractmethod
+    def save_alone(self, mark: Mark, draft: Path) -> Path:
+        """Write into the folder ``draft``, and return the checkpoint's path in it."""
+
+    def add_own_part(self, mark: Mark, checkpoint: Path, draft: Path) -> None:  # noqa: B027
+        """Add what only this rank has to a checkpoint that another has written."""
+
+
+class Survivor:
+    """Make it when training starts."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._folder = Path(saver.folder)
+        # An earlier call of train() may have left a checkpoint of the same step.
+        self._earlier = {path: _written_at(path) for path in self._folder.glob(saver.name_for("*"))}
+
+    def saved(self, step: int) -> Path | None:
+        """The whole checkpoint that this run has written of that step."""
+        own = (path for path in self._paths(step) if self._earlier.get(path) != _written_at(path))
+        return next((p for p in own if flaw_of(p) is None and self._saver.is_resumable(p)), None)
+
+    def save(
+        self, mark: Mark, verify: Callable[[], None], is_hopeless: Callable[[], bool]
+    ) -> Path | None:
+        """Returns the checkpoint if this rank wrote it. All wait for the one that does.
+
+        ``verify`` raises if the state has changed. If the writer dies, the next rank takes over.
+        """
+        self._folder.mkdir(parents=True, exist_ok=True)
+        time.sleep(_HEAD_START_S if job.rank() else 0)
+        while not (found := self.saved(mark.step)):
+            # A rank that got through the last vote may be one step ahead.
+            if self.saved(mark.step + 1) or is_hopeless():
+                return None
+            with _turn(self._folder) as is_mine:
+                is_due = is_mine and not (self.saved(mark.step) or self.saved(mark.step + 1))
+                if is_due and (written := self._write(mark, verify)):
+                    return written
+        with _draft_in(self._folder) as draft:
+            self._saver.add_own_part(mark, found, draft)
+        return None
+
+    def _paths(self, step: int) -> list[Path]:
+        """With leading zeros, a name is another one for the same step."""
+        return [self._folder / self._saver.name_for("0" * n + str(step)) for n in range(3)]
+
+    def _write(self, mark: Mark, verify: Callable[[], None]) -> Path | None:
+        with _draft_in(self._folder) as draft:
+            try:
+                with as_the_only_rank():
+                    written = self._saver.save_alone(mark, draft)
+            finally:
+                use_folder(self._folder)  # later messages must not look in the draft
+            verify()
+            whole = [path for path in checkpoints_in(self._folder)[:4] if flaw_of(path) is None]
+            if flaw := flaw_of(written, whole):
+                raise CannotSave(f"one rank alone writes no whole checkpoint: {flaw.text}")
+            if self.saved(mark.step):
+                return None  # on a file system without locks, another rank was quicker
+            # A torn checkpoint of this step stays as it is: its writer may still be at work.
+            free = [path for path in self._paths(mark.step) if not path.exists()]
+            if not free:
+                raise CannotSave(f"other checkpoints of step {mark.step} are in the way")
+            return written.rename(free[0])
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those of an earlier run, whose ranks were killed while they wrote."""
+    for path in folder.glob(f"{_DRAFTS}*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _written_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[bool]:
+    lock = filelock.FileLock(folder / f"{_DRAFTS}lock")
+    try:
+        lock.acquire(timeout=0.1)
+        is_mine = True
+    except filelock.Timeout:
+        is_mine = False
+    except (OSError, NotImplementedError):
+        is_mine = True  # the lock only saves work
+    try:
+        yield is_mine
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    draft = folder / f"{_DRAFTS}{job.run_name()}-{job.rank()}"
+    draft.mkdir(exist_ok=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

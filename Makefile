@@ -53,6 +53,7 @@ bench-scale: .venv/ready
 
 soak: .venv/ready
 	.venv/bin/python -m benchmarks.soak $(ARGS)
+	.venv/bin/python -m benchmarks.kills $(ARGS)
 
 # torch goes first, or the frameworks would each choose a release of it.
 define install

@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+    arguments, _ = parser.parse_known_args()  # `make soak` has one ARGS for two programs
     dice, half = random.Random(arguments.seed), arguments.steps // 2
     legs = [range(1, half + 1), range(half + 1, arguments.steps + 1)]
     # DDP lays out its buckets anew after its first step, which changes the order of its sums. So

@@ -19,6 +19,7 @@ from safestep.watch.source import Line, user_line
 
 _STACK_DEPTH = 16
 _SHORTEST_SAMPLE_S = 0.05
+_FIRST_RECORD_S = 0.1
 _ASLEEP_CPU_SHARE = 0.005
 # A loop that polls for a batch or a file stays below this.
 _RESTING_CPU_SHARE = 0.05
@@ -49,8 +50,8 @@ class Observer:
 
     def look(self) -> None:
         """Read the counters that the job keeps anyway."""
-        numbers = backends.sequence_numbers()
         self.unknown_backends = backends.unknown_backends()
+        numbers = self._numbers_once_safe_to_dump()
         recorded = {backend: recorder.progress(backend) for backend in recorder.DUMPS}
         ours = [each.progress for each in pairwise.open_channels()]
         step = (job.progress.step, job.progress.phase, graphs.log.replays)
@@ -121,6 +122,19 @@ class Observer:
             free_threads=self.thread.free_threads(stack) if may_be_stuck else (),
             **wait._asdict(),
         )
+
+    def _numbers_once_safe_to_dump(self) -> dict[backends.Name, int]:
+        """A group's first collective adds to a table that a dump reads without torch's lock.
+
+        It is numbered first, so a new number is the sign to let it finish.
+        """
+        known = self.sequence_numbers
+        while True:
+            numbers = backends.sequence_numbers()
+            if all(known.get(name) for name, number in numbers.items() if number):
+                return numbers
+            known = numbers
+            time.sleep(_FIRST_RECORD_S)
 
     def _call_name(self, stack: Stack) -> str:
         if name := blocking.call_name(stack):

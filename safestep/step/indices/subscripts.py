@@ -98,7 +98,7 @@ def _table_or_value(holder: nn.Module, name: str, value: Any, subscript: Any) ->
 
 class _AttributePatch(ClassPatch):
     def _wrap(self, owner: Any, original: Any) -> Any:
-        self.subscripts = _subscripts
+        self.subscripts, self.table_or_value = _subscripts, _table_or_value
         return functools.wraps(original)(_get_through(self, owner))
 
 
@@ -114,6 +114,6 @@ def _get_through(attribute_patch: _AttributePatch, owner: Any) -> Callable[..., 
         subscript = attribute_patch.subscripts.get((id(caller.f_code), caller.f_lasti))
         if subscript is None:
             return value
-        return attribute_patch.wrapper(module, name, value, subscript)
+        return attribute_patch.table_or_value(module, name, value, subscript)
 
     return get_attribute

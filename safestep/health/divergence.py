@@ -19,6 +19,8 @@ _MOST_MICRO_BATCHES = 256
 _LEVEL_STEPS = 8
 _BEST_SPAN, _LASTING_SPAN, _RUNAWAY_SPAN = 4, 8, 2
 _RUNAWAY_FACTOR = 1000
+# After so long this far above the first level, what was learnt is lost, even if the loss falls.
+_LOST_FACTOR = 4
 # A loss that starts below this, as a KL term does, is expected to rise.
 _NEARLY_ZERO = 1e-3
 # Without labels it may be reinforcement learning, or a term whose weight is being raised.
@@ -54,6 +56,7 @@ class Trend:
         limit = max(factor * self._best, (first + self._best) / 2)
         lasting = levels[-_LASTING_SPAN:]
         is_recovering = lasting[-1] < 0.8 * statistics.median(lasting[: _LASTING_SPAN // 2])
+        is_recovering &= min(lasting) <= _LOST_FACTOR * first
         if min(lasting) > limit and first >= _NEARLY_ZERO and not is_recovering:
             return self._best, levels[-1], _LASTING_SPAN * _LEVEL_STEPS
         return None

@@ -1,5 +1,6 @@
 """A loss that rises for good, a new level of the gradient norm, and a collapsing loss scale."""
 
+import itertools
 import math
 import random
 
@@ -56,6 +57,43 @@ def test_only_a_lasting_departure_counts(name):
         trend.add([curve(step) * noise.lognormvariate(0, 0.1) for step in range(start, start + 32)])
         verdicts.append(trend.departure(2))
     assert any(verdicts) == departs
+
+
+HEALTHY_RATES = {
+    "constant": lambda step: 3e-3,
+    "restarts": lambda step: 1e-2 * (1 + math.cos(math.pi * (step % 192) / 192)),
+    "cyclic": lambda step: 1e-3 + 3e-2 * (1 - abs(step % 256 / 128 - 1)),
+}
+RUINOUS_RATES = {
+    "jump": lambda step: 3e-3 if step < 384 else 1.0,
+    "ramp": lambda step: 3e-3 * 1000 ** max(0, (step - 256) / 512),
+}
+QUICK_RUNS = [("classifier", 4, "restarts"), ("classifier", 16, "ramp")]
+RUNS = [
+    pytest.param(*run, marks=() if run in QUICK_RUNS else pytest.mark.exhaustive)
+    for run in itertools.product(
+        ["classifier", "regressor"], [1, 4, 16], HEALTHY_RATES | RUINOUS_RATES
+    )
+    # The median of single samples' cross-entropies can stay at 0.
+    if not (run[:2] == ("classifier", 1) and run[2] in RUINOUS_RATES)
+]
+
+
+@pytest.mark.parametrize(("task", "batch_size", "schedule"), RUNS)
+def test_real_runs_are_told_apart(task, batch_size, schedule):
+    class Network(nn.Sequential):
+        def forward(self, x, labels):
+            loss = nn.functional.cross_entropy if task == "classifier" else nn.functional.mse_loss
+            return loss(super().forward(x), labels)
+
+    loop, model = Loop("patch_all"), Network(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    inputs, optimizer = torch.randn(256, 8), torch.optim.Adam(model.parameters())
+    targets = torch.tanh(inputs @ torch.randn(8, 4))
+    targets = targets.argmax(1) if task == "classifier" else targets
+    for step, chosen in enumerate(torch.randint(256, (768, batch_size))):
+        optimizer.param_groups[0]["lr"] = (HEALTHY_RATES | RUINOUS_RATES)[schedule](step)
+        loop.step(model(inputs[chosen], labels=targets[chosen]), optimizer)
+    assert list(findings()) == ["divergence"] * (schedule in RUINOUS_RATES)
 
 
 @pytest.mark.parametrize(

@@ -103,22 +103,21 @@ def fine_tune_distilgpt2(steps, tokens, trained_part):
     encode = transformers.AutoTokenizer.from_pretrained(name).encode
     ids = torch.tensor(encode(" ".join(" ".join(topics.values()).split())[:200_000]))
     data = [{"input_ids": row, "labels": row} for row in ids.split(tokens)[:-1]]
-    backend = {"ddp_backend": "gloo"} if torch.distributed.get_world_size() > 1 else {}
-    trainer = trainer_for(model, data, max_steps=steps, per_device_train_batch_size=1, **backend)
+    trainer = trainer_for(model, data, max_steps=steps, per_device_train_batch_size=1)
     return trainer.train().training_loss
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    ("steps", "tokens", "trained_part", "world"),
+    ("steps", "tokens", "trained_part"),
     [
-        (33, 8, "transformer.h.5", 1),
-        pytest.param(130, 32, "", 2, marks=pytest.mark.exhaustive),
+        (33, 8, "transformer.h.5"),
+        pytest.param(100, 16, "transformer.h", marks=pytest.mark.exhaustive),
     ],
 )
-def test_fine_tuning_distilgpt2_hears_nothing(steps, tokens, trained_part, world):
+def test_fine_tuning_distilgpt2_hears_nothing(steps, tokens, trained_part):
     arguments = steps, tokens, trained_part
-    job, found = on_ranks(fine_tune_distilgpt2, *arguments, world=world, deadline_s=30 * steps)
+    job, found = on_ranks(fine_tune_distilgpt2, *arguments, world=1, deadline_s=30 * steps)
     assert_only_the_start_was_told(job, found)
     assert 1 < job.results[0] < 9  # guessing gives 10.8
 

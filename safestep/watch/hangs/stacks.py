@@ -61,7 +61,7 @@ def _read(keep: Callable[[Any], Iterable[Any]]) -> dict[int, list[Any]]:
 def _call_without_collections(function: Callable[[], None]) -> None:
     """The script may turn the collector on or off itself, so it must never see our setting."""
     was_on: list[bool] = []
-    begin = [partial(was_on.extend, _lazily(gc.isenabled)), gc.disable]
+    begin: list[Callable[[], None]] = [partial(was_on.extend, _lazily(gc.isenabled)), gc.disable]
     end = map(_call, compress([gc.enable], was_on))
     try:
         deque(chain(_lazily(*begin, function), end), maxlen=0)

@@ -85,7 +85,7 @@ def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = Fal
 
 
 def choose_on_this_disk(newest_first: Sequence[Path]) -> Choice:
-    passed_over = {}
+    passed_over: dict[Path, Flaw] = {}
     for path, own_flaw in judged(newest_first):
         if not (flaw := own_flaw or hosts.veto_of(path)):
             return Choice(path, passed_over)

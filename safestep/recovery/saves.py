@@ -197,7 +197,7 @@ def saving(
             raise
         finally:
             _here.save = outer
-            deaths.note_save(outer and str(outer.path))
+            deaths.note_save(str(outer.path) if outer else None)
 
 
 def announce_folder(folder: str | os.PathLike[str]) -> None:

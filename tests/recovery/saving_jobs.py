@@ -49,6 +49,7 @@ def make_trainer(folder, on_step, kind=None, model=None, **options):
 
     if "deepspeed" in options:
         cpu_shims.accelerate_deepspeed_on_cpu()
+        options["use_cpu"] = False
     settings = {"max_steps": STEPS, "save_steps": 2, "per_device_train_batch_size": 2}
     settings |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "optim": "adamw_torch"}
     arguments = TrainingArguments(folder, learning_rate=0.01, **settings | options)

@@ -18,7 +18,7 @@ import safestep
 from safestep.recovery import hosts, marker, peers
 from safestep.recovery.flaws import flaw_of
 from safestep.recovery.saves import Writers, saving
-from tests.harness import run_job, run_ranks
+from tests.harness import cpu_shims, run_job, run_ranks
 from tests.recovery import saving_jobs as jobs
 from tests.recovery.saving_jobs import resume_each, run_and_die
 
@@ -290,7 +290,9 @@ def save_under_zero3():
     if dist.get_rank() == 0:
         torch.save({"model": engine.module.state_dict()}, "empty.pt")
         safetensors.torch.save_file(engine.module.state_dict(), "empty.safetensors")
+    jobs.trainer("out", ignore, deepspeed=cpu_shims.deepspeed_config(3), max_steps=2)
     dist.barrier()
+    assert safestep.latest_checkpoint("out") == "out/checkpoint-2"
 
 
 def test_placeholders_of_zero3_get_a_warning():

@@ -41,7 +41,7 @@ def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any
         warn_if_torn(found)
         return found
     last = found or (_broken_link(connector.trainer) if asked == "last" else None)
-    if not is_local(last):
+    if last is None or not is_local(last):
         return found
     path = Path(last)
     use_folder(path.parent)

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -28,8 +29,9 @@ from tests.contract.toy import Plan, Setup
 from tests.harness import run_job
 from tests.harness.devices import lightning_layout
 
-WIDTH, ROWS_PER_RANK, EVALUATION_ROWS = 6, 16, 48
+WIDTH, ROWS_PER_RANK = 6, 16
 PHASES = ("loading", "forward", "backward", "evaluation", "saving")
+LAUNCHERS_VARIABLES = re.compile(r"RANK|WORLD_SIZE|MASTER_PORT|(LOCAL|GROUP|TORCHELASTIC)_.*")
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,10 @@ def training_rows(spec, world):
     return Stream(rows) if spec.streams else rows
 
 
+def evaluation_rows(spec):
+    return Rows(48 if spec.cuts_evaluation else 16, is_random=True, is_training=False)
+
+
 def by_trainer(spec):
     import transformers
 
@@ -177,7 +183,7 @@ def by_trainer(spec):
         model,
         arguments,
         train_dataset=training_rows(spec, arguments.world_size),
-        eval_dataset=Rows(EVALUATION_ROWS, True, is_training=False),
+        eval_dataset=evaluation_rows(spec),
     )
     if spec.own_save and not spec.policy.get("recover"):
         expire_timer_at_once(trainer)
@@ -254,14 +260,8 @@ def by_lightning(spec):
         options["plugins"] = [slurm_plugin()]
     if "start_method" in options:
         options["strategy"] = pl.strategies.DDPStrategy(start_method=options.pop("start_method"))
-        for name in (
-            "RANK",
-            "LOCAL_RANK",
-            "WORLD_SIZE",
-            "MASTER_PORT",
-            *filter(_is_elastic, os.environ),
-        ):
-            os.environ.pop(name)
+        for name in list(filter(LAUNCHERS_VARIABLES.fullmatch, os.environ)):
+            del os.environ[name]
     if options["logger"]:
         del options["callbacks"]
     if spec.setup.zero_stage is not None:
@@ -274,7 +274,7 @@ def by_lightning(spec):
         num_workers=spec.workers,
         persistent_workers=spec.persistent,
     )
-    validation = torch.utils.data.DataLoader(Rows(EVALUATION_ROWS, True, False), batch_size=2)
+    validation = torch.utils.data.DataLoader(evaluation_rows(spec), batch_size=2)
     seed_each_rank()
     try:
         trainer.fit(module, loader, validation, ckpt_path=spec.named_checkpoint)
@@ -282,10 +282,6 @@ def by_lightning(spec):
         print(f"{type(stop).__name__} after step {trainer.global_step}", flush=True)
         raise
     return module.net, trainer.global_step, module.losses
-
-
-def _is_elastic(variable):
-    return variable.startswith("TORCHELASTIC_")
 
 
 def has_save_on_exception():

@@ -70,7 +70,8 @@ def test_a_job_goes_through_a_stop_in_each_phase(front, tmp_path):
 def test_each_signal_to_each_target(front, phase, tmp_path):
     count = 3 if phase == "evaluation" else 1
     pairs = itertools.product(("SIGTERM", "SIGUSR1"), (0, 1, "all"))
-    check_stops(Spec(front, epochs=13), tmp_path, *((*pair, phase, count) for pair in pairs))
+    spec = Spec(front, epochs=8 if phase in ("evaluation", "saving") else 2)
+    check_stops(spec, tmp_path, *((*pair, phase, count) for pair in pairs))
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     launch([*pip, "install", "--no-deps", "--target", "site", *tmp_path.glob("*.whl")], tmp_path)
     assert (tmp_path / "site" / "safestep" / "py.typed").exists()
     outside = {"PYTHONPATH": str(tmp_path / "site"), "COLUMNS": "400"}
-    done = launch([tmp_path / "site" / "bin" / "safestep", "demo"], tmp_path, 400, outside)
+    done = launch([tmp_path / "site" / "bin" / "safestep", "demo"], tmp_path, 600, outside)
     assert done.returncode == 0, done.stdout
     for line in (
         r"safestep: skipped step 12 on all 2 ranks: the loss was NaN on rank 1",

@@ -31,7 +31,8 @@ def own_host() -> range:
         first = rank - int(place)
         return range(first, min(first + int(size), job.world_size()))
     is_loopback = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
-    is_one_host = is_loopback or os.environ.get("SLURM_NNODES") == "1"
+    # On CPUs Accelerate may set a size of 1, which rank 0 has believed. All must judge alike.
+    is_one_host = not size.isdecimal() and (is_loopback or os.environ.get("SLURM_NNODES") == "1")
     return range(job.world_size()) if is_one_host else range(rank, rank + 1)
 
 

@@ -72,7 +72,7 @@ class Alarm:
     """Sends the signals. A scheduler's reach the loader's workers too."""
 
     def __init__(self, spec):
-        self.spec, self.pid, self.counts = spec, os.getpid(), dict.fromkeys(PHASES, 0)
+        self.spec, self.counts = spec, dict.fromkeys(PHASES, 0)
         self.after = lambda: None
 
     def at(self, phase):
@@ -87,7 +87,7 @@ class Alarm:
                     time.sleep(0.05)
             elif target in ("all", rank):
                 workers = [child.pid for child in multiprocessing.active_children()]
-                for pid in [*workers, self.pid]:
+                for pid in [*workers, os.getpid()]:
                     os.kill(pid, signal.Signals[name])
                 self.after()
 

@@ -60,8 +60,8 @@ class Resume:
                 if call == self._key[0] and self._named in (None, named) and is_usable(path):
                     own.append(path)
         choice = latest.choose(self._home, newest_first(own), all_ranks_ask=True)
-        path = choice.or_unproven().announce()
-        return self._named if path is None else str(path)
+        newest = choice.or_unproven().announce()
+        return self._named if newest is None else str(newest)
 
     def begin(self, voters: Voters, step: int, folders: Iterable[str] = ()) -> None:
         """Every rank must call this, once it has loaded.

@@ -32,13 +32,14 @@ class TrainingData:
         self._is_resuming = self._is_lent = False
         self._saved: str | None = None
         self._resumed: State | None = None
-        for owner, name, wrapper in [
+        sites: list[tuple[Any, str, Any]] = [
             (loop, "_load_combined_loader_states", self._before_first_iterator),
             (loop, "on_advance_start", self._epoch_begins),
             (loop.epoch_loop, "reset", self._reset),
             (loop.epoch_loop, "on_run_start", self._batches_begin),
             (loop.epoch_loop, "advance", self._batch_begins),
-        ]:
+        ]
+        for owner, name, wrapper in sites:
             undo.callback(wrap_method(owner, name, wrapper))
 
     def load(self, saved: str | None, is_lent: bool) -> None:

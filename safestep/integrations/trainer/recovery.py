@@ -89,13 +89,14 @@ class Recovery:
         self._owed_evaluation: dict[str, Any] | None = None
         # Set for the save of a step that the loop has left behind.
         self._earlier_place: Place | None = None
-        for name, wrapper in [
+        sites: list[tuple[str, Any]] = [
             ("_maybe_log_save_evaluate", self._after_step),
             ("_evaluate", self._evaluate),
             ("evaluation_loop", self._evaluation_loop),
             ("_save_checkpoint", self._timed_save),
             ("_save_rng_state", self._save_position),
-        ]:
+        ]
+        for name, wrapper in sites:
             undo.callback(wrap_method(trainer, name, wrapper))
 
     def go_on_from(self, checkpoint: str | None) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from safestep.patches import keep_out_of_dynamo
+
 _READS = {"_local_scalar_dense", "equal", "is_nonzero", "nonzero"}
 # On a CPU these reach no operator.
 _READING_METHODS = {"tolist", "numpy"}
@@ -56,6 +58,7 @@ def count_calls(action, folder=""):
     """With `folder`, only the calls of Python functions that are defined under it count."""
     counts = Counts()
 
+    @keep_out_of_dynamo  # or compiled code would have this compiled too
     def on_event(frame, event, function):
         if event == "call":
             counts.python_calls += frame.f_code.co_filename.startswith(folder)

@@ -3,12 +3,15 @@
 import contextlib
 import gc
 import importlib
+import sys
 from unittest import mock
 
 import torch
 
 from tests.harness.cpu_shims import deepspeed_on_cpu, load_to_indexed_cpu
 from tests.harness.devices import ON_CUDA, ON_STAND_IN
+
+sys.dont_write_bytecode = False  # as in conftest.py. The server inherits the flag -B
 
 if ON_STAND_IN:
     importlib.import_module("tests.harness.stand_in.kernels")

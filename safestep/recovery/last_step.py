@@ -130,7 +130,7 @@ class _Tensors:
         self._buffers = BufferSnapshot(module)
         self._parameters = list(module.parameters())
         self._versions: list[int] = []
-        self._layout: list[object] = []
+        self._layout: list[int] = []
         # For each dtype and device: the names, and a view of a few values of each.
         self._views: dict[object, dict[str, Tensor]] = {}
         self._samples: list[Tensor] = []

@@ -201,7 +201,7 @@ class Rescue:
         self._record("not_saved", message, job.progress.step, checkpoint=newest)
 
     def _record(self, cause: str, message: str, step: int | None, **details: Any) -> None:
-        incident = {"kind": "rescue", "cause": cause, "step": step, "ranks": []}
+        incident: dict[str, Any] = {"kind": "rescue", "cause": cause, "step": step, "ranks": []}
         more = {"world_size": job.world_size(), "message": message, **details}
         incidents.record(self._log_dir, incident | more)
 

@@ -270,6 +270,7 @@ def test_ruined_weights_are_not_saved_by_all_ranks_either(tmp_path):
     assert checkpoints(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("front", "keeps_logs"), [("trainer", False), row("lightning", True, marks=exhaustive)]
 )

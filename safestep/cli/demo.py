@@ -42,7 +42,11 @@ def main(arguments: argparse.Namespace) -> int:
             console.print(Text(f"{scene.TITLE}: left out. It needs safestep[{scene.NEEDS[0]}].\n"))
             continue
         table = Table(
-            "stock", "with safestep", title=scene.TITLE, title_justify="left", expand=True
+            "without safestep",
+            "with safestep",
+            title=scene.TITLE,
+            title_justify="left",
+            expand=True,
         )
         for column, ratio in zip(table.columns, (2, 3), strict=True):
             column.ratio, column.overflow = ratio, "fold"

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from safestep.watch.records import write_whole
+
 FORMAT_VERSION = 1
 PREFIX = ".safestep-"
 
@@ -49,12 +51,8 @@ class Marks(NamedTuple):
 
 def write_marker(folder: Path, marker: Marker) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{PREFIX}draft-{os.urandom(4).hex()}"
-    try:
-        draft.write_text(json.dumps({"version": FORMAT_VERSION, **marker._asdict()}))
-        draft.replace(_marker_path(folder, marker.first_rank))
-    finally:
-        draft.unlink(missing_ok=True)
+    fields = {"version": FORMAT_VERSION, **marker._asdict()}
+    write_whole(_marker_path(folder, marker.first_rank), fields)
 
 
 def mark_done(folder: Path, rank: int) -> None:

@@ -19,7 +19,7 @@ from safestep.notices import INEXACT_RESUME, is_news_on_this_rank, say_unguarded
 from safestep.recovery import latest, peers
 from safestep.recovery.listing import checkpoints_in, newest_first
 from safestep.step.voters import Voters
-from safestep.watch.records import printable
+from safestep.watch.records import printable, write_whole
 
 FORMAT_VERSION = 1
 RUNS_FILE = ".safestep-runs.json"
@@ -106,11 +106,9 @@ class Resume:
         )
 
     def _write(self, runs: dict[str, Any]) -> None:
-        draft = self._home / f"{RUNS_FILE}.{job.rank()}"
         try:
             self._home.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"version": FORMAT_VERSION, **runs}))
-            draft.replace(self._home / RUNS_FILE)
+            write_whole(self._home / RUNS_FILE, {"version": FORMAT_VERSION, **runs})
         except OSError as error:
             warn(printable(f"cannot write to {self._home} ({error}), so a restart may not resume."))
 

@@ -52,7 +52,7 @@ def write_error_file(message: str, when: float) -> None:
         details = {"py_callstack": printable(message), "timestamp": str(int(when))}
         headline = printable(message).partition("\n")[0]
         with contextlib.suppress(OSError):
-            _write_whole(Path(path), {"message": {"message": headline, "extraInfo": details}})
+            write_whole(Path(path), {"message": {"message": headline, "extraInfo": details}})
 
 
 def claim(run_dir: Path, task: str) -> bool:
@@ -90,7 +90,7 @@ def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    _write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **record})
+    write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **record})
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -119,9 +119,9 @@ def read_failures(run_dir: Path) -> list[dict[str, Any]]:
     return sorted(failures, key=lambda failure: (bool(failure.get("victim")), failure["time"]))
 
 
-def _write_whole(path: Path, content: Mapping[str, Any]) -> None:
-    # A half-written error file crashes torchrun's parser.
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def write_whole(path: Path, content: Mapping[str, Any]) -> None:
+    """As JSON, so that no reader sees half of it. That would crash torchrun's parser."""
+    draft = path.with_name(f".{path.name.lstrip('.')}.{os.urandom(4).hex()}")
     try:
         draft.write_text(json.dumps(content), encoding="utf-8")
         draft.replace(path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -40,7 +41,7 @@ class _Arrivals:
             self._hooks.popitem()[1].remove()
 
     def _noter(self, key: int) -> Callable[[Tensor], None]:
-        return lambda _: self._arrived.add(key)
+        return torch._disable_dynamo(lambda _: self._arrived.add(key))
 
 
 class NoGradient(Check):

@@ -13,6 +13,7 @@ from safestep.watch.hangs.threads import TrainingThread
 from tests.harness import run_ranks
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 can still hold one, under pytest")
 def test_a_look_never_holds_a_frame_past_its_return():
     # torch keeps guards of a thread's state in variables, as when it prints a tensor.
     training, looks, freed_on = TrainingThread(), [], set()

@@ -137,12 +137,9 @@ def is_preempted(fixed):
 @pytest.mark.skipif(
     not hasattr(transformers.TrainingArguments, "enable_jit_checkpoint"), reason="came later"
 )
-def test_trainers_save_on_a_signal_that_reached_one_rank(tmp_path):
-    assert (
-        "Rank 1 acted on SIGTERM, and rank 0 did not"
-        in hang(is_preempted, False, cwd=tmp_path).advice
-    )
-    assert finishes(is_preempted, True, cwd=tmp_path) == [3, 3]
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_trainers_save_on_a_signal_that_reached_one_rank_is_no_hang(tmp_path, by_hand):
+    assert finishes(is_preempted, by_hand, cwd=tmp_path) == [3, 3]
 
 
 class Scored(pl.LightningModule):
@@ -230,6 +227,6 @@ def test_a_key_that_one_rank_logs_is_named_as_text(tmp_path):
 
 
 @needs_recorder
-def test_lightnings_handler_on_one_rank(tmp_path):
-    assert "Rank 1 acted on SIGTERM" in hang(fit, "signal", cwd=tmp_path).advice
+def test_lightnings_handler_on_one_rank_is_no_hang(tmp_path):
+    assert finishes(fit, "signal", cwd=tmp_path) == [None, None]  # both leave by SystemExit
     assert finishes(fit, "shared signal", cwd=tmp_path) == [2, 2]

@@ -138,6 +138,7 @@ def lightning(way_in, guarded):
     return state_of(module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "way_in"),
     [

@@ -158,6 +158,7 @@ def test_wrap_engine_wants_an_engine():
         safestep.wrap_engine((nn.Linear(2, 2), None))
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_under_the_real_launcher(tmp_path):
     (tmp_path / "train.py").write_text(
         """

@@ -48,6 +48,7 @@ def test_hubert_pretraining_finishes_unchanged():
     assert [math.isfinite(loss) for loss in final_losses(job.output)] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.tooling
 def test_dropping_beats_skipping_and_stock_is_lost(tmp_path):
     job = run_job(run_example, "corrupt_batches", world=1, backend=None, cwd=tmp_path)
@@ -57,6 +58,7 @@ def test_dropping_beats_skipping_and_stock_is_lost(tmp_path):
     assert (tmp_path / "corrupt-batches.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.tooling
 def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]

@@ -199,6 +199,7 @@ def test_evaluation_and_generation_raise_at_once():
             run()
 
 
+@pytest.mark.slow
 def test_a_clamped_lookup_that_no_step_follows_is_reported_at_exit(tmp_path):
     code = """
 import torch, safestep

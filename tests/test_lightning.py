@@ -363,6 +363,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_ranks_that_lightning_starts_itself_are_guarded(strategy, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)

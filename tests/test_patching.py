@@ -145,6 +145,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_run_patches_an_unchanged_script_before_it_imports_transformers(launcher, tmp_path):
     (tmp_path / "code").mkdir()

@@ -235,6 +235,7 @@ def train_with_trl(name, spoil):
     return weights(model), all(parameter.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(older("transformers", "5"), reason="TRL is tested on the current stack")
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
 def test_trl_trainers_with_lora(name):

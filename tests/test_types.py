@@ -48,6 +48,7 @@ safestep.on_incident(lambda incident: print(incident["message"]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.tooling
 def test_mypy_knows_every_name_and_finds_each_misuse(tmp_path):
     reveals = [f"reveal_type(safestep.{name})" for name in safestep.__all__]

@@ -295,6 +295,7 @@ def names_that_differ_from_file(name, path):
     return [key for key in loaded if key not in saved or not torch.equal(loaded[key], saved[key])]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_published_wav2vec2_loads():
     name = "facebook/wav2vec2-base-960h"

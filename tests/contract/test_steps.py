@@ -161,6 +161,7 @@ def test_on_invalid_raise_stops_all_ranks_with_clean_weights(setup):
     assert "step 2 is invalid: the loss was NaN on rank 1" in str(run.errors[0])
 
 
+@pytest.mark.slow
 @over([Setup("plain", "ddp"), Setup("trainer", "ddp"), Setup("engine", "zero3")])
 @settings(max_examples=3, phases=[Phase.generate])
 @given(

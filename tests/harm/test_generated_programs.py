@@ -202,6 +202,7 @@ def run(program, is_guarded):
 quick = settings(max_examples=60, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
 
+@pytest.mark.slow
 @quick
 @given(programs(st.none()))
 def test_a_healthy_program_ends_bit_identical(program):

@@ -147,6 +147,7 @@ print("imported the other:", "{other}" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("used", "other"),
     [("lightning.pytorch", "pytorch_lightning"), ("pytorch_lightning", "lightning")],

@@ -43,6 +43,7 @@ def stock_then_guarded(fronts):
     return outcomes
 
 
+@pytest.mark.slow
 def test_healthy_saves_leave_the_files_that_they_leave_without_safestep(tmp_path):
     only_model = partial(jobs.trainer, save_only_model=True)
     fronts = [jobs.trainer, only_model, jobs.accelerate_named, jobs.distributed_checkpoint]

@@ -45,6 +45,7 @@ def check(launcher, tmp_path, *signals, epochs):
     assert finish(spec, tmp_path / "run").results == unbroken.results
 
 
+@pytest.mark.slow
 def test_torchrun_passes_its_sigterm_on(tmp_path):
     check("torchrun", tmp_path, ("SIGTERM", "launcher", "forward", 3), epochs=2)
 

@@ -45,6 +45,7 @@ def check_stops(spec, tmp_path, *signals):
     return [step for step, _ in stops]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", FRONTS)
 def test_a_job_goes_through_a_stop_in_each_phase(front, tmp_path):
     steps = check_stops(

@@ -98,6 +98,7 @@ fabric.barrier()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "launcher"),
     [(NANO_GPT, launcher_command("torchrun")[1:]), (FABRIC, [])],

@@ -135,12 +135,14 @@ def without_switch(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("bare")).link_safestep(with_switch=False)
 
 
+@pytest.mark.slow
 def test_fabrics_launcher_reruns_a_module_under_safestep(without_switch, tmp_path):
     (tmp_path / "train.py").write_text(REPORT + FABRIC)
     done = without_switch.run(*RUN, "-m", "train", cwd=tmp_path)
     assert ranks_of(done) == [("0", "True"), ("1", "True")]
 
 
+@pytest.mark.slow
 def test_torchruns_ranks_get_the_switch_or_a_warning(installed, without_switch, tmp_path):
     # Only looks for torch, which triggers the switch and takes no time.
     find_torch = "import importlib.util, os; importlib.util.find_spec('torch')"

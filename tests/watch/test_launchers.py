@@ -85,6 +85,7 @@ def run_under(launcher, rank, fault, folder):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "rank", "name"),
     [
@@ -105,6 +106,7 @@ def test_a_death_is_explained(tmp_path, launcher, rank, name):
     assert [r for r, record in failures(tmp_path).items() if not record["victim"]] == [rank]
 
 
+@pytest.mark.slow
 def test_a_verdict_reaches_torchruns_summary(tmp_path):
     output = run_under("torchrun", 1, "hang", tmp_path)
     (report,) = reports(output)

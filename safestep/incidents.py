@@ -1,4 +1,4 @@
-"""Telling the user: the incident log under ``log_dir``, the alerts, and the logger."""
+"""Writes the incident log under ``log_dir``, and hands each incident to the alerts."""
 
 from __future__ import annotations
 
@@ -12,22 +12,8 @@ from typing import Any
 from safestep import exits, job
 from safestep.alerts.hooks import alert, has_listeners
 from safestep.diagnostics import quietly
-from safestep.log import inform, logger, warn, warn_once
+from safestep.log import warn_once
 from safestep.watch import records
-
-__all__ = [
-    "alert_of_failure",
-    "hear_of_hang",
-    "inform",
-    "logger",
-    "record",
-    "record_ending_in",
-    "record_from_this_rank",
-    "run_dir",
-    "warn",
-    "warn_once",
-    "warn_unwritable",
-]
 
 FORMAT_VERSION = 1
 INCIDENT_FILE = "incidents.jsonl"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from safestep import job
-from safestep.incidents import inform, warn
+from safestep.log import inform, warn
 from safestep.runtime import job_options, notices_given
 
 # Policy.silence takes these.

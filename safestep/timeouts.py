@@ -12,8 +12,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from safestep import job
-from safestep.incidents import warn_once
 from safestep.job import C10D, c10d_world, world_group
+from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import checked_seconds, is_switched_off
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from safestep import incidents, log
+from safestep import log
 from tests.harness import run_job
 
 
@@ -32,8 +32,8 @@ SETUPS = {
 def speak(setup):
     logging.root.handlers.clear()
     SETUPS[setup][0]()
-    incidents.inform("a notice")
-    incidents.warn("a warning")
+    log.inform("a notice")
+    log.warn("a warning")
 
 
 @pytest.mark.parametrize("setup", SETUPS)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
 from safestep.backends.zero_loss import zero_loss
-from safestep.incidents import warn_once
+from safestep.log import warn_once
 from safestep.step.faults import Cause
 from safestep.step.graphs import graph_nodes
 from safestep.step.guard import Guard

@@ -17,7 +17,7 @@ from safestep.diagnostics import note_swallowed_error
 from safestep.doctor.job_setup import MAX_RANKS
 from safestep.errors import SafeStepError, SetupError, require_framework
 from safestep.policy import Policy
-from safestep.watch.records import printable
+from safestep.text import one_line, printable
 
 if TYPE_CHECKING:
     from safestep.doctor.examination import Report
@@ -144,7 +144,7 @@ def _print_report(report: Report) -> None:
             "red" if finding.severity == "error" else "yellow",
         )
         for text in (f"{finding.problem}.", finding.fix):
-            say("  " + text.replace("\n", "\\n"))
+            say(f"  {one_line(text)}")
         say("")
     for gap in report.not_checked:
         say(f"Not checked: {gap}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from safestep.watch.records import printable
+from safestep.text import printable
 
 
 def displayable(text: str) -> str:

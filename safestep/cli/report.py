@@ -14,7 +14,7 @@ from safestep.cli.output import show
 from safestep.errors import SetupError
 from safestep.job import describe_ranks
 from safestep.policy import Policy
-from safestep.watch.records import list_some
+from safestep.text import list_some, one_line
 from safestep.watch.restarts import History, join_restarts
 from safestep.watch.run_log import End, Event, Run, Steps, event_of, read_runs
 
@@ -69,14 +69,14 @@ def _table(runs: list[Run], folder: Path) -> Iterator[str]:
         rows.append([*cells, _tell_end(run.end), run.script])
     yield from _aligned(rows)
     last = shlex.quote(str(folder / runs[-1].name))
-    yield f"\nFor all of one run's incidents, name its folder: safestep report {_one_line(last)}"
+    yield f"\nFor all of one run's incidents, name its folder: safestep report {one_line(last)}"
 
 
 def _tell_history(history: History) -> Iterator[str]:
     attempts = history.attempts
     is_exact = all(attempt.steps_lost is not None for attempt in attempts[:-1])
     total = f"{'' if is_exact else 'at least '}{history.steps_lost}"
-    yield f"History of {_one_line(history.script or 'a job')}: {len(attempts)} runs"
+    yield f"History of {one_line(history.script or 'a job')}: {len(attempts)} runs"
     rows: list[list[Any]] = [["Run", "From step", "End", "Steps lost"]]
     rows += [[a.run, a.resumed_from, _tell_end(a.end), a.steps_lost] for a in attempts]
     yield from (f"  {line}" for line in _aligned(rows))
@@ -84,7 +84,7 @@ def _tell_history(history: History) -> Iterator[str]:
 
 
 def _aligned(rows: list[list[Any]]) -> Iterator[str]:
-    texts = [["-" if cell is None else _one_line(str(cell)) for cell in row] for row in rows]
+    texts = [["-" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     for row in texts:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -92,19 +92,19 @@ def _aligned(rows: list[list[Any]]) -> Iterator[str]:
 
 def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
     size = f", world size {run.world_size}" if run.world_size else ""
-    yield f"Run {_one_line(run.name)}{size}"
+    yield f"Run {one_line(run.name)}{size}"
     for label, value in (("Script", run.script), ("Job", run.job_id), ("Host", run.host)):
         if value:
-            yield f"  {label}: {_one_line(value)}"
+            yield f"  {label}: {one_line(value)}"
     if (restart := run.restart) is not None:
         step = "" if restart.resumed_from is None else f", from step {restart.resumed_from}"
-        yield f"  A restart of {_one_line(restart.previous)}{step}"
+        yield f"  A restart of {one_line(restart.previous)}{step}"
     if run.end.time is None:
         yield "  End: unknown. It may still be running, or have been killed."
     else:
-        yield f"  End: {_one_line(_tell_end(run.end))}, at {_clock(run.end.time)}"
+        yield f"  End: {one_line(_tell_end(run.end))}, at {_clock(run.end.time)}"
     for steps in run.steps:
-        yield f"  {_one_line(_tell_steps(steps))}"
+        yield f"  {one_line(_tell_steps(steps))}"
     if run.stalls:
         awaited = {rank for stall in run.stalls for rank in stall.ranks}
         about = f", awaiting {describe_ranks(awaited)}" if awaited else ""
@@ -120,12 +120,12 @@ def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
     if run.victims:
         yield f"  Victims of another rank's end: {describe_ranks(run.victims)}"
     for kind, count in run.other_incidents.items():
-        yield f"  Incidents of kind {_one_line(kind)}: {count}"
+        yield f"  Incidents of kind {one_line(kind)}: {count}"
     if run.unreadable:
         unreadable = list_some(run.unreadable, _MOST_LISTED)
-        yield f"  Damaged or of another version: {_one_line(unreadable)}"
+        yield f"  Damaged or of another version: {one_line(unreadable)}"
     if run.batches:
-        yield f"  Saved batches: {_one_line(list_some(run.batches, _MOST_LISTED))}"
+        yield f"  Saved batches: {one_line(list_some(run.batches, _MOST_LISTED))}"
     shown = run.incidents[:most_incidents]
     if shown:
         is_whole = len(shown) == len(run.incidents)
@@ -150,7 +150,7 @@ def _tell_incident(incident: dict[str, Any], quoted: list[Event | None]) -> Iter
     for key, value in incident.items():
         if key not in _TOLD_KEYS:
             for item in value if isinstance(value, list) else [value]:
-                yield _one_line(f"  {key}: {_tell_value(item)}")
+                yield one_line(f"  {key}: {_tell_value(item)}")
 
 
 def _tell_value(value: Any) -> str:
@@ -181,7 +181,3 @@ def _clock(seconds: float) -> str:
 
 def _message(event: Event) -> str:
     return event.message.removeprefix("safestep: ")
-
-
-def _one_line(text: str) -> str:
-    return text.replace("\n", "\\n")

@@ -39,7 +39,3 @@ class Finding:
     problem: str
     fix: str
     measured: dict[str, Any] = field(default_factory=dict)
-
-
-def describe_bytes(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

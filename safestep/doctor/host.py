@@ -11,9 +11,10 @@ from typing import Any
 
 import psutil
 
-from safestep.doctor.findings import Finding, describe_bytes
+from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import Setup
 from safestep.machine import is_networked, memory_cgroups, mount_holding
+from safestep.text import describe_bytes
 
 # Low allowances, not measurements: they catch a container's default of 64 MiB, and pass any
 # size that somebody chose.

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safestep.doctor.findings import Finding, Severity, describe_bytes
+from safestep.doctor.findings import Finding, Severity
 from safestep.doctor.host import memory_limit
 from safestep.doctor.job_setup import Setup
+from safestep.text import describe_bytes
 
 if TYPE_CHECKING:
     from torch import nn

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.runtime import job_options, notices_given
+from safestep.text import list_some, one_line
 
 _MOST_NAMES = 4
 
@@ -28,7 +29,7 @@ def say(finding: Finding, step: int | None, log_dir: str) -> None:
     """Call it on one rank."""
     if finding.name not in notices_given and not is_silenced(finding.name):
         notices_given.add(finding.name)
-        incidents.warn(f"{finding.text} [{finding.name}]")
+        log.warn(f"{finding.text} [{finding.name}]")
         record(finding, step, log_dir, "warn")
 
 
@@ -46,10 +47,4 @@ def record(finding: Finding, step: int | None, log_dir: str, action: str) -> Non
 
 
 def list_names(names: Sequence[str]) -> str:
-    left_out = len(names) - _MOST_NAMES
-    shown = ", ".join(map(printable, names[:_MOST_NAMES]))
-    return f"{shown} and {left_out} more" if left_out > 0 else shown
-
-
-def printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
+    return one_line(list_some(names, _MOST_NAMES))

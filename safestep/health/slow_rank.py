@@ -14,8 +14,9 @@ from typing import Any
 
 from safestep import job, notices
 from safestep.health.check import Check, Measurements, Moment
-from safestep.health.findings import Finding, printable
+from safestep.health.findings import Finding
 from safestep.health.replicas import wrappers_of
+from safestep.text import one_line
 
 # Each point of a step, and what a rank that is first late there has been slow in.
 _POINTS = {
@@ -91,7 +92,7 @@ def find_slow_rank(measurements: Measurements) -> Finding | None:
         share = min(1.0, delay / step_time)
         others = [rank for rank in late if rank != slowest]
         text = (
-            f"rank {slowest} on {printable(own['host'])} is slow {phase}: it was about "
+            f"rank {slowest} on {one_line(own['host'])} is slow {phase}: it was about "
             f"{delay * 1000:.0f} ms late in nearly all of the last {own['steps']} steps. The "
             f"others wait for it, which costs {share:.0%} of the job's time."
         ) + (f" Also late: {job.describe_ranks(others)}." if others else "")

@@ -11,9 +11,10 @@ from torch import Tensor
 from safestep import job, notices
 from safestep.diagnostics import quietly
 from safestep.health.check import Check, Moment
-from safestep.health.findings import Finding, is_silenced, printable
+from safestep.health.findings import Finding, is_silenced
 from safestep.health.tensors import named_parameters, read, weights_of
 from safestep.step.guard import Guard
+from safestep.text import one_line
 
 
 class NonFiniteWeights(Check):
@@ -52,7 +53,7 @@ class NonFiniteWeights(Check):
         total = sum(values.numel() for values in weights.values())
         shard = f" in rank {job.rank()}'s shard" if guard.is_sharded() else ""
         names = [name for name, each in named_parameters(guard).items() if id(each) in ruined]
-        first = f", first in {printable(names[0])}" if names else ""
+        first = f", first in {one_line(names[0])}" if names else ""
         advice = _float16_advice(guard) or (
             "Look at the learning rate, the optimizer's settings and state, and any code that "
             "writes to the weights."

@@ -6,8 +6,8 @@ import json
 import os
 from pathlib import Path
 
-from safestep.incidents import warn
 from safestep.integrations.handle import Handle
+from safestep.log import warn
 
 STATE_FILE = "safestep_state.json"
 

@@ -13,7 +13,7 @@ from typing import Any
 import safestep
 from safestep import autostart
 from safestep.alerts import hooks
-from safestep.incidents import warn_once
+from safestep.log import warn_once
 from safestep.patches import Patch
 from safestep.policy import Policy, effective_policy
 

@@ -18,7 +18,7 @@ from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import Setup
 from safestep.doctor.versions import installed_versions
 from safestep.doctor.zero import zero_settings
-from safestep.incidents import logger, warn_once
+from safestep.log import logger, warn_once
 from safestep.policy import Policy
 from safestep.runtime import job_options
 

@@ -19,7 +19,7 @@ from safestep.machine import is_networked, mount_holding
 from safestep.recovery import marker, peers
 from safestep.recovery.flaws import UNFINISHED, Flaw, judged
 from safestep.recovery.listing import written_at
-from safestep.watch.records import printable
+from safestep.text import printable
 
 # How long to wait for the other ranks, if they are sure to ask too, and if they may not.
 SURE_PATIENCE_S, PATIENCE_S = 300.0, 30.0

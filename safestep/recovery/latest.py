@@ -16,7 +16,7 @@ from safestep.recovery.advice import what_to_use
 from safestep.recovery.flaws import Flaw, flaw_of, is_unfinished, judged
 from safestep.recovery.listing import checkpoints_in, older_than
 from safestep.runtime import job_options, notices_given
-from safestep.watch.records import list_some, printable
+from safestep.text import list_some, printable
 
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []

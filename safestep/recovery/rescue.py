@@ -21,6 +21,7 @@ from safestep.recovery.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.survivor import Saver, Survivor, remove_drafts
 from safestep.runtime import log_dir_for
 from safestep.step.voters import Voters
+from safestep.text import printable
 from safestep.watch import records
 from safestep.watch.deaths.endings import ending_at_destroy
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT
@@ -69,7 +70,7 @@ class Rescue:
         if refusal := self._gather(refusal)[0]:
             if self._voters.is_first:
                 self._record("repeated_failure", refusal, step=None, action="raise")
-            raise SafeStepError(f"safestep: {records.printable(refusal)}")
+            raise SafeStepError(f"safestep: {printable(refusal)}")
         undo.callback(add_last_work(self.save_alone))
         undo.callback(self._await_worker)  # the framework is about to take the model apart
 

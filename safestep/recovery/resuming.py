@@ -19,7 +19,8 @@ from safestep.notices import INEXACT_RESUME, is_news_on_this_rank, say_unguarded
 from safestep.recovery import latest, peers
 from safestep.recovery.listing import checkpoints_in, newest_first
 from safestep.step.voters import Voters
-from safestep.watch.records import printable, write_whole
+from safestep.text import printable
+from safestep.watch.records import write_whole
 
 FORMAT_VERSION = 1
 RUNS_FILE = ".safestep-runs.json"

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safestep import job
-from safestep.doctor.findings import describe_bytes
 from safestep.log import warn
 from safestep.notices import NO_ROOM
 from safestep.recovery.listing import older_than
 from safestep.recovery.marker import files_in
 from safestep.runtime import job_options
-from safestep.watch.records import printable
+from safestep.text import describe_bytes, printable
 
 
 def shortfall(path: Path, least_bytes: Callable[[], int] = int) -> tuple[int, int] | None:

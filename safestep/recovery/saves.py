@@ -21,8 +21,8 @@ from safestep.recovery.flaws import flaw_of, is_unfinished
 from safestep.recovery.latest import is_remote, own_save, use_folder
 from safestep.recovery.listing import folder_of_checkpoints
 from safestep.recovery.room import warn_if_no_room
+from safestep.text import printable
 from safestep.watch.deaths import saves as deaths
-from safestep.watch.records import printable
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64

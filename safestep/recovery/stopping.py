@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.notices import say_unguarded
 from safestep.patches import on_removal
 from safestep.policy import Policy, is_switched_off
@@ -17,7 +17,7 @@ from safestep.recovery.signals import listener
 from safestep.recovery.stop_requests import DEADLINE, EXIT_CODE, requests
 from safestep.runtime import job_has_started, log_dir_for
 from safestep.step.voters import Voters
-from safestep.watch.records import printable
+from safestep.text import printable
 
 # A request that has waited for so many votes, or batches, is not going to be acted on.
 _MOST_VOTES_UNHEARD, _MOST_VOTES_UNASKED, _MOST_BATCHES_UNHEARD = 8, 2, 256
@@ -67,14 +67,14 @@ class _Run:
     def _give_up(self, why: str) -> None:
         """Leave the signals to whatever would have had them without us."""
         causes = ", ".join(sorted(requests.own))
-        incidents.warn(f"rank {job.rank()} was asked to stop ({causes}), but {why}.")
+        log.warn(f"rank {job.rank()} was asked to stop ({causes}), but {why}.")
         self._deadline = None
         requests.settle(DEADLINE)
         listener.stop()
 
     def _record(self, message: str, step: int | None, checkpoint: str | None) -> None:
         cause = min(requests.agreed)  # a signal before the deadline
-        incidents.warn(message)
+        log.warn(message)
         incident = {"kind": "stop", "cause": cause, "step": step, "ranks": requests.agreed[cause]}
         details = {"world_size": job.world_size(), "checkpoint": checkpoint}
         incidents.record(

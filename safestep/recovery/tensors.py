@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from safestep.log import warn
 from safestep.notices import EMPTY_WEIGHTS
 from safestep.runtime import job_options
-from safestep.watch.records import printable
+from safestep.text import printable
 
 _DEPTH, _MOST_ITEMS = 5, 10_000
 

@@ -6,7 +6,7 @@ import itertools
 import json
 from typing import Any
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
 from safestep.notices import BAD_SAMPLE
@@ -70,7 +70,7 @@ class BadSamples:
         else:
             message = f"loaded a batch again {where}, as the first try raised {as_text(error)}."
         if BAD_SAMPLE not in job_options().silence:
-            incidents.warn(message)
+            log.warn(message)
         details = {"error": error, **sample}
         incidents.record_from_this_rank(
             job_options().log_dir, "sample", BAD_SAMPLE, message, details

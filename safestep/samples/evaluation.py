@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.diagnostics import quietly
 from safestep.notices import EVALUATION_LABELS, EVALUATION_LOSS, is_news_on_this_rank
 from safestep.runtime import job_options, notices_given
@@ -64,7 +64,7 @@ class Evaluation:
             origin = tell_origin(each) or _NO_LOADER
             lines.append(f"{label}: {facts}. {origin}")
         message = "\n  ".join(lines)
-        incidents.warn(message)
+        log.warn(message)
         details = {"batches": self._described[name]}
         incidents.record_from_this_rank(job_options().log_dir, "evaluation", name, message, details)
 

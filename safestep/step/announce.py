@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for
@@ -50,7 +50,7 @@ def announce(
         )
     if voters.is_first:
         if error is None:
-            incidents.warn(message)
+            log.warn(message)
         incident = {
             "kind": "step",
             "step": step,

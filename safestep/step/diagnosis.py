@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for, owners
 from safestep.step import batches, replay
@@ -49,7 +49,7 @@ class Diagnosis:
             try:
                 findings.append(replay.locate(model, compute_loss, with_backward))
             except Exception as error:  # the user's own code runs here
-                incidents.warn_once(f"could not replay the step: {error!r}", "replay")
+                log.warn_once(f"could not replay the step: {error!r}", "replay")
             finally:
                 owners.here.records = None
             buffers.restore()
@@ -79,4 +79,4 @@ class Diagnosis:
                 try:
                     batches.save(batch.value, incidents.run_dir(log_dir_for(policy)) / name)
                 except Exception as error:
-                    incidents.warn_once(f"could not save the bad batch: {error!r}", "batch")
+                    log.warn_once(f"could not save the bad batch: {error!r}", "batch")

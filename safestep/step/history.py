@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from safestep.incidents import warn
+from safestep.log import warn
 from safestep.policy import Policy
 from safestep.step.budget import Budget
 from safestep.step.spikes import SpikeDetector

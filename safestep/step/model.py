@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from safestep import job
 from safestep.errors import BadIndexError
-from safestep.incidents import warn, warn_once
+from safestep.log import warn, warn_once
 from safestep.owners import WeakList
 from safestep.policy import Policy
 from safestep.runtime import owners

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from safestep.incidents import warn_once
+from safestep.log import warn_once
 from safestep.step import pairwise
 from safestep.step.voters import Voters
 

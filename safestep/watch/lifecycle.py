@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from safestep import job
 from safestep.diagnostics import note_swallowed_error
-from safestep.incidents import warn_once
 from safestep.job import C10D, world_group
+from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import Policy
 from safestep.watch.hangs import recorder

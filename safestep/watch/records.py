@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from safestep.text import printable
 
 FORMAT_VERSION = 1
 FAILURE_FILES = "failure-rank-*.json"
@@ -20,18 +21,6 @@ FIRST_TO_FAIL = (
 )
 
 _MAX_RECORD_BYTES = 2**20
-# Control characters but the newline, bidirectional overrides, and what UTF-8 cannot encode.
-_UNPRINTABLE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def list_some(items: list[str], most: int) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more or "none"
 
 
 def describe_progress(step: int | None, phase: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import incidents
+from safestep import incidents, log
 from safestep.policy import Policy
 from safestep.watch import records
 from safestep.watch.deaths.endings import Ending, current_ending, ending_at_destroy, failure_record
@@ -37,7 +37,7 @@ class Session:
             try:
                 self._sidecar = SidecarClient()
             except OSError as error:
-                incidents.warn_once(f"this rank's death would go unexplained: {error}", "sidecar")
+                log.warn_once(f"this rank's death would go unexplained: {error}", "sidecar")
 
     def watch(self, group: Any, policy: Policy, since_ns: int) -> None:
         """Start on this world group, or just take up a new policy."""

@@ -19,8 +19,8 @@ from tests.harness import run_job
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
 needs_recorder = pytest.mark.skipif(not HAS_RECORDER, reason="needs gloo's Flight Recorder")
 
-QUICK = watchdog._Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=60)
-IMPATIENT = watchdog._Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=0.8)
+QUICK = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=60)
+IMPATIENT = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=0.8)
 
 
 def watch(pace=QUICK, **options):

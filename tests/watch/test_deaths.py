@@ -167,7 +167,7 @@ def test_a_full_tmpfs_is_measured(tmp_path, mountpoint, cause):
         pytest.skip("needs the right to mount")
     assert job.exit_codes == [-signal.SIGBUS]
     assert cause in only_report(job)
-    assert ("/dev/shm: 1.0 MiB of 1.0 MiB used" in job.output) == (mountpoint == "/dev/shm")
+    assert ("/dev/shm: 1 MiB of 1 MiB used" in job.output) == (mountpoint == "/dev/shm")
 
 
 def grow_then_get_killed():

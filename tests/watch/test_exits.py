@@ -94,7 +94,7 @@ import torch.distributed as dist
 import safestep
 from safestep.watch.hangs import watchdog
 
-watchdog._pace = watchdog._Pace(tick_s=0.1, answer_s=1.0)
+watchdog._pace = watchdog.Pace(tick_s=0.1, answer_s=1.0)
 safestep.patch_all()
 listener = socket.create_server(("127.0.0.1", 0))
 port, host = listener.getsockname()[1], os.fork()

@@ -104,7 +104,7 @@ def test_a_rank_that_keeps_its_nan_from_the_vote_is_told_to_step(tmp_path, left_
 
 
 def test_the_default_pace_leaves_room_for_a_verdict_within_15_seconds():
-    pace = watchdog._Pace()
+    pace = watchdog.Pace()
     two_rounds = 2 * (pace.answer_s + pace.tick_s) + pace.confirm_s
     assert pace.stall_s + 2 * pace.tick_s + two_rounds + 4 * pace.tick_s <= 15
 

@@ -15,7 +15,7 @@ import ctypes, mmap, os, signal, sys
 import safestep
 from safestep.watch.hangs import watchdog
 
-watchdog._pace = watchdog._Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2)
+watchdog._pace = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2)
 safestep.patch_all()
 
 def SIGBUS():

@@ -257,7 +257,7 @@ def slow_goodbye():
 
 atexit.register(slow_goodbye)
 sys.excepthook = lambda *_: print("own excepthook", flush=True)
-watchdog._pace = watchdog._Pace(tick_s=0.1, stall_s=0.3, answer_s=0.5, confirm_s=0.2)
+watchdog._pace = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=0.5, confirm_s=0.2)
 safestep.patch_all()
 
 import torch.distributed as dist

@@ -135,4 +135,4 @@ def test_a_limit_without_a_watchdog_is_not_passed_over_in_silence(tmp_path):
 )
 def test_when_a_stall_is_worth_a_warning(other, is_warned):
     snapshots = {0: Snapshot(0, idle_s=9999, resting=True), 1: Snapshot(1, **other)}
-    assert bool(stalls.quiet_stall(snapshots, watchdog._Pace())) == is_warned
+    assert bool(stalls.quiet_stall(snapshots, watchdog.Pace())) == is_warned

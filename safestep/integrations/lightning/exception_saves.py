@@ -12,7 +12,7 @@ from typing import Any
 
 from safestep import job
 from safestep.errors import InvalidStepError
-from safestep.incidents import warn
+from safestep.log import warn
 from safestep.patches import wrap_method
 
 

@@ -23,7 +23,7 @@ from safestep.recovery.room import shortfall, size_of
 from safestep.recovery.rotation import to_spare
 from safestep.recovery.saves import Writers, saving
 from safestep.recovery.tensors import bytes_in
-from safestep.watch.records import printable
+from safestep.text import printable
 
 _NUMBERED = re.compile(r"checkpoint_\d+")
 _SHARDED = ("DEEPSPEED", "FSDP", "MEGATRON_LM")

@@ -14,7 +14,7 @@ from safestep.recovery.latest import choose, is_local, warn_if_torn
 from safestep.recovery.listing import checkpoints_in, older_than
 from safestep.recovery.saves import Writers, saving
 from safestep.recovery.tensors import bytes_in
-from safestep.watch.records import printable
+from safestep.text import printable
 
 # Lightning's. Its checkpoint, like Trainer's, is a DeepSpeed folder with a single tag.
 _LIGHTNING_TAG = "checkpoint"

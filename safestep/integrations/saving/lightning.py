@@ -15,7 +15,7 @@ from safestep.recovery.latest import Choice, is_local, use_folder, warn_if_torn
 from safestep.recovery.listing import newest_first
 from safestep.recovery.saves import Writers, saving
 from safestep.recovery.tensors import bytes_in
-from safestep.watch.records import printable
+from safestep.text import printable
 
 
 def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:

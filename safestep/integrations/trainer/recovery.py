@@ -29,7 +29,7 @@ from safestep.recovery.resuming import FORMAT_VERSION, Resume, say_resuming
 from safestep.recovery.stop_requests import requests
 from safestep.recovery.stopping import FrameworkRun
 from safestep.step.voters import Voters
-from safestep.watch.records import printable
+from safestep.text import printable
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"
 _LENT_RECORD = ".safestep-resume-lent.json"

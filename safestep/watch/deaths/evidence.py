@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from safestep.machine import is_networked, memory_cgroups, mount_holding
-from safestep.watch.records import list_some
+from safestep.text import describe_bytes, list_some
 
 _SHM = "/dev/shm"
 _FULL_SHARE = 0.98
@@ -74,7 +74,9 @@ class Evidence:
         remote, no_room = _doubtful_mounts(mappings)
         used, total = max(list(self._shm)[recent], default=(0, 0))
         lines = [
-            f"{_SHM}: {_size(used)} of {_size(total)} used" if total else f"{_SHM}: not readable",
+            f"{_SHM}: {describe_bytes(used)} of {describe_bytes(total)} used"
+            if total
+            else f"{_SHM}: not readable",
             f"Mapped files that shrank: {list_some(shrunk, _MOST_NAMES)}",
             f"Mapped files that vanished: {list_some(vanished, _MOST_NAMES)}",
             f"Mapped files on network filesystems: {list_some(remote, _MOST_NAMES)}",
@@ -95,9 +97,11 @@ class Evidence:
     def on_kill(self) -> list[str]:
         now = self._read_memory([])
         first, last = (self._memory[0], self._memory[-1]) if self._memory else (now, now)
-        resident = _size(last.resident) if self._memory else "not sampled yet"
+        resident = describe_bytes(last.resident) if self._memory else "not sampled yet"
         if last.when - first.when >= 1:
-            resident += f", from {_size(first.resident)} {last.when - first.when:.0f} s earlier"
+            resident += (
+                f", from {describe_bytes(first.resident)} {last.when - first.when:.0f} s earlier"
+            )
         limits = self._in_cgroup(r"^(\d+)", "memory.max", "memory.limit_in_bytes")
         limit = min(limits, default=_NO_LIMIT)
         if self.saw_oom_kill():
@@ -109,8 +113,8 @@ class Evidence:
         kills = "unknown" if now.cgroup_kills is None else now.cgroup_kills
         return [
             f"Resident memory, workers included: {resident}",
-            f"The cgroup's limit: {_size(limit) if limit < _NO_LIMIT else 'none'}. "
-            f"The host's memory: {_size(psutil.virtual_memory().total)}",
+            f"The cgroup's limit: {describe_bytes(limit) if limit < _NO_LIMIT else 'none'}. "
+            f"The host's memory: {describe_bytes(psutil.virtual_memory().total)}",
             f"OOM kills in the cgroup: {kills}",
             cause,
         ]
@@ -144,8 +148,8 @@ def _changed_files(mappings: dict[str, _Mapping]) -> tuple[list[str], list[str]]
             continue
         same_file = stat.S_ISREG(status.st_mode) and status.st_ino == mapping.inode
         if same_file and status.st_size <= mapping.last_page and not _LIBRARY.search(name):
-            sizes = f"now {_size(status.st_size)}, mapped past {_size(mapping.last_page)}"
-            shrunk.append(f"{name} ({sizes})")
+            now, mapped = describe_bytes(status.st_size), describe_bytes(mapping.last_page)
+            shrunk.append(f"{name} (now {now}, mapped past {mapped})")
     return shrunk, vanished
 
 
@@ -204,11 +208,3 @@ def _read(path: Path) -> str:
         return path.read_text(errors="surrogateescape")
     except OSError:
         return ""
-
-
-def _size(nbytes: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if nbytes < 1024 or unit == "GiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.0f} {unit}" if unit == "bytes" else f"{nbytes:.1f} {unit}"

@@ -24,7 +24,6 @@ from safestep.watch.hangs.snapshot import (
     Snapshot,
 )
 from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, STALL, Verdict
-from safestep.watch.records import printable
 
 _MOST_ROWS = 8
 _WIDTH = 98
@@ -92,14 +91,9 @@ def explain(verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int
     for sentence in advice.sentences:
         text = sentence.replace("rank", "Rank", 1) if sentence.startswith("rank") else sentence
         lines += textwrap.wrap(
-            _one_line(text), _WIDTH, break_long_words=False, break_on_hyphens=False
+            one_line(text), _WIDTH, break_long_words=False, break_on_hyphens=False
         )
-    return Report("safestep: " + "\n  ".join(map(_one_line, lines)), sorted(culprits), step, stacks)
-
-
-def _one_line(text: str) -> str:
-    """The names of files, modules and metrics are the user's text."""
-    return printable(text).replace("\n", "\\n")
+    return Report("safestep: " + "\n  ".join(map(one_line, lines)), sorted(culprits), step, stacks)
 
 
 def _headline(verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> str:

@@ -10,7 +10,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from safestep import incidents, job
+from safestep import incidents, job, log
 from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.policy import Policy
 from safestep.watch import records
@@ -21,7 +21,7 @@ from safestep.watch.hangs.blind_spots import BlindSpots
 from safestep.watch.hangs.evidence.reader import with_evidence
 from safestep.watch.hangs.last_words import last_words
 from safestep.watch.hangs.observer import Observer
-from safestep.watch.hangs.pace import Pace as _Pace
+from safestep.watch.hangs.pace import Pace
 from safestep.watch.hangs.reporting import Reporter
 from safestep.watch.hangs.rounds import Rounds
 from safestep.watch.hangs.snapshot import ABORTING, FAILED, LEFT, Snapshot
@@ -31,7 +31,7 @@ from safestep.watch.hangs.termination import end_process, exit_after
 from safestep.watch.hangs.threads import stack_of
 from safestep.watch.hangs.verdict import Verdict, judge
 
-_pace = _Pace()
+_pace = Pace()
 
 _BUSY_TICKS_PER_POLL = 10
 _FAILURES_IN_A_ROW = 3
@@ -107,7 +107,7 @@ class Watchdog:
                 failures += 1
                 if failures == _FAILURES_IN_A_ROW:
                     rank = self._observer.identity.rank
-                    incidents.warn(f"the watchdog of rank {rank} has stopped: {error!r}")
+                    log.warn(f"the watchdog of rank {rank} has stopped: {error!r}")
                     note_swallowed_error()
                     return
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safestep.job import describe_ranks
+from safestep.text import list_some
 from safestep.watch.hangs.evidence.model import Evidence, Origin, Replica, Runs
 from safestep.watch.hangs.snapshot import Channel, Collective, Snapshot
 from safestep.watch.hangs.verdict import MISMATCH, Verdict
-from safestep.watch.records import list_some
 
 
 class Advice(NamedTuple):

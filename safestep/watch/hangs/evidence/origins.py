@@ -12,6 +12,7 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 from safestep.step.pairwise import NAME_PREFIX
+from safestep.text import list_some
 from safestep.watch import frameworks, source
 from safestep.watch.hangs import graphs
 from safestep.watch.hangs.evidence import control_flow
@@ -25,7 +26,6 @@ from safestep.watch.hangs.evidence.model import (
     Origin,
 )
 from safestep.watch.hangs.snapshot import Channel, Collective, Snapshot
-from safestep.watch.records import list_some
 from safestep.watch.source import Line
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}

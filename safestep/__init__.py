@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from safestep.integrations.trainer.safe_trainer import SafeTrainer
     from safestep.patching import patch_all, unpatch_all
     from safestep.policy import Policy
-    from safestep.recovery.latest import latest_checkpoint
-    from safestep.recovery.stopping import should_stop
+    from safestep.recovery.checkpoints.latest import latest_checkpoint
+    from safestep.recovery.stopping.runs import should_stop
     from safestep.timeouts import group_timeouts, set_timeout
 
 # Written out, since type checkers and editors read it without running it.
@@ -67,7 +67,7 @@ _HOMES = {
     "unpatch_all": "patching",
     "protect": "integrations.pytorch",
     "should_skip": "integrations.pytorch",
-    "should_stop": "recovery.stopping",
+    "should_stop": "recovery.stopping.runs",
     "SafeTrainer": "integrations.trainer.safe_trainer",
     "SafeTrainerMixin": "integrations.trainer.mixin",
     "SafeStepCallback": "integrations.lightning.callback",
@@ -75,7 +75,7 @@ _HOMES = {
     "set_timeout": "timeouts",
     "group_timeouts": "timeouts",
     "on_incident": "alerts.hooks",
-    "latest_checkpoint": "recovery.latest",
+    "latest_checkpoint": "recovery.checkpoints.latest",
 }
 
 # Hidden from type checkers, for which it would make every misspelt name valid.

@@ -12,7 +12,7 @@ from typing import Any
 from safestep import timeouts
 from safestep.owners import Owners
 from safestep.policy import Policy, job_options_set_by
-from safestep.recovery.loader_workers import shield_workers_for_the_job
+from safestep.recovery.stopping.loader_workers import shield_workers_for_the_job
 from safestep.samples.patches import follow_loaders
 from safestep.watch.lifecycle import start_watching, stop_watching
 

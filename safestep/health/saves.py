@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from safestep.diagnostics import quietly
 from safestep.health.tensors import local_part, weights_of
 from safestep.patches import Patch
-from safestep.recovery.torch_save import saving_file
+from safestep.recovery.saving.torch_save import saving_file
 from safestep.runtime import owners
 
 # How far to look into a checkpoint for a model's state, and into a long list.

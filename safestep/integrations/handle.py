@@ -20,7 +20,7 @@ from safestep.integrations.adapter import Adapter
 from safestep.integrations.saving.patches import watch_saves
 from safestep.owners import WeakList
 from safestep.policy import Policy, effective_policy, job_policy
-from safestep.recovery.restart_record import note_restart
+from safestep.recovery.resuming.restart_record import note_restart
 from safestep.runtime import owners
 from safestep.step import backward, forward, history
 from safestep.step.decision import Action

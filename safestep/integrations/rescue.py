@@ -13,9 +13,9 @@ from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.optimizers import parameters_of
 from safestep.backends.wrappers import wrapper_chain
 from safestep.integrations.handle import Handle
-from safestep.recovery.last_step import LastStep
-from safestep.recovery.rescue import Rescue
-from safestep.recovery.survivor import Saver
+from safestep.recovery.rescue.last_step import LastStep
+from safestep.recovery.rescue.rescue import Rescue
+from safestep.recovery.rescue.survivor import Saver
 from safestep.step.names import is_a
 from safestep.step.voters import Voters
 

@@ -15,7 +15,7 @@ from safestep.integrations.adapter import Adapter
 from safestep.integrations.preflight import run_preflight
 from safestep.notices import say_guarding, say_unguarded
 from safestep.policy import compared_options, require_one_policy
-from safestep.recovery.stopping import listen_for_loop
+from safestep.recovery.stopping.runs import listen_for_loop
 from safestep.runtime import start_job
 from safestep.step.guard import Guard
 from safestep.step.names import is_a

@@ -13,7 +13,7 @@ from torch import Tensor
 from safestep import job
 from safestep.notices import say_unguarded
 from safestep.policy import Policy
-from safestep.recovery.stop_requests import requests
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import owners
 from safestep.step import early_exit, phase
 from safestep.step.announce import announce

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safestep import job
 from safestep.policy import Policy
-from safestep.recovery.stop_requests import requests
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.step.decision import APPLY, Decision, decide
 from safestep.step.faults import Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm

@@ -22,8 +22,9 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.recovery import data_position, evaluation_stop, hung_rank
-from safestep.recovery.stop_requests import requests
+from safestep.recovery.resuming import data_position
+from safestep.recovery.stopping import evaluation_stop, hung_rank
+from safestep.recovery.stopping.stop_requests import requests
 from tests.contract import fronts
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job

@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 
 import safestep
-from safestep.recovery import marker
-from safestep.recovery.file_formats import is_cut_short
-from safestep.recovery.flaws import flaw_of
-from safestep.recovery.latest import newest_whole_checkpoint, own_save
-from safestep.recovery.saves import Writers, saving
+from safestep.recovery.checkpoints import marker
+from safestep.recovery.checkpoints.file_formats import is_cut_short
+from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.recovery.checkpoints.latest import newest_whole_checkpoint, own_save
+from safestep.recovery.saving.save import Writers, saving
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 

@@ -15,7 +15,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import safestep
-from safestep.recovery.repeats import ATTEMPT_FILE
+from safestep.recovery.rescue.repeats import ATTEMPT_FILE
 from safestep.watch.restarts import join_restarts
 from safestep.watch.run_log import read_runs
 from tests.harness import launch

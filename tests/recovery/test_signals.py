@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.recovery import hung_rank
-from safestep.recovery.deadline import Deadline, deadline_of
+from safestep.recovery.stopping import hung_rank
+from safestep.recovery.stopping.deadline import Deadline, deadline_of
 from tests.harness import run_job, run_ranks
 from tests.harness.launchers import ROOT
 

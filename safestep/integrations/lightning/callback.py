@@ -17,7 +17,7 @@ from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.recovery.stop_requests import requests
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import start_job
 from safestep.step import phase
 from safestep.step.history import STATE_KEY

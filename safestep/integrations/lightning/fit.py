@@ -25,7 +25,7 @@ from safestep.integrations.lightning.control import SharedDecisions
 from safestep.integrations.lightning.rescue import LightningSaver
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy
-from safestep.recovery.rescue import Rescue
+from safestep.recovery.rescue.rescue import Rescue
 from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause

@@ -15,11 +15,11 @@ from safestep import job
 from safestep.integrations.lightning import folders
 from safestep.integrations.lightning.data import TrainingData
 from safestep.patches import require_attributes, wrap_method
-from safestep.recovery.data_position import Place
-from safestep.recovery.latest import is_remote
-from safestep.recovery.random_states import State
-from safestep.recovery.resuming import FORMAT_VERSION, Resume, say_resuming
-from safestep.recovery.stop_requests import requests
+from safestep.recovery.checkpoints.latest import is_remote
+from safestep.recovery.resuming.data_position import Place
+from safestep.recovery.resuming.random_states import State
+from safestep.recovery.resuming.resume import FORMAT_VERSION, Resume, say_resuming
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.step.voters import Voters
 
 RESUME_KEY = "safestep_resume"

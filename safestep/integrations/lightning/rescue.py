@@ -21,9 +21,9 @@ from safestep.integrations.lightning.recovery import (
 )
 from safestep.integrations.rescue import start_rescue
 from safestep.patches import wrap_method
-from safestep.recovery.data_position import Place
-from safestep.recovery.last_step import Mark
-from safestep.recovery.survivor import Saver
+from safestep.recovery.rescue.last_step import Mark
+from safestep.recovery.rescue.survivor import Saver
+from safestep.recovery.resuming.data_position import Place
 from safestep.step.names import is_a
 from safestep.step.voters import Voters
 

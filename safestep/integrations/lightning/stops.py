@@ -13,9 +13,9 @@ from safestep.integrations.lightning.recovery import Recovery
 from safestep.integrations.lightning.signals import SIGTERM, DeferredHandlers
 from safestep.patches import wrap_method
 from safestep.policy import Policy
-from safestep.recovery.evaluation_stop import EvaluationCut, EvaluationStop
-from safestep.recovery.stop_requests import EXIT_CODE, requests
-from safestep.recovery.stopping import FrameworkRun
+from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
+from safestep.recovery.stopping.runs import FrameworkRun
+from safestep.recovery.stopping.stop_requests import EXIT_CODE, requests
 from safestep.step.voters import Voters
 
 

@@ -14,15 +14,15 @@ from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument
 from safestep.log import warn
 from safestep.patches import wrap_method
-from safestep.recovery import peers
-from safestep.recovery.flaws import flaw_of
-from safestep.recovery.hosts import PATIENCE_S, veto_of
-from safestep.recovery.latest import choose, is_local, warn_if_torn
-from safestep.recovery.listing import newest_first, older_than
-from safestep.recovery.room import shortfall, size_of
-from safestep.recovery.rotation import to_spare
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.tensors import bytes_in
+from safestep.recovery.checkpoints import peers
+from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.recovery.checkpoints.hosts import PATIENCE_S, veto_of
+from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
+from safestep.recovery.checkpoints.listing import newest_first, older_than
+from safestep.recovery.saving.room import shortfall, size_of
+from safestep.recovery.saving.rotation import to_spare
+from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
 
 _NUMBERED = re.compile(r"checkpoint_\d+")

@@ -8,12 +8,12 @@ from typing import Any
 
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery import marker
-from safestep.recovery.flaws import UNFINISHED
-from safestep.recovery.latest import choose, is_local, warn_if_torn
-from safestep.recovery.listing import checkpoints_in, older_than
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.tensors import bytes_in
+from safestep.recovery.checkpoints import marker
+from safestep.recovery.checkpoints.flaws import UNFINISHED
+from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
+from safestep.recovery.checkpoints.listing import checkpoints_in, older_than
+from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
 
 # Lightning's. Its checkpoint, like Trainer's, is a DeepSpeed folder with a single tag.

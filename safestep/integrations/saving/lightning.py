@@ -8,13 +8,13 @@ from typing import Any
 
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery import marker
-from safestep.recovery.file_formats import mentions
-from safestep.recovery.flaws import flaw_of
-from safestep.recovery.latest import Choice, is_local, use_folder, warn_if_torn
-from safestep.recovery.listing import newest_first
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.tensors import bytes_in
+from safestep.recovery.checkpoints import marker
+from safestep.recovery.checkpoints.file_formats import mentions
+from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.recovery.checkpoints.latest import Choice, is_local, use_folder, warn_if_torn
+from safestep.recovery.checkpoints.listing import newest_first
+from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
 
 

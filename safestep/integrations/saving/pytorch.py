@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from safestep.integrations.saving.calls import argument
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.tensors import bytes_in
+from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.tensors import bytes_in
 
 
 def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

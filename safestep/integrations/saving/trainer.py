@@ -9,11 +9,11 @@ from typing import Any
 from safestep import job
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
-from safestep.recovery.latest import choose, is_local, own_save, warn_if_torn
-from safestep.recovery.listing import trainer_checkpoints_in
-from safestep.recovery.rotation import to_spare
-from safestep.recovery.saves import Writers, announce_folder, save_in_progress, saving
-from safestep.recovery.tensors import bytes_in
+from safestep.recovery.checkpoints.latest import choose, is_local, own_save, warn_if_torn
+from safestep.recovery.checkpoints.listing import trainer_checkpoints_in
+from safestep.recovery.saving.rotation import to_spare
+from safestep.recovery.saving.save import Writers, announce_folder, save_in_progress, saving
+from safestep.recovery.saving.tensors import bytes_in
 
 _TRAINER = "transformers.trainer"
 

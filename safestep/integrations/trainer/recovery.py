@@ -20,14 +20,14 @@ import torch
 from safestep.integrations.trainer.data import TrainingData
 from safestep.log import warn
 from safestep.patches import require_attributes, wrap_method
-from safestep.recovery import data_position
-from safestep.recovery.data_position import Place
-from safestep.recovery.evaluation_stop import EvaluationCut, EvaluationStop
-from safestep.recovery.listing import TRAINER_NAME
-from safestep.recovery.random_states import State
-from safestep.recovery.resuming import FORMAT_VERSION, Resume, say_resuming
-from safestep.recovery.stop_requests import requests
-from safestep.recovery.stopping import FrameworkRun
+from safestep.recovery.checkpoints.listing import TRAINER_NAME
+from safestep.recovery.resuming import data_position
+from safestep.recovery.resuming.data_position import Place
+from safestep.recovery.resuming.random_states import State
+from safestep.recovery.resuming.resume import FORMAT_VERSION, Resume, say_resuming
+from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
+from safestep.recovery.stopping.runs import FrameworkRun
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.step.voters import Voters
 from safestep.text import printable
 

@@ -17,10 +17,10 @@ from safestep.integrations.checkpoints import save_state
 from safestep.integrations.handle import Handle
 from safestep.integrations.rescue import start_rescue
 from safestep.integrations.trainer.recovery import Recovery
-from safestep.recovery.data_position import Place
-from safestep.recovery.last_step import CannotSave, Mark
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.survivor import Saver
+from safestep.recovery.rescue.last_step import CannotSave, Mark
+from safestep.recovery.rescue.survivor import Saver
+from safestep.recovery.resuming.data_position import Place
+from safestep.recovery.saving.save import Writers, saving
 from safestep.step.voters import Voters
 
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin")

@@ -30,9 +30,9 @@ from safestep.integrations.trainer.rescue import TrainerSaver
 from safestep.integrations.trainer.signals import SharedJitCheckpoint, jit_callback_of
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.recovery.rescue import Rescue
-from safestep.recovery.resuming import Resume
-from safestep.recovery.stopping import FrameworkRun
+from safestep.recovery.rescue.rescue import Rescue
+from safestep.recovery.resuming.resume import Resume
+from safestep.recovery.stopping.runs import FrameworkRun
 from safestep.runtime import start_job
 from safestep.step.decision import Action
 from safestep.step.indices import lookups

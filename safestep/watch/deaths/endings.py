@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from safestep import job
 from safestep.errors import SafeStepError
-from safestep.recovery.advice import describe_cut_save
+from safestep.recovery.checkpoints.advice import describe_cut_save
 from safestep.watch import records
 from safestep.watch.deaths import saves
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position

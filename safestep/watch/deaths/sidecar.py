@@ -22,8 +22,8 @@ from typing import Any
 
 from safestep.alerts.hooks import alert_by_command
 from safestep.diagnostics import note_swallowed_error
-from safestep.recovery.advice import describe_cut_save
-from safestep.recovery.stop_requests import EXIT_CODE
+from safestep.recovery.checkpoints.advice import describe_cut_save
+from safestep.recovery.stopping.stop_requests import EXIT_CODE
 from safestep.watch import records
 from safestep.watch.deaths.evidence import Evidence
 from safestep.watch.run_log import read_runs

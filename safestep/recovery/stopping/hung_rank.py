@@ -18,8 +18,8 @@ import time
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.recovery import last_resort
-from safestep.recovery.stop_requests import STOP_SIGNALS, requests
+from safestep.recovery.stopping import last_resort
+from safestep.recovery.stopping.stop_requests import STOP_SIGNALS, requests
 from safestep.runtime import owners
 from safestep.watch import records
 from safestep.watch.hangs.termination import finish_last_work

@@ -7,9 +7,9 @@ import traceback
 from typing import Any
 
 from safestep.diagnostics import quietly
-from safestep.recovery.latest import is_local
-from safestep.recovery.saves import Writers, saving
-from safestep.recovery.tensors import bytes_in, warn_of_placeholders
+from safestep.recovery.checkpoints.latest import is_local
+from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.tensors import bytes_in, warn_of_placeholders
 
 
 def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.AbstractContextManager[Any]:

@@ -16,9 +16,9 @@ from safestep import job
 from safestep.errors import SafeStepError
 from safestep.log import warn
 from safestep.machine import is_networked, mount_holding
-from safestep.recovery import marker, peers
-from safestep.recovery.flaws import UNFINISHED, Flaw, judged
-from safestep.recovery.listing import written_at
+from safestep.recovery.checkpoints import marker, peers
+from safestep.recovery.checkpoints.flaws import UNFINISHED, Flaw, judged
+from safestep.recovery.checkpoints.listing import written_at
 from safestep.text import printable
 
 # How long to wait for the other ranks, if they are sure to ask too, and if they may not.

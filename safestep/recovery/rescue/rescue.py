@@ -14,11 +14,12 @@ from safestep import incidents, job
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
 from safestep.policy import Policy
-from safestep.recovery import random_states, repeats
-from safestep.recovery.alone import on_a_free_stream
-from safestep.recovery.last_step import CannotSave, LastStep, Mark
-from safestep.recovery.latest import is_remote, newest_whole_checkpoint
-from safestep.recovery.survivor import Saver, Survivor, remove_drafts
+from safestep.recovery.checkpoints.latest import is_remote, newest_whole_checkpoint
+from safestep.recovery.rescue import repeats
+from safestep.recovery.rescue.alone import on_a_free_stream
+from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
+from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
+from safestep.recovery.resuming import random_states
 from safestep.runtime import log_dir_for
 from safestep.step.voters import Voters
 from safestep.text import printable

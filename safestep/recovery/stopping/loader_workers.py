@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from safestep.patches import on_removal, patch
-from safestep.recovery.stop_requests import STOP_SIGNALS
+from safestep.recovery.stopping.stop_requests import STOP_SIGNALS
 
 _shielded_from: list[signal.Signals] = []
 _undo_for_the_job: list[Callable[[], None]] = []

@@ -12,9 +12,9 @@ from safestep import incidents, job, log
 from safestep.notices import say_unguarded
 from safestep.patches import on_removal
 from safestep.policy import Policy, is_switched_off
-from safestep.recovery.deadline import deadline_of
-from safestep.recovery.signals import listener
-from safestep.recovery.stop_requests import DEADLINE, EXIT_CODE, requests
+from safestep.recovery.stopping.deadline import deadline_of
+from safestep.recovery.stopping.signals import listener
+from safestep.recovery.stopping.stop_requests import DEADLINE, EXIT_CODE, requests
 from safestep.runtime import job_has_started, log_dir_for
 from safestep.step.voters import Voters
 from safestep.text import printable

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from safestep.recovery.flaws import judged
-from safestep.recovery.hosts import veto_of
-from safestep.recovery.listing import newest_first
-from safestep.recovery.saves import Save
+from safestep.recovery.checkpoints.flaws import judged
+from safestep.recovery.checkpoints.hosts import veto_of
+from safestep.recovery.checkpoints.listing import newest_first
+from safestep.recovery.saving.save import Save
 
 
 def to_spare(

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from safestep.patches import wrap_method
-from safestep.recovery.last_step import CannotSave
+from safestep.recovery.rescue.last_step import CannotSave
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "gather"),

@@ -9,8 +9,8 @@ import threading
 from typing import Any
 
 from safestep import exits
-from safestep.recovery.hung_rank import HungRankTimer
-from safestep.recovery.stop_requests import STOP_SIGNALS, requests
+from safestep.recovery.stopping.hung_rank import HungRankTimer
+from safestep.recovery.stopping.stop_requests import STOP_SIGNALS, requests
 
 
 class Listener:

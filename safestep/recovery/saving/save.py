@@ -15,12 +15,12 @@ from safestep import job
 from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
 from safestep.log import warn, warn_once
-from safestep.recovery import hosts, marker, peers
-from safestep.recovery.advice import describe_cut_save
-from safestep.recovery.flaws import flaw_of, is_unfinished
-from safestep.recovery.latest import is_remote, own_save, use_folder
-from safestep.recovery.listing import folder_of_checkpoints
-from safestep.recovery.room import warn_if_no_room
+from safestep.recovery.checkpoints import hosts, marker, peers
+from safestep.recovery.checkpoints.advice import describe_cut_save
+from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished
+from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
+from safestep.recovery.checkpoints.listing import folder_of_checkpoints
+from safestep.recovery.saving.room import warn_if_no_room
 from safestep.text import printable
 from safestep.watch.deaths import saves as deaths
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from safestep import job
 from safestep.log import warn
 from safestep.notices import NO_ROOM
-from safestep.recovery.listing import older_than
-from safestep.recovery.marker import files_in
+from safestep.recovery.checkpoints.listing import older_than
+from safestep.recovery.checkpoints.marker import files_in
 from safestep.runtime import job_options
 from safestep.text import describe_bytes, printable
 

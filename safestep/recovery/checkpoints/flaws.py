@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safestep import job
-from safestep.recovery import marker
-from safestep.recovery.file_formats import TENSOR_SUFFIXES, is_cut_short
+from safestep.recovery.checkpoints import marker
+from safestep.recovery.checkpoints.file_formats import TENSOR_SUFFIXES, is_cut_short
 
 UNFINISHED = "its save did not finish"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from safestep.recovery.flaws import judged
-from safestep.recovery.listing import checkpoints_in, folder_of_checkpoints
+from safestep.recovery.checkpoints.flaws import judged
+from safestep.recovery.checkpoints.listing import checkpoints_in, folder_of_checkpoints
 
 
 def describe_cut_save(path: Path) -> str:

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from safestep.recovery import marker
-from safestep.recovery.file_formats import TENSOR_SUFFIXES
+from safestep.recovery.checkpoints import marker
+from safestep.recovery.checkpoints.file_formats import TENSOR_SUFFIXES
 
 TRAINER_NAME = re.compile(r"checkpoint-\d+")
 

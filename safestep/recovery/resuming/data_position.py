@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import dataloader
 
-from safestep.recovery import random_states
-from safestep.recovery.random_states import State
+from safestep.recovery.resuming import random_states
+from safestep.recovery.resuming.random_states import State
 from safestep.runtime import owners
 
 # Loading the epoch's earlier batches again may take this long. Otherwise their rows are skipped.

@@ -11,10 +11,10 @@ from safestep import job
 from safestep.diagnostics import quietly
 from safestep.log import warn
 from safestep.notices import TORN_CHECKPOINT
-from safestep.recovery import hosts, peers
-from safestep.recovery.advice import what_to_use
-from safestep.recovery.flaws import Flaw, flaw_of, is_unfinished, judged
-from safestep.recovery.listing import checkpoints_in, older_than
+from safestep.recovery.checkpoints import hosts, peers
+from safestep.recovery.checkpoints.advice import what_to_use
+from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished, judged
+from safestep.recovery.checkpoints.listing import checkpoints_in, older_than
 from safestep.runtime import job_options, notices_given
 from safestep.text import list_some, printable
 

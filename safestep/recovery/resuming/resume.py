@@ -16,8 +16,8 @@ from safestep import job
 from safestep.errors import SetupError
 from safestep.log import inform, warn
 from safestep.notices import INEXACT_RESUME, is_news_on_this_rank, say_unguarded
-from safestep.recovery import latest, peers
-from safestep.recovery.listing import checkpoints_in, newest_first
+from safestep.recovery.checkpoints import latest, peers
+from safestep.recovery.checkpoints.listing import checkpoints_in, newest_first
 from safestep.step.voters import Voters
 from safestep.text import printable
 from safestep.watch.records import write_whole

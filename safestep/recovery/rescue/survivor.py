@@ -15,11 +15,11 @@ from pathlib import Path
 import filelock
 
 from safestep import job
-from safestep.recovery.alone import as_the_only_rank
-from safestep.recovery.flaws import flaw_of
-from safestep.recovery.last_step import CannotSave, Mark
-from safestep.recovery.latest import use_folder
-from safestep.recovery.listing import checkpoints_in
+from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.recovery.checkpoints.latest import use_folder
+from safestep.recovery.checkpoints.listing import checkpoints_in
+from safestep.recovery.rescue.alone import as_the_only_rank
+from safestep.recovery.rescue.last_step import CannotSave, Mark
 
 _DRAFTS = ".rescue-"
 # Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.

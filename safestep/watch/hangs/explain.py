@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from safestep.diagnostics import quietly
 from safestep.job import describe_ranks
 from safestep.step.pairwise import NAME_PREFIX
+from safestep.text import one_line
 from safestep.watch.hangs.advice.advise import advise
 from safestep.watch.hangs.advice.sides import Advice, call_of, origin_of
 from safestep.watch.hangs.evidence.model import LIBRARY, Origin
@@ -62,11 +63,11 @@ def explain(verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int
     step = max(waiting_steps or steps, default=None)
 
     # Where the user's line is the same everywhere, as with fit(), it tells nothing.
-    one_line = len({each.position.line for each in snapshots.values() if each.position.line}) == 1
+    same_line = len({each.position.line for each in snapshots.values() if each.position.line}) == 1
     rows: dict[_Row, list[int]] = defaultdict(list)
     for rank in range(world_size):
         if rank in snapshots:
-            rows[_row(snapshots[rank], verdict, len(steps) > 1, one_line)].append(rank)
+            rows[_row(snapshots[rank], verdict, len(steps) > 1, same_line)].append(rank)
         else:
             rows[_Row("is stopped" if rank in stopped else "gave no answer")].append(rank)
     # Too many rows: keep the largest, and then the culprits'.
@@ -128,7 +129,7 @@ def _group(channel: Channel) -> str:
     return "the default group" if channel.group == "default" else f"group {channel.group[:12]}"
 
 
-def _row(snapshot: Snapshot, verdict: Verdict, with_step: bool, one_line: bool) -> _Row:
+def _row(snapshot: Snapshot, verdict: Verdict, with_step: bool, same_line: bool) -> _Row:
     what, tensors, line, notes = snapshot.call or "is at work", "", snapshot.position.line, []
     if verdict.kind == STALL and snapshot.resting:
         what = "waits"
@@ -158,7 +159,7 @@ def _row(snapshot: Snapshot, verdict: Verdict, with_step: bool, one_line: bool) 
     if snapshot.ending == CUT_OFF:
         notes.append("a victim: its connection was closed")
     line += f" ({'; '.join(notes)})" if notes else ""
-    shows_framework = one_line or origin.kind in (LIBRARY, "")
+    shows_framework = same_line or origin.kind in (LIBRARY, "")
     return _Row(what, tensors, line, origin.framework_line if shows_framework else "")
 
 

@@ -26,6 +26,8 @@ from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.indices.lookups import explain
 from safestep.step.model import GuardedModel
 
+_BARE_OUTPUTS = (Tensor, tuple)
+
 
 def watch_calls(module: nn.Module, model: GuardedModel) -> None:
     """``module`` is the model's own module, or a wrapper around it."""
@@ -68,7 +70,8 @@ class _CallPatch(ClassPatch):
             if torch.is_grad_enabled():
                 _enter(module, None, args, kwargs)
             output = call(*args, **kwargs)
-            if not torch.is_grad_enabled() and isinstance(output, Mapping):
+            may_hold_loss = type(output) not in _BARE_OUTPUTS and not torch.is_grad_enabled()
+            if may_hold_loss and isinstance(output, Mapping):
                 _check_evaluation(module, args, kwargs, output)
             elif (model := self.models.get(id(module))) is not None:
                 model.returned_at = time.perf_counter()

@@ -19,6 +19,7 @@ from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
 from safestep.integrations.saving.patches import watch_saves
 from safestep.owners import WeakList
+from safestep.patches import wrap_method
 from safestep.policy import Policy, effective_policy, job_policy
 from safestep.recovery.resuming.restart_record import note_restart
 from safestep.runtime import owners
@@ -92,6 +93,10 @@ class Handle:
         """Hold it still on a skip of its own optimizer or, if that is not known, of any."""
         own = owners.guards.get(getattr(scheduler, "optimizer", None))
         hold_on_skips(scheduler, [guard.counts for guard in ([own] if own else self._guards)])
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send a framework's method through ``wrapper(method, *args)`` until this is closed."""
+        self.undo.callback(wrap_method(owner, name, wrapper))
 
     def start(self, voters: Voters, optimizer: Any = None) -> None:
         """Compare policies, run the preflight checks and say what is guarded. A collective.

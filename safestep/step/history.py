@@ -62,7 +62,7 @@ def load_state(histories: list[History], state: dict[str, Any]) -> None:
             history.adopt(loaded)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         # Counters are not worth a run, and one rank must not raise alone.
-        warn(f"cannot read the saved skip counters ({error!r}). They start afresh.")
+        warn(f"cannot read the skip counters ({error!r}). They start afresh.")
 
 
 def metrics_of(histories: list[History]) -> dict[str, int]:

@@ -28,7 +28,7 @@ class SharedDecisions:
         if any(hooks for _, hooks in answers):
             sites += [(loop.epoch_loop, "advance"), (loop.epoch_loop.val_loop, "run")]
         for owner, name in sites:
-            handle.undo.callback(wrap_method(owner, name, self._share_after))
+            handle.wrap(owner, name, self._share_after)
 
     def agree_on_last_batch(self) -> None:
         if not self._may_run_dry:

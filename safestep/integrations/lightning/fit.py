@@ -91,20 +91,20 @@ class GuardedFit(Adapter):
         handle.start(voters)
         roll_call = handle.roll_call(voters)
         self._exits = early_exit.EarlyExits(roll_call, lambda: trainer.should_stop)
-        self._wrap(self._module, "training_step", self._guarded_training_step)
-        self._wrap(trainer.strategy, "backward", self._backward)
+        handle.wrap(self._module, "training_step", self._guarded_training_step)
+        handle.wrap(trainer.strategy, "backward", self._backward)
         if voters.size > 1:
             for name in ("all_gather", "reduce", "broadcast", "barrier"):
-                self._wrap(trainer.strategy, name, _attended)
+                handle.wrap(trainer.strategy, name, _attended)
             if self._engine is not None or is_sharded(self._module):
                 # These have collectives before the vote, which otherwise attends by itself.
-                self._wrap(trainer.strategy, "optimizer_step", _attended)
+                handle.wrap(trainer.strategy, "optimizer_step", _attended)
             self._shared = SharedDecisions(trainer, handle, voters, roll_call)
         return True
 
     def start_rescue(self, saves: recovery.Recovery) -> None:
         """A collective."""
-        saver = LightningSaver(self._trainer, self.handle, self._voters, saves, self._wrap)
+        saver = LightningSaver(self._trainer, self.handle, self._voters, saves)
         self._rescue = saver.rescue
 
     def batch_starts(self) -> None:
@@ -119,9 +119,6 @@ class GuardedFit(Adapter):
             self._trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
             for logger in self._trainer.loggers:
                 logger.log_metrics(metrics, step=self._epoch_loop._batches_that_stepped)
-
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        self.handle.undo.callback(wrap_method(owner, name, wrapper))
 
     def _backward(self, method: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Under no_sync no rank waits for another, and ranks may differ in how often they get here.

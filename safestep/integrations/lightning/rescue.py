@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,14 +40,7 @@ class _Counters(NamedTuple):
 
 
 class LightningSaver(Saver):
-    def __init__(
-        self,
-        trainer: Any,
-        handle: Handle,
-        voters: Voters,
-        recovery: Recovery,
-        wrap: Callable[[Any, str, Any], None],
-    ) -> None:
+    def __init__(self, trainer: Any, handle: Handle, voters: Voters, recovery: Recovery) -> None:
         """A collective."""
         self._trainer = trainer
         self._handle = handle
@@ -63,16 +56,16 @@ class LightningSaver(Saver):
             lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
         )
         loop = trainer.fit_loop
-        wrap(loop.epoch_loop, "update_lr_schedulers", self._mark_after_schedulers)
+        handle.wrap(loop.epoch_loop, "update_lr_schedulers", self._mark_after_schedulers)
         # Hooks and validation may change weights, schedule and random streams.
-        wrap(loop.epoch_loop, "on_advance_end", self._mark_after_batch)
-        wrap(loop, "on_advance_end", self._mark_after_epoch)
+        handle.wrap(loop.epoch_loop, "on_advance_end", self._mark_after_batch)
+        handle.wrap(loop, "on_advance_end", self._mark_after_epoch)
         for name in ("on_advance_start", "advance", "on_advance_end"):
-            wrap(loop, name, self._rescue_on_error)
-        wrap(loop, "on_run_end", self._end)
+            handle.wrap(loop, name, self._rescue_on_error)
+        handle.wrap(loop, "on_run_end", self._end)
         for thread in threading.enumerate():
             if is_a(thread, "_ChildProcessObserver"):
-                wrap(thread, "_terminate_all", self._rescue_first)
+                handle.wrap(thread, "_terminate_all", self._rescue_first)
 
     def name_for(self, step: str) -> str:
         return os.path.basename(checkpoint_path(self._trainer, step))

@@ -30,7 +30,7 @@ class Stops:
         self._handlers = DeferredHandlers(trainer, self._undo)
         self.recovery = Recovery(trainer, self._voters, self._undo) if policy.recover else None
         self._word = ""
-        self._validations = self._votes_before_batch = 0
+        self._validations = 0
         self._has_voted = True
         self._validation: EvaluationStop | None = None
 

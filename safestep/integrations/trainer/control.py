@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from safestep.integrations.handle import Handle
@@ -16,9 +16,7 @@ from safestep.step.voters import Voters
 _REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
 
-def share_decisions(
-    trainer: Any, handle: Handle, voters: Voters, wrap: Callable[[Any, str, Any], None]
-) -> None:
+def share_decisions(trainer: Any, handle: Handle, voters: Voters) -> None:
     """Roll calls cost a collective each, so make them only where ranks can disagree."""
     handler = trainer.callback_handler
     own = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.")]
@@ -28,15 +26,15 @@ def share_decisions(
     answers = voters.all_gather_json([_events_that_may_ask(trainer, own), may_run_dry])
     if events := {event for events, _ in answers for event in events}:
         requests = _SharedRequests(trainer, handle.roll_call(voters))
-        wrap(handler, "on_substep_end", requests.after_micro_batch)
+        handle.wrap(handler, "on_substep_end", requests.after_micro_batch)
         for event in sorted(events):
-            wrap(handler, event, requests.expect_request)
-        wrap(trainer, "_maybe_log_save_evaluate", requests.share_around)
+            handle.wrap(handler, event, requests.expect_request)
+        handle.wrap(trainer, "_maybe_log_save_evaluate", requests.share_around)
     if not any(dry for _, dry in answers):
         return
     if hasattr(trainer, "get_batch_samples"):
         data = _SharedEndOfData(voters, handle.roll_call(voters))
-        wrap(trainer, "get_batch_samples", data.get_batch_samples)
+        handle.wrap(trainer, "get_batch_samples", data.get_batch_samples)
     else:
         say_unguarded("before transformers 4.46, a rank that runs out of data ends no epoch")
 

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from safestep.integrations.handle import Handle
 from safestep.patches import require_attributes
 
 
 class LoggedLoss:
-    def __init__(self, trainer: Any, metrics: Callable[[], dict[str, int]]) -> None:
+    def __init__(self, trainer: Any, handle: Handle) -> None:
         self.step_was_skipped = False
         self._trainer = trainer
-        self._metrics = metrics
+        self._handle = handle
         self._skipped = 0
         self._sum_before_step: Tensor | float = 0.0
 
-    def install(self, wrap: Callable[[Any, str, Any], None]) -> None:
+    def install(self) -> None:
         require_attributes(self._trainer, "_globalstep_last_logged")
-        wrap(self._trainer, "_maybe_log_save_evaluate", self._after_step)
-        wrap(self._trainer, "log", self._log)
+        self._handle.wrap(self._trainer, "_maybe_log_save_evaluate", self._after_step)
+        self._handle.wrap(self._trainer, "log", self._log)
 
     def corrected(self, output: Any) -> Any:
         """What ``train()`` returns."""
@@ -38,14 +38,14 @@ class LoggedLoss:
             trainer._globalstep_last_logged += 1  # the divisor is the steps since then
             nothing_to_average = trainer._globalstep_last_logged >= trainer.state.global_step
             if trainer.control.should_log and nothing_to_average:
-                trainer.log(self._metrics())
+                trainer.log(self._handle.metrics())
         result = method(loss_sum, *args, **kwargs)
         self._sum_before_step = loss_sum.clone()
         return result
 
     def _log(self, method: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._metrics())
+            logs.update(self._handle.metrics())
         if "train_loss" in logs and self._skipped:
             trainer = self._trainer
             steps = trainer.state.global_step - getattr(trainer, "_initial_global_step", 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,14 +35,7 @@ class _Counters(NamedTuple):
 
 
 class TrainerSaver(Saver):
-    def __init__(
-        self,
-        trainer: Any,
-        handle: Handle,
-        voters: Voters,
-        recovery: Recovery,
-        wrap: Callable[[Any, str, Any], None],
-    ) -> None:
+    def __init__(self, trainer: Any, handle: Handle, voters: Voters, recovery: Recovery) -> None:
         """A collective."""
         self._trainer = trainer
         self._handle = handle
@@ -58,9 +50,9 @@ class TrainerSaver(Saver):
             [unwrapped(trainer.optimizer, "optimizer")],
             lambda: [unwrapped(trainer.lr_scheduler, "scheduler")],
         )
-        wrap(trainer.callback_handler, "on_step_end", self._mark_before)
+        handle.wrap(trainer.callback_handler, "on_step_end", self._mark_before)
         # Callbacks and evaluation may change weights, schedule and random streams.
-        wrap(trainer, "_maybe_log_save_evaluate", self._mark_after)
+        handle.wrap(trainer, "_maybe_log_save_evaluate", self._mark_after)
 
     def name_for(self, step: str) -> str:
         return f"checkpoint-{step}"

@@ -76,7 +76,7 @@ class _Run(accelerate.AcceleratorAdapter):
         self._checkpoint: str | None = None
         self.rescue: Rescue | None = None
         self._resume: Resume | None = None
-        self.logged_loss = LoggedLoss(trainer, self._handle.metrics)
+        self.logged_loss = LoggedLoss(trainer, self._handle)
         undo.callback(self._handle.close)
         undo.callback(wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint))
         undo.callback(wrap_method(trainer.callback_handler, "on_train_begin", self._begin))
@@ -105,9 +105,6 @@ class _Run(accelerate.AcceleratorAdapter):
         if optimizer in (None, accelerate.unwrapped(self._trainer.optimizer, "optimizer")):
             self.logged_loss.step_was_skipped = action is Action.SKIP
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        self._handle.undo.callback(wrap_method(owner, name, wrapper))
-
     def _note_checkpoint(self, method: Any, checkpoint: str | None) -> Any:
         self._checkpoint = checkpoint
         return method(checkpoint)
@@ -130,11 +127,11 @@ class _Run(accelerate.AcceleratorAdapter):
             handle.start(voters)
             self._wrap_steps()
             if voters.size > 1:
-                share_decisions(trainer, handle, voters, self._wrap)
+                share_decisions(trainer, handle, voters)
             if stops is not None and self._resume is not None:
                 self._resume.begin(voters, trainer.state.global_step)
                 saver = recovery.Recovery(trainer, stops, voters, handle.undo)
-                self.rescue = TrainerSaver(trainer, handle, voters, saver, self._wrap).rescue
+                self.rescue = TrainerSaver(trainer, handle, voters, saver).rescue
                 trainer.control = method(*args, **kwargs)
                 saver.go_on_from(self._checkpoint)
                 return trainer.control
@@ -151,16 +148,16 @@ class _Run(accelerate.AcceleratorAdapter):
         return run
 
     def _wrap_steps(self) -> None:
-        trainer = self._trainer
-        self._wrap(trainer, "training_step", self._training_step)
-        self._wrap(trainer, "_save_optimizer_and_scheduler", self._save)
-        self._wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
-        self._wrap(trainer.callback_handler, "on_train_end", self._end)
-        self.logged_loss.install(self._wrap)
-        if self._handle.policy.on_out_of_memory == "skip":
-            self._wrap(trainer, "compute_loss", self._compute_loss)
+        trainer, handle = self._trainer, self._handle
+        handle.wrap(trainer, "training_step", self._training_step)
+        handle.wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        handle.wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
+        handle.wrap(trainer.callback_handler, "on_train_end", self._end)
+        self.logged_loss.install()
+        if handle.policy.on_out_of_memory == "skip":
+            handle.wrap(trainer, "compute_loss", self._compute_loss)
         if trainer.label_smoother is not None:
-            self._handle.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
+            handle.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
             trainer.label_smoother = _CheckedSmoother(trainer.label_smoother)
 
     def _training_step(

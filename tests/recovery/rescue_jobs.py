@@ -1,7 +1,9 @@
 """Jobs with `recover=True` in which something goes wrong at a chosen point."""
 
+import multiprocessing
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import safestep
 from safestep.watch.hangs import watchdog
 from tests.contract import fronts
 from tests.contract.runs import digest
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job
 from tests.harness.devices import BACKEND
-from tests.watch.support import QUICK, incidents
+from tests.watch.support import QUICK, incidents, wait_until
 
 # Two epochs of three steps, each of two micro-batches.
 STEPS_IN_AN_EPOCH, STEPS = 3, 6
@@ -28,11 +31,15 @@ class Mishap:
     # "forward" (of the second micro-batch), "update" (just after it), "validation" or "save".
     phase: str = "forward"
     rank: int = 1
-    # "kill", "deadlock" or "raise".
+    # "kill", "deadlock", "raise", "kill its worker" or "outlast the timeout".
     what: str = "kill"
 
     def strike(self, step, phase):
-        if (step, phase, int(os.environ["RANK"])) != (self.step, self.phase, self.rank):
+        if (step, phase) != (self.step, self.phase):
+            return
+        if self.what == "outlast the timeout":
+            safestep.set_timeout(1)  # only now, since a healthy step may take longer
+        if int(os.environ["RANK"]) != self.rank:
             return
         if self.what == "kill":
             if torch.cuda.is_initialized():
@@ -40,6 +47,11 @@ class Mishap:
             os.kill(os.getpid(), signal.SIGKILL)
         elif self.what == "deadlock":
             dist.barrier()
+        elif self.what == "kill its worker":
+            multiprocessing.active_children()[0].kill()
+            time.sleep(60)  # torch's handler of SIGCHLD raises here
+        elif self.what == "outlast the timeout":
+            wait_until(lambda: rescues("."))
         raise ZeroDivisionError
 
 

@@ -18,7 +18,9 @@ import safestep
 from safestep.recovery.rescue.repeats import ATTEMPT_FILE
 from safestep.watch.restarts import join_restarts
 from safestep.watch.run_log import read_runs
+from tests.contract import fronts
 from tests.harness import launch
+from tests.harness.launchers import launcher_command
 from tests.recovery.rescue_jobs import PLAN, STEPS, Mishap, checkpoints, rescues, run
 from tests.watch.support import needs_recorder
 
@@ -97,6 +99,43 @@ def test_after_a_deadlock_one_of_the_blocked_ranks_saves(tmp_path, front):
     assert len(checkpoints(tmp_path)) == 1
     if front == "trainer":
         assert len(list(tmp_path.glob("out/checkpoint-2/rng_state_*"))) == 3
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_survivor_saves_the_loss_scale_too(tmp_path, front):
+    setup = f"{front}-ddp-fp16"
+    assert only_save(tmp_path, run(tmp_path, setup, Mishap(5)))["step"] == 4
+    assert_goes_on(tmp_path, setup, 4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this gloo keeps its first timeout")
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_rank_whose_collective_times_out_saves(tmp_path, front):
+    job = run(tmp_path, f"{front}-ddp", Mishap(3, what="outlast the timeout"))
+    assert "Timed out" in job.outputs[0]
+    save = only_save(tmp_path, job)
+    assert (save["step"], save["ranks"]) == (2, [0])
+    assert_goes_on(tmp_path, f"{front}-ddp", 2)
+
+
+def loads_in_a_worker(trainer, parts):
+    without_workers = fronts.loader_of
+
+    def loader_of(plan):
+        loader = without_workers(plan)
+        loader.num_workers, loader.prefetch_factor = 1, 2
+        return loader
+
+    fronts.loader_of = loader_of
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_job_whose_loader_worker_is_killed_saves(tmp_path, front):
+    mishap = Mishap(2, rank=0, what="kill its worker")
+    job = run(tmp_path, f"{front}-ddp", mishap, prepare=loads_in_a_worker)
+    assert "DataLoader worker" in job.outputs[0]
+    assert only_save(tmp_path, job)["step"] == 1
+    assert_goes_on(tmp_path, f"{front}-ddp", 1, but=STATISTICS, prepare=loads_in_a_worker)
 
 
 def test_a_torn_checkpoint_of_the_same_step_is_left_as_it_is(tmp_path):
@@ -359,3 +398,29 @@ def test_lightnings_own_launcher_waits_for_the_save(tmp_path):
     job = launch([sys.executable, "train.py"], tmp_path)
     assert job.returncode != 0
     assert checkpoints(tmp_path) == ["recover-step=2.ckpt"], job.stdout
+
+
+KILLED_TRAINER = """
+import os, signal
+import torch, transformers, safestep
+
+class Model(torch.nn.Linear):
+    def forward(self, features):
+        if (trainer.state.global_step, trainer.args.process_index) == (2, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"loss": super().forward(features).sum()}
+
+args = transformers.TrainingArguments("out", use_cpu=True, report_to=[])
+rows, policy = [{"features": torch.ones(1)}] * 64, safestep.Policy(recover=True)
+trainer = safestep.SafeTrainer(Model(1, 1), args, train_dataset=rows, policy=policy)
+trainer.train()
+"""
+
+
+@exhaustive
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+def test_a_launcher_that_ends_the_survivors_leaves_them_time_to_save(tmp_path, launcher):
+    (tmp_path / "train.py").write_text(KILLED_TRAINER)
+    job = launch([*launcher_command(launcher), "train.py"], tmp_path)
+    assert job.returncode != 0
+    assert checkpoints(tmp_path) == ["checkpoint-2"], job.stdout

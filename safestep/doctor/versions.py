@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from importlib import metadata
 
@@ -22,6 +23,7 @@ TESTED = {
 }
 
 
+@functools.cache
 def installed_versions() -> dict[str, str]:
     versions = {}
     for library in TESTED:

@@ -68,6 +68,7 @@ def start_with_rank_2_apart(difference):
         model["a"] = model.pop("a")
     if apart and difference == "library":
         del versions.TESTED["deepspeed"]
+        versions.installed_versions.cache_clear()
     for _ in range(2):
         preflight(model, loader=DataLoader(range(10 + (apart and difference == "length"))))
 

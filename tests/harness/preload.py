@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from safestep.doctor.versions import installed_versions
 from tests.harness.cpu_shims import deepspeed_on_cpu, load_to_indexed_cpu
 from tests.harness.devices import ON_CUDA, ON_STAND_IN
 
@@ -50,6 +51,7 @@ for module in (
     with contextlib.suppress(ImportError):  # older releases lack some
         importlib.import_module(module)
 
+installed_versions()  # reading the packages' metadata would take a tenth of each job
 assert not torch.cuda.is_initialized()
 if not ON_CUDA:
     deepspeed_on_cpu()

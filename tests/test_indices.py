@@ -163,6 +163,7 @@ class Classifier(nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.slow
 def test_compiled_models_have_no_graph_break(backend):
     torch.compiler.reset()
     model, good = Classifier(), torch.tensor([0, 1])

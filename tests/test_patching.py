@@ -179,6 +179,7 @@ def spawn_after_patch_all(path):
     torch.multiprocessing.spawn(report_policy, (path,))
 
 
+@pytest.mark.slow
 def test_spawned_ranks_are_patched_with_the_same_policy(tmp_path):
     run_ranks(spawn_after_patch_all, tmp_path / "seen", world=1, backend=None)
     assert (tmp_path / "seen").read_text() == "4 True"

@@ -258,6 +258,7 @@ def wait_for_a_late_rank(gives_up):
         return str(error)
 
 
+@pytest.mark.slow
 def test_a_roll_call_waits_for_as_long_as_the_jobs_timeout():
     assert run_ranks(wait_for_a_late_rank, False) == [[2], [2]]
     assert "Timed out waiting 6000ms" in run_ranks(wait_for_a_late_rank, True)[0]

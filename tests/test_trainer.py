@@ -179,6 +179,7 @@ def train_with(settings, spoil):
 @pytest.mark.parametrize(
     "settings", [{"torch_compile_backend": "aot_eager"}, {"neftune_noise_alpha": 5.0}], ids=str
 )
+@pytest.mark.slow
 def test_trainers_own_model_wrappers(settings):
     assert run_ranks(train_with, settings, False) == run_ranks(train_with, settings, None)
     for error in run_job(train_with, settings, True).errors:

@@ -289,6 +289,7 @@ def spawn_with_hooks():
     torch.multiprocessing.spawn(skip_once)
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_gets_the_hooks_of_its_parent(tmp_path):
     run_ranks(spawn_with_hooks, world=1, backend=None, cwd=tmp_path, deadline_s=240)
     assert alerts(tmp_path) == called(tmp_path) == incidents(tmp_path) != []

@@ -118,9 +118,12 @@ def stock_cannot_run(setup):
 
 def over(setups):
     """Parametrize a test by `setup`."""
-    cases = [
-        pytest.param(setup, id=str(setup), marks=pytest.mark.skipif(bool(why), reason=why or ""))
-        for setup in setups
-        for why in [stock_cannot_run(setup)]
-    ]
-    return pytest.mark.parametrize("setup", cases)
+
+    def case(setup):
+        why = stock_cannot_run(setup)
+        marks = [pytest.mark.skipif(bool(why), reason=why or "")]
+        if setups is ALL and setup not in (*MAIN, *FP16):
+            marks.append(pytest.mark.slow)
+        return pytest.param(setup, id=str(setup), marks=marks)
+
+    return pytest.mark.parametrize("setup", list(map(case, setups)))

@@ -28,6 +28,7 @@ def test_a_healthy_set_up_has_no_finding(doctor, model, tmp_path):
     assert report["setup"]["trained_parameters"] == samples.gpt2().num_parameters()
 
 
+@pytest.mark.slow
 def test_the_real_command_prints_only_json_and_fails_on_an_error(model, tmp_path):
     samples.tokenizer(40).save_pretrained(tmp_path / "larger")
     words = f"--deepspeed {samples.write_config(tmp_path)} --model model --tokenizer larger"

@@ -211,6 +211,7 @@ def test_a_healthy_program_ends_bit_identical(program):
 
 @quick
 @given(programs(st.sampled_from([None, *SKIPPED, *BAD_INDICES, *NOTICED])))
+@pytest.mark.slow
 def test_a_faulty_program_ends_as_if_those_steps_were_left_out_or_raises(program):
     if program.on_bad_index == "raise" and any(
         turn.fault in BAD_INDICES for turn in program.rounds

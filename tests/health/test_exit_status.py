@@ -25,6 +25,7 @@ for step in range(3):
 """
 
 
+@pytest.mark.slow
 def test_a_script_ends_with_status_1_and_loses_nothing(tmp_path):
     result = launch([sys.executable, "-c", SCRIPT], tmp_path)
     assert result.returncode == 1, result.stdout

@@ -85,6 +85,7 @@ def assert_only_the_start_was_told(job, found):
 
 
 @pytest.mark.parametrize("program", [warm_up_from_0, lora, mixture_of_experts, layerdrop, gan])
+@pytest.mark.slow
 def test_a_healthy_program_hears_nothing(program):
     if program is lora:
         pytest.importorskip("peft")
@@ -115,6 +116,7 @@ def fine_tune_distilgpt2(steps, tokens, trained_part):
         pytest.param(100, 16, "transformer.h", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_fine_tuning_distilgpt2_hears_nothing(steps, tokens, trained_part):
     arguments = steps, tokens, trained_part
     job, found = on_ranks(fine_tune_distilgpt2, *arguments, world=1, deadline_s=30 * steps)

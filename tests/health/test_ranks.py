@@ -194,6 +194,7 @@ def dawdle(steps):
         loop.step(wrapped(rows(step)).square().mean(), optimizer)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_always_slow_is_named_and_one_slow_step_is_not():
     text = on_ranks(dawdle, range(32))[1]["slow-rank"]
     assert f"rank 1 on {socket.gethostname()} is slow between steps" in text
@@ -207,6 +208,7 @@ def dawdle_in_backward():
     fit(loop, wrapped, optimizer, 32)
 
 
+@pytest.mark.slow
 def test_a_slow_backward_pass_is_named_though_ddp_makes_all_ranks_wait():
     text = on_ranks(dawdle_in_backward)[1]["slow-rank"]
     assert f"rank 1 on {socket.gethostname()} is slow in the backward pass" in text

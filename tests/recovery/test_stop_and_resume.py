@@ -88,6 +88,7 @@ def test_each_signal_to_each_target(front, phase, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_sharded_state(front, back, tmp_path):
     signals = ("SIGTERM", 1, "backward", 3), ("SIGUSR1", 0, "forward", 4)
     assert check_stops(Spec(front, back, epochs=2), tmp_path, *signals) == [2, 4]

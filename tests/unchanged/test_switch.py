@@ -90,6 +90,7 @@ def clone(tmp_path_factory):
 
 @pytest.mark.tooling
 @pytest.mark.parametrize("source", ["wheel", "git", "editable"])
+@pytest.mark.slow
 def test_each_kind_of_install_has_the_switch_and_takes_it_away(clone, tmp_path, source):
     environment = Environment(tmp_path / "environment")
 

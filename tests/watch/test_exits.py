@@ -118,6 +118,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_store_that_answers_while_python_shuts_down_aborts_nothing(tmp_path):
     result = launch([sys.executable, "-c", STORE_WAKES_DURING_SHUTDOWN], tmp_path)
     assert result.returncode == 0, result.stdout

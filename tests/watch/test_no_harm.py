@@ -268,6 +268,7 @@ if dist.get_rank() == 0:
 """
 
 
+@pytest.mark.slow
 def test_exit_handlers_and_excepthooks_still_run_and_no_error_text_is_kept(tmp_path):
     result = launch([sys.executable, "-c", SCRIPT], tmp_path, env={"API_TOKEN": "hunter2"})
     assert result.stdout.count("said goodbye") == 2, result.stdout

@@ -166,6 +166,7 @@ def past_the_timeout():
     dist.barrier(group)  # awaits
 
 
+@pytest.mark.slow
 def test_the_state_is_told_when_the_timeout_strikes(tmp_path):
     job = run_watched(past_the_timeout, cwd=tmp_path)
     assert "Timed out waiting 2000ms" in str(job.errors[0])

@@ -93,6 +93,7 @@ def one_rank_trains_alone():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_the_limit_spares_a_job_in_which_any_rank_moves(tmp_path):
     job = run_watched(one_rank_trains_alone, options={"stall_limit": 1.5}, cwd=tmp_path)
     assert job.exit_codes == [0, 0], job.output

@@ -57,7 +57,7 @@ def measure(front, model, rounds, device, is_busy):
 def report(cases, device, effort, is_busy):
     guards, profiles = VARIANTS[2:], {}
     own_code = (f"own code: {name}" for name in guards)
-    print_head("front end", "step", *own_code, *(f"step: {name}" for name in VARIANTS[1:]))
+    print_head("framework", "step", *own_code, *(f"step: {name}" for name in VARIANTS[1:]))
     for front, model in cases:
         rounds = max(2, round(effort * ROUNDS[model]))
         steps, own = measure(front, model, rounds, device, is_busy)

@@ -191,6 +191,9 @@ def connect_in_two_worlds(path):
         dist.barrier()
         dist.destroy_process_group()
         left_over.append((descriptors() - before, pairwise.open_channels()))
+    # A rank that exits closes a socket of the other's.
+    store.set(f"counted {rank}", "")
+    store.wait([f"counted {1 - rank}"])
     return left_over
 
 

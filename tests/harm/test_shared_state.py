@@ -213,5 +213,7 @@ def test_a_worker_that_is_forked_within_a_window_raises_its_own_bad_index(entry_
         multiprocessing_context="fork",
         timeout=60,
     )
+    batches = iter(loader)
     with pytest.raises(IndexError, match="out of range"):
-        list(loader)
+        next(batches)
+    batches._shutdown_workers()  # torch's error holds it in a cycle, whose collection waits 5 s

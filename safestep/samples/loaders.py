@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
+import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +23,8 @@ from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Repaired, TolerantCollate
 from safestep.samples.ledger import Delivery, Source
 from safestep.samples.sketch import Sketch
+
+_T = TypeVar("_T")
 
 # Another library's iterator may pair requests and batches in another way.
 _TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
@@ -97,7 +102,19 @@ def remove_columns(wrapped: Any, _: Any, /, dataset: Any, *args: Any, **kwargs: 
     return narrow
 
 
-@torch._disable_dynamo
+def _uncompiled(function: Callable[..., _T]) -> Callable[..., _T]:
+    """torch's own decorator imports dynamo, which takes seconds, in a script that may not train."""
+    disabled = torch._disable_dynamo(function)
+
+    @keep_out_of_dynamo
+    @functools.wraps(function)
+    def call(*args: Any) -> _T:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
+
+
+@_uncompiled
 def _begin(iterator: Any, loader: Any) -> None:
     with quietly():
         feed = owners.feeds[iterator] = Feed(iterator, loader)
@@ -113,7 +130,7 @@ def _begin(iterator: Any, loader: Any) -> None:
             say_unguarded(f'on_bad_sample="skip" has no effect on {kind}')
 
 
-@torch._disable_dynamo
+@_uncompiled
 def _after_repairs(
     fetch: Any, iterator: Any, feed: Feed, answer: Any, keys: list[Any] | None
 ) -> tuple[Any, list[Any] | None]:
@@ -140,7 +157,7 @@ def _after_repairs(
     return answer, keys
 
 
-@torch._disable_dynamo
+@_uncompiled
 def _note_request(iterator: Any, index: Any) -> None:
     feed = owners.feeds.get(iterator)
     if feed is not None and feed.has_keys:
@@ -148,7 +165,7 @@ def _note_request(iterator: Any, index: Any) -> None:
             feed.note_request(iterator, index)
 
 
-@torch._disable_dynamo
+@_uncompiled
 def _note_delivery(feed: Feed, keys: list[Any] | None, batch: Any) -> None:
     with quietly():
         sketch = Sketch.of(batch, is_routine=True)

@@ -48,6 +48,19 @@ print(set(safestep.group_timeouts().values()))
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_script_that_only_infers_gets_no_compiler_and_keeps_no_worker(installed, tmp_path):
+    code = """
+import gc, multiprocessing, sys, torch
+gc.disable()
+model = torch.nn.Embedding(4, 2)
+loader = torch.utils.data.DataLoader(range(4), num_workers=1)
+model(next(iter(loader)))
+torch.save(model.state_dict(), "model.pt")
+print("torch._dynamo" in sys.modules, multiprocessing.active_children())
+"""
+    assert installed.run("-c", code, cwd=tmp_path, SAFESTEP_ENABLE="1").stdout == "False []\n"
+
+
 def test_the_scripts_own_calls_come_after_it(installed, tmp_path):
     def output(code):
         return installed.run("-c", code, cwd=tmp_path, SAFESTEP_ENABLE="1").stdout

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
+from tests.contract.setups import older
 from tests.harness.cpu_shims import accelerate_deepspeed_on_cpu, deepspeed_config
 from tests.watch.advice.support import finishes, hang
 from tests.watch.support import needs_recorder, place, wait_until
@@ -73,6 +74,8 @@ def has_an_odd_batch(stage, odd_batch, options=None):
     [(None, "with no gradient"), (2, "with no gradient"), (3, "without the forward pass")],
 )
 def test_a_dummy_loss(tmp_path, stage, cause):
+    if stage == 2 and older("deepspeed", "0.17"):
+        pytest.skip("this DeepSpeed does not hang on it, with or without safestep")
     found = hang(has_an_odd_batch, stage, "dummy loss", cwd=tmp_path)
     assert f"Rank 1 reached the optimizer step {cause}" in found.advice
     assert "multiply that loss by 0" in found.advice

@@ -86,6 +86,7 @@ ALL = list(
 if ON_CUDA:  # each ZeRO stage through each front end
     ALL += [Setup(front, "zero1") for front in ("accelerate", "trainer", "lightning")]
     ALL += [Setup("lightning", "zero0")]
+RARER = [setup for setup in ALL if setup not in (*MAIN, *FP16)]
 
 
 def missing_framework(setup):
@@ -116,13 +117,13 @@ def stock_cannot_run(setup):
     return None
 
 
-def over(setups):
-    """Parametrize a test by `setup`."""
+def over(setups, slow=()):
+    """Parametrize a test by `setup`. Those in `slow` are left to `make test-slow`."""
 
     def case(setup):
         why = stock_cannot_run(setup)
         marks = [pytest.mark.skipif(bool(why), reason=why or "")]
-        if setups is ALL and setup not in (*MAIN, *FP16):
+        if setup in slow:
             marks.append(pytest.mark.slow)
         return pytest.param(setup, id=str(setup), marks=marks)
 

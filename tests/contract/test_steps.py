@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import safestep
 from tests.contract.runs import train
-from tests.contract.setups import ALL, FP16, MAIN, older, over
+from tests.contract.setups import ALL, FP16, MAIN, RARER, older, over
 from tests.contract.toy import CAUSES, Plan, Setup
 
 SKIP_INDICES = {"on_bad_index": "skip"}
@@ -26,7 +26,7 @@ def last_rank(setup):
     return 0 if setup.back == "single" else 1
 
 
-@over(ALL)
+@over(ALL, slow=RARER)
 def test_a_healthy_run_is_bit_identical_to_stock(setup):
     plan = Plan(reseed=False)
     stock, guarded = train(setup, plan.but(way_in=None)), train(setup, plan)
@@ -42,7 +42,7 @@ def test_a_healthy_run_is_bit_identical_to_stock(setup):
     assert line.endswith(", AdamW).")
 
 
-@over(ALL)
+@over(ALL, slow=RARER)
 def test_each_kind_of_fault_is_skipped_without_a_trace(setup):
     rank = last_rank(setup)
     faults = {

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from safestep.health.findings import Finding
-from safestep.step.decision import Action, Decision
+from safestep.step.decision import Decision
 from safestep.step.guard import Guard
 from safestep.step.vote import Vote
 
 
-@dataclass
+@dataclass(slots=True)
 class Moment:
     """A vote that has just been held. Do not keep it: it holds gradients and batches."""
 
@@ -20,16 +20,13 @@ class Moment:
     vote: Vote
     decision: Decision
     step: int
+    is_update: bool
     # How many updates this guard has let through, this one included.
     updates: int
     # Whether this rank tells the job of findings.
     speaks: bool
     # The same check in this process's other guards.
     siblings: Callable[[Any], list[Any]]
-
-    @property
-    def is_update(self) -> bool:
-        return self.decision.action in (Action.APPLY, Action.DROP)
 
 
 # By rank, of the voters that had something to tell.
@@ -38,6 +35,9 @@ Measurements = dict[int, Any]
 
 class Check:
     """One guard's check. It keeps no parameter, and holds no collective outside ``follow_up``."""
+
+    # Turned off while an update can tell it nothing. It then observes only the other votes.
+    observes_updates = True
 
     def observe(self, moment: Moment) -> Finding | None:
         """After every vote. On an ordinary step it must not read from the device."""

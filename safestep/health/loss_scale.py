@@ -19,6 +19,7 @@ class LossScale(Check):
         self._bad_gradients = self._bad_losses = 0
 
     def observe(self, moment: Moment) -> Finding | None:
+        self.observes_updates = not moment.is_update
         fault, gradients = moment.decision.fault, moment.vote.gradients
         if moment.is_update:
             self._bad_gradients = self._bad_losses = 0

@@ -65,17 +65,19 @@ class Monitor(Observer):
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         is_update = decision.action in (Action.APPLY, Action.DROP)
-        speaks = job.rank() == 0 if vote.is_isolated else vote.voters.is_first
+        is_first = not vote.voters_key or vote.voters.is_first
+        speaks = job.rank() == 0 if vote.is_isolated else is_first
         is_counted = self._is_final or not is_update
         self.has_raised |= decision.action is Action.RAISE
         fault = decision.fault
         self.stopped_for = fault.text if fault and fault.cause is Cause.RUINED_WEIGHTS else None
         self._updates += is_update and is_counted
-        moment = Moment(guard, vote, decision, step, self._updates, speaks, _siblings)
+        moment = Moment(guard, vote, decision, step, is_update, self._updates, speaks, _siblings)
         findings = []
         for check in self.checks if is_counted else ():
             try:  # quietly() would take longer than most of these
-                findings.append(check.observe(moment))
+                if check.observes_updates or not is_update:
+                    findings.append(check.observe(moment))
             except Exception:
                 note_swallowed_error()
         if vote.is_checkup and is_update:

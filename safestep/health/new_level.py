@@ -13,6 +13,7 @@ class NewLevel(Check):
         self._spikes = 0
 
     def observe(self, moment: Moment) -> Finding | None:
+        self.observes_updates = not moment.is_update
         fault = moment.decision.fault
         if fault is not None and fault.cause is Cause.SPIKE:
             self._spikes += 1

@@ -68,7 +68,9 @@ class NoGradient(Check):
                 seen = self._arrivals.take()
             self._waiting -= seen
             self._has_seen_any |= bool(seen)
-        elif self._arrivals is not None:
+            return
+        self.observes_updates = False
+        if self._arrivals is not None:
             self._arrivals.close()
 
     def measure(self, moment: Moment) -> Any:

@@ -18,6 +18,8 @@ _last_looks: weakref.WeakKeyDictionary[GuardedModel, int] = weakref.WeakKeyDicti
 
 
 class NoOptimizer(Check):
+    observes_updates = False
+
     def __init__(self) -> None:
         self._earlier: dict[str, int] = {}
 

@@ -47,8 +47,9 @@ class PartedReplicas(Check):
         if moment.vote.step.reduced_over is not None:
             self.has_reduced = True
             return None
-        wrappers = wrappers_of(moment.guard)
-        if self._is_off or not (wrappers and moment.is_update and moment.vote.step.backwards):
+        if self._is_off or not (moment.is_update and moment.vote.step.backwards):
+            return None
+        if not (wrappers := wrappers_of(moment.guard)):
             return None
         self._unreduced += 1
         self._is_off = any(map(_was_told_not_to_reduce, wrappers))

@@ -31,6 +31,7 @@ class SameBatches(Check):
         self._times_equal = 0
 
     def observe(self, moment: Moment) -> None:
+        self.observes_updates = moment.updates < _COMPARED_UPDATES[-1]
         if moment.updates not in _COMPARED_UPDATES or self.have_differed or not moment.is_update:
             return
         losses = moment.vote.step.losses

@@ -36,7 +36,7 @@ class SlowRank(Check):
         self._arrivals: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_STEPS)
 
     def observe(self, moment: Moment) -> None:
-        progress, voters = job.progress, moment.vote.voters.key
+        progress, voters = job.progress, moment.vote.voters_key
         now = time.perf_counter()
         if voters and voters == progress.last_voters and moment.is_update:
             times = {**progress.first_entered, **_gradients_were_ready(moment), "end": now}

@@ -24,6 +24,7 @@ class StillWeights(Check):
 
     def observe(self, moment: Moment) -> None:
         if moment.is_update and moment.updates == 1:
+            self.observes_updates = False
             self._at_start = checksums(weights_of(moment.guard))
 
     def measure(self, moment: Moment) -> Any:

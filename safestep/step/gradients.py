@@ -69,6 +69,8 @@ def total_norm(gradients: list[Tensor]) -> Tensor | None:
         for each in gradients
     ]
     groups = torch._C._group_tensors_by_device_and_dtype([gradients], False)  # type: ignore[list-item]
+    if len(groups) == 1:
+        return _norm_of_group(gradients)
     return combined_norm([_norm_of_group(tensors) for (tensors,), _ in groups.values()])
 
 

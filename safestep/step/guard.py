@@ -137,8 +137,7 @@ class Guard:
         self._inherited_voters = None
 
     def start(self, voters: Voters | None) -> None:
-        if (_key(voters), self.policy) not in self.started:
-            self.memberships[-1].entry_point.start_voting(self, voters)
+        self.memberships[-1].entry_point.start_voting(self, voters)
 
     def forget_freed_models(self) -> bool:
         """Returns whether there were any. The last model stays, for its name."""
@@ -172,15 +171,17 @@ class Guard:
         self.thread = threading.get_ident()
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
-        voters = self.voters()
+        voters, policy = self.voters(), self.policy
+        key = None if voters is None else voters.key
         if owners.here.early_exits is not None and voters is not None and voters.size > 1:
             early_exit.attend(voters)
         phase.enter("vote", number := self.step_number())
-        if voters is not None or gradients.by_parameter():  # an empty step shows nothing yet
+        # An empty step shows nothing yet.
+        if (key, policy) not in self.started and (voters is not None or gradients.by_parameter()):
             self.start(voters)
         self.step.seal(self.forwards())
-        peers = self._peers(voters)
-        vote = self._prepare(gradients, voters, peers)
+        peers = self._peers(key, policy)
+        vote = self._prepare(gradients, voters, policy, peers)
         if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
             vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
         self.observer.before_vote(self, vote, is_final)
@@ -197,7 +198,7 @@ class Guard:
         self.step.seal(self.forwards())
         self.step.inherits_skip = False
         is_open = bool(self.step.backwards)
-        vote = self._prepare(self.backend.gradients(), voters, peers := list(peers))
+        vote = self._prepare(self.backend.gradients(), voters, self.policy, peers := list(peers))
         self.observer.before_vote(self, vote, is_final=True)
         self._conclude(vote, vote.compare_reports(), peers, number, is_final=True)
         # The script may go on to step(). An engine's gradients can be cleared only there.
@@ -237,23 +238,22 @@ class Guard:
         self.has_begun = True
         self.memberships[-1].entry_point.first_step_begins(self)
 
-    def _peers(self, voters: Voters | None) -> list[Guard]:
+    def _peers(self, voters_key: object, policy: Policy) -> list[Guard]:
         """The other optimizers that have seen nothing but this step's losses."""
         if not (self.step.backwards or self.step.losses) or not self.step.is_shared():
             return []
-        key, policy = _key(voters), self.policy
         return [
             guard
             for guard in owners.guards_here()
             if guard is not self
             and guard.step.is_part_of(self.step)
             and (guard.step.losses or guard.models[0] in self.models)
-            and _key(guard.voters()) == key
+            and _key(guard.voters()) == voters_key
             and (guard.policy is policy or guard.policy == policy)
         ]
 
     def _prepare(
-        self, gradients: Gradients | None, voters: Voters | None, peers: list[Guard]
+        self, gradients: Gradients | None, voters: Voters | None, policy: Policy, peers: list[Guard]
     ) -> Vote:
         step = self.step
         if peers:
@@ -271,7 +271,7 @@ class Guard:
             gradients,
             voters or ALONE,
             self.backend.device(),
-            self.policy,
+            policy,
             self.history,
             name_first_of,
             is_isolated=voters is None,
@@ -303,8 +303,9 @@ class Guard:
         self.counts.taken += is_counted and vote.has_gradients and not discards
         self.counts.skipped += discards
         self.observer.after_vote(self, vote, decision, number)
-        label = self._label(peers) if decision.fault else None
-        if error := announce(decision, number, policy, vote.voters, label):
+        if decision.fault is not None and (
+            error := announce(decision, number, policy, vote.voters, self._label(peers))
+        ):
             phase.enter("between steps")
             raise error
         for each in self.memberships:

@@ -21,7 +21,7 @@ from safestep.step.step import Step
 from safestep.step.voters import Voters
 
 
-@dataclass
+@dataclass(slots=True)
 class Vote:
     step: Step
     gradients: Gradients | None
@@ -103,7 +103,7 @@ class Vote:
         mine = torch.addcmul(
             base, one if loss is None else loss, one if norm is None else norm.to(one)
         )
-        bad_index = step.index_alarm(self.device)
+        bad_index = step.index_alarm(self.device) if step.forwards else None
         return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
 
     def _measured(self) -> Measured:

@@ -103,8 +103,9 @@ class Divergence(Check):
         steps, self._unread = self._unread, []
         values = read({(i, j): v for i, step in enumerate(steps) for j, v in enumerate(step)})
         totals = [sum(values[i, j] for j in range(len(step))) for i, step in enumerate(steps)]
+        totals = list(filter(math.isfinite, totals))  # an empty batch's is not
         # Where a loss can be negative, its ratios mean nothing.
-        self._is_off = min(totals) < 0
+        self._is_off = min(totals, default=0) < 0
         micro_batches = statistics.mode(map(len, steps))
         if micro_batches != self._micro_batches:
             self._trend, self._micro_batches = Trend(), micro_batches

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import threading
 import weakref
@@ -136,7 +135,7 @@ class Backward:
             return
         losses = {each: self._losses_of(each) for each in dropping if each.guard.will_be_heard()}
         distinct = {loss for each in losses.values() for loss in each}
-        bad = {loss for loss in distinct if not math.isfinite(loss.magnitude)}
+        bad = {loss for loss in distinct if loss.is_bad()}
         if not bad:
             return
         leaves = {id(leaf): leaf for leaf in leaves_of(graph_nodes(roots))}

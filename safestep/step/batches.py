@@ -140,10 +140,12 @@ class RowFlags:
 
     non_finite: dict[str, Tensor]
     unsupervised: Tensor | None
+    is_empty: bool
 
     @classmethod
     def of(cls, batch: Any) -> RowFlags:
         labels = labels_of(batch)
+        sizes = [tensor.numel() for _, tensor in tensors_in(batch) if tensor.dim()]
         return cls(
             non_finite={
                 name: ~_all_in_row(tensor.isfinite())
@@ -151,6 +153,7 @@ class RowFlags:
                 if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
             },
             unsupervised=None if labels is None else _all_in_row(labels == -100),
+            is_empty=bool(sizes) and not any(sizes),
         )
 
     def has_no_supervision(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -116,6 +117,11 @@ class Loss:
         node = None if loss.grad_fn is None else loss.grad_fn._sequence_nr()
         is_number = values.numel() == 1 and values.is_floating_point()
         return cls(magnitude, batch, node, value=values.sum() if is_number else None)
+
+    def is_bad(self) -> bool:
+        """Reads from the device. A mean over no rows is NaN, and leaves the gradients sound."""
+        magnitude = float(self.magnitude)
+        return math.isinf(magnitude) or (math.isnan(magnitude) and not self.batch.flags().is_empty)
 
 
 @dataclass(eq=False)

@@ -154,12 +154,16 @@ class Step:
 
     def bad_batches(self) -> list[tuple[int, Batch]]:
         numbered = enumerate(self.losses, 1)
-        return [(number, loss.batch) for number, loss in numbered if not loss.magnitude.isfinite()]
+        return [(number, loss.batch) for number, loss in numbered if loss.is_bad()]
 
     def report(self) -> dict[str, Any]:
         """Read the evidence back from the device, as JSON."""
         values = [float(loss.magnitude) for loss in self.losses]
-        bad = [(n, value) for n, value in enumerate(values, 1) if not math.isfinite(value)]
+        bad = [
+            (number, value)
+            for number, value in enumerate(values, 1)
+            if not math.isfinite(value) and self.losses[number - 1].is_bad()
+        ]
         is_unsupervised = (
             bool(values)
             and not any(value > 0 for value in values)
@@ -208,5 +212,5 @@ class Step:
 
     def _keep_only_faults(self) -> None:
         self.backwards = self.backwards[-1:]
-        self.losses = [loss for loss in self.losses if not loss.magnitude.isfinite()][:1]
+        self.losses = [loss for loss in self.losses if loss.is_bad()][:1]
         self.forwards = [each for each in self.forwards if each.indices.first_fault()][:1]

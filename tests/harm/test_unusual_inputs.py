@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import safestep
-from tests.harm.entry_points import NAN, Loop, X, has_moved, sgd, snapshot
-from tests.harness import launch
+from tests.contract.runs import read_incidents
+from tests.harm.entry_points import NAN, Loop, X, has_moved, sgd, snapshot, values_of
+from tests.harness import launch, run_ranks
 
 
 @dataclasses.dataclass
@@ -56,6 +58,37 @@ def test_looking_into_a_batch_never_raises_or_changes_it(entry_point, extra):
     loop.step(model(batch), optimizer)
     assert not has_moved(model, before)
     assert not isinstance(batch, dict) or len(batch) == 0
+
+
+def with_empty_batches(entry_point, options):
+    """Poisson sampling, as for differential privacy, makes them. Their mean loss is NaN."""
+    loop, model = Loop(entry_point, **options), nn.Linear(2, 1)
+    model, optimizer = loop.set_up(model, torch.optim.Adam(model.parameters()))
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    for step in range(40):
+        loop.step(model(X[: (step + rank) % 3]).square().mean(), optimizer)
+    return values_of(model), read_incidents(".")
+
+
+@pytest.mark.parametrize("options", [{}, {"on_invalid": "drop"}, {"on_invalid": "raise"}])
+def test_an_empty_batch_is_no_fault(entry_point, options):
+    assert with_empty_batches(None, {}) == with_empty_batches(entry_point, options)
+
+
+def test_nor_is_it_on_one_of_two_ranks():
+    stock, guarded = (run_ranks(with_empty_batches, each, {}) for each in (None, "patch_all"))
+    assert guarded == stock
+
+
+def test_an_empty_batch_hides_no_other_fault(entry_point):
+    loop, model = Loop(entry_point), nn.Linear(2, 1)
+    model, optimizer = loop.set_up(model, sgd(model))
+    before = snapshot(model)
+    loop.step(model(X[:0]).mean() * model.weight.sum(), optimizer)
+    loop.backward(model(X[:0]).mean())
+    loop.step(model(X).mean() + torch.nan, optimizer)
+    assert not has_moved(model, before)
+    assert [each["cause"] for each in read_incidents(".")] == ["gradient", "loss"]
 
 
 def test_indices_of_a_tensor_subclass_are_checked(entry_point):

@@ -351,6 +351,8 @@ class Guard:
                 model.close_window()
 
     def _count_abandoned(self) -> None:
+        if self.step.is_shared() and owners.here.votes:
+            return  # another optimizer has taken over, as LBFGS often does from Adam
         self._abandoned += 1
         self._unvoted_updates += self.step.weights_have_changed()
         never_votes = not self.has_voted and self._abandoned == _MOST_ABANDONED_AT_THE_START

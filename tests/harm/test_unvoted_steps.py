@@ -144,6 +144,27 @@ def test_updates_by_hand_are_said_to_be_unguarded_and_a_bad_index_still_raises(e
     assert "Embedding gets gradients, and SGD.step() is not called" in caplog.text
 
 
+def adam_then_lbfgs(entry_point):
+    loop, model = Loop(entry_point), nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+    model, adam = loop.set_up(model, torch.optim.Adam(model.parameters()))
+    loop.step(model(X).square().sum(), adam)
+    lbfgs = torch.optim.LBFGS(model.parameters(), lr=0.01)
+
+    def closure():
+        lbfgs.zero_grad()
+        loop.backward(loss := model(X).square().sum())
+        return loss
+
+    for _ in range(3):
+        lbfgs.step(closure)
+    return values_of(model)
+
+
+def test_an_optimizer_that_lbfgs_has_taken_over_from_gets_no_warning(entry_point, caplog):
+    assert adam_then_lbfgs(None) == adam_then_lbfgs(entry_point)
+    assert "not guarded" not in caplog.text
+
+
 def test_a_clamped_index_of_a_model_that_never_steps_is_raised_after_the_next_update():
     idle, model = nn.Embedding(5, 2), nn.Linear(2, 1)
     _kept = safestep.protect(idle, idle_optimizer := sgd(idle)), idle_optimizer

@@ -18,13 +18,13 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def named_parameters(guard: Guard) -> dict[str, Tensor]:
-    """Those of all the guard's models."""
-    return {
-        f"{model.name}.{plain_name(name)}" if place else plain_name(name): parameter
-        for place, model in enumerate(guard.models)
-        if (module := model.module) is not None
-        for name, parameter in module.named_parameters()
-    }
+    """Those of all the guard's models, once each: a loss module may hold the model."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for place, model in enumerate(guard.models):
+        prefix, module = f"{model.name}." if place else "", model.module
+        for name, parameter in () if module is None else module.named_parameters():
+            found.setdefault(id(parameter), (prefix + plain_name(name), parameter))
+    return dict(found.values())
 
 
 def trained_parameters(guard: Guard) -> list[Tensor]:

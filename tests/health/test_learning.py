@@ -37,6 +37,17 @@ def test_parameters_without_a_gradient_are_named_once(entry_point, caplog):
     assert caplog.text.count("no gradient has reached encoder.weight, encoder.bias in 32") == 1
 
 
+def test_a_parameter_that_a_loss_module_holds_too_is_named_once():
+    model = Cut()
+    holder, optimizer = nn.Sequential(model), sgd(model)
+    guards = [safestep.protect(each, optimizer) for each in (holder, model)]
+    for step in range(33):
+        guards[-1].check(holder(rows(step)).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert "has reached encoder.weight, encoder.bias in 32" in findings()["no-gradient"]
+
+
 @pytest.mark.parametrize("how", ["frozen", "silenced"])
 def test_unless_they_are_frozen_or_it_is_silenced(how):
     loop, model = Loop("patch_all", silence=["no-gradient"] * (how == "silenced")), Cut()

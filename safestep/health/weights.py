@@ -16,19 +16,29 @@ from safestep.health.tensors import named_parameters, read, weights_of
 from safestep.step.guard import Guard
 from safestep.text import one_line
 
+_AFTER_AN_UPDATE = (
+    "Look at the learning rate, the optimizer's settings and state, and any code that writes to "
+    "the weights."
+)
+_AFTER_A_SKIP = (
+    "Other code has written to them. If that is a wrapper around the optimizer, pass the wrapper "
+    "to safestep.protect(), so that it is skipped too."
+)
+
 
 class NonFiniteWeights(Check):
     def __init__(self) -> None:
         # The parameters that were finite before an update. A mask may hold -inf by design.
         self._were_finite: set[int] = set()
-        # The step of the last update, while nobody has seen that it left the weights finite.
-        self.unchecked_step: int | None = None
+        # The last step, while nobody has seen that it left the weights finite.
+        self._unchecked_step: int | None = None
+        self._was_update = False
 
     def observe(self, moment: Moment) -> Finding | None:
-        if not moment.is_update:
-            return None
-        self.unchecked_step = moment.step
-        if moment.updates > 1:
+        # A skip is watched too, since code around the optimizer may still use the bad gradients.
+        if moment.is_update or (self._unchecked_step is None and moment.updates):
+            self._unchecked_step, self._was_update = moment.step, moment.is_update
+        if not moment.is_update or moment.updates > 1:
             return None
         weights = weights_of(moment.guard)
         self._were_finite = weights.keys() - _count_non_finite(weights).keys()
@@ -38,7 +48,7 @@ class NonFiniteWeights(Check):
 
     def find(self, guard: Guard) -> str | None:
         """Say what is ruined, if anything is. It reads from the device."""
-        if self.unchecked_step is not None and not is_silenced(notices.NON_FINITE_WEIGHTS):
+        if self._unchecked_step is not None and not is_silenced(notices.NON_FINITE_WEIGHTS):
             with quietly():
                 return self._find(guard)
         return None
@@ -48,20 +58,21 @@ class NonFiniteWeights(Check):
         counts = _count_non_finite(weights)
         ruined = {key: count for key, count in counts.items() if key in self._were_finite}
         if not ruined:
-            self._were_finite, self.unchecked_step = weights.keys() - counts.keys(), None
+            self._were_finite, self._unchecked_step = weights.keys() - counts.keys(), None
             return None
         total = sum(values.numel() for values in weights.values())
         shard = f" in rank {job.rank()}'s shard" if guard.is_sharded() else ""
         names = [name for name, each in named_parameters(guard).items() if id(each) in ruined]
         first = f", first in {one_line(names[0])}" if names else ""
-        advice = _float16_advice(guard) or (
-            "Look at the learning rate, the optimizer's settings and state, and any code that "
-            "writes to the weights."
-        )
+        if self._was_update:
+            when = f"the update of step {self._unchecked_step}, whose gradients were finite"
+            advice = _float16_advice(guard) or _AFTER_AN_UPDATE
+        else:
+            when = f"step {self._unchecked_step}, which {guard.backend.name} skipped"
+            advice = _AFTER_A_SKIP
         return (
-            f"{sum(ruined.values())} of {total} weights{shard} are not finite after the update of "
-            f"step {self.unchecked_step}, whose gradients were finite{first}.\n  {advice}\n"
-            "  These weights are not saved. Go on from the last checkpoint."
+            f"{sum(ruined.values())} of {total} weights{shard} are not finite after {when}{first}."
+            f"\n  {advice}\n  These weights are not saved. Go on from the last checkpoint."
         )
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import safestep
 from tests import tiny_models
 from tests.contract.runs import read_incidents
-from tests.harm.entry_points import NAN, Loop, X, is_finite, sgd
+from tests.harm.entry_points import NAN, Loop, X, is_finite, sgd, values_of
 from tests.harness import cpu_shims
 from tests.health.support import (
     findings,
@@ -50,6 +50,47 @@ def test_the_next_vote_stops_and_blames_the_update(entry_point):
     assert "1 of 17 weights are not finite after the update of step 3" in str(error.value)
     assert "first in 0.weight" in str(error.value)
     assert [(i["action"], i["cause"]) for i in read_incidents(".")] == [("raise", "weights")]
+
+
+class Extrapolating(torch.optim.Optimizer):
+    """Like most wrappers, it shares the inner one's groups and never calls its base's __init__."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def step(self):
+        gradients = {each: each.grad.clone() for each in self.param_groups[0]["params"]}
+        self.optimizer.step()
+        for parameter, gradient in gradients.items():
+            parameter -= 0.01 * gradient
+
+
+@pytest.mark.parametrize("next_comes", ["a vote", "a save"])
+def test_weights_that_a_wrapper_ruins_in_a_skipped_step_are_found(next_comes):
+    loop, model = Loop("patch_all"), mlp()
+    optimizer = Extrapolating(sgd(model))
+    fit(loop, model, optimizer, 2)
+    loop.step(model(NAN).sum(), optimizer)
+    with pytest.raises(safestep.InvalidStepError, match=r"(?s)step 3, which SGD skipped.*wrapper"):
+        fit(loop, model, optimizer, next_comes == "a vote")
+        torch.save(model.state_dict(), "last.pt")
+    assert not Path("last.pt").exists()
+
+
+def test_a_wrapper_that_is_given_to_protect_is_skipped_too():
+    loop, model = Loop("patch_all"), mlp()
+    safestep.protect(model, optimizer := Extrapolating(sgd(model)))
+    fit(loop, model, optimizer, 2)
+    before = values_of(model)
+    loop.step(model(NAN).sum(), optimizer)
+    assert values_of(model) == before
+    fit(loop, model, optimizer, 2)
+    assert is_finite(model) and values_of(model) != before
+    assert [each["action"] for each in read_incidents(".")] == ["skip"]
 
 
 def test_torch_save_keeps_the_good_file_and_saves_other_things(entry_point):

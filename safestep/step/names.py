@@ -13,11 +13,13 @@ def plain_name(path: str) -> str:
 
 
 def class_name(module: Any) -> str:
-    """A model's class, as it was before FSDP."""
+    """A model's class, as it was before ``fully_shard``, ``replicate`` or FSDP."""
     if is_a(module, "FullyShardedDataParallel"):
         module = module.module
     name = type(module).__name__
-    return name.removeprefix("FSDP") if is_a(module, "FSDPModule") else name
+    if is_a(module, "FSDPModule"):
+        return name.removeprefix("FSDP")
+    return name.removeprefix("DDP") if type(module).__module__.endswith(".replicate") else name
 
 
 def is_a(value: Any, *class_names: str) -> bool:

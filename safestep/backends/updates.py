@@ -33,7 +33,7 @@ def guard_of(optimizer: Any) -> Guard:
         guard = owners.guards[optimizer] = Guard(OptimizerBackend(optimizer))
         reference = weakref.ref(optimizer)
         guard.undo.callback(lambda: owners.guards.discard(reference()))
-        for each in (*autograd.PATCHES, *clipping.PATCHES, *ddp.PATCHES, _scaler_step):
+        for each in (*autograd.PATCHES, *clipping.PATCHES, *ddp.PATCHES, _scaler_step, _init_state):
             each.apply()
         # On the class, since a wrapper on the instance would keep it alive in a cycle.
         if not watch_steps(type(optimizer)) or "step" in vars(optimizer):
@@ -101,6 +101,17 @@ def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
         lambda: None if _skips_scaled(guard, scaler, stepped) else wrapped(*args, **kwargs),
         before,
     )
+
+
+@patch(
+    "torch.distributed.checkpoint.state_dict",
+    "_init_optim_state",
+    "Its step() only makes the optimizer's state, and one rank may call it alone.",
+    optional=True,
+)
+def _init_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    with owners.here.updating():
+        return wrapped(*args, **kwargs)
 
 
 @keep_out_of_dynamo

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import safestep
+from tests.contract.runs import read_incidents
 from tests.contract.setups import older
 from tests.harm.entry_points import NAN, Loop, X, is_finite, sgd, values_of
 from tests.harness import cpu_shims, run_job, run_ranks
@@ -42,6 +43,25 @@ def go_on_alone(entry_point, how):
 @pytest.mark.parametrize("entry_point", UNCHANGED)
 def test_rank_zero_may_train_by_itself(entry_point, how):
     assert run_ranks(go_on_alone, entry_point, how) == run_ranks(go_on_alone, None, how)
+
+
+def read_optimizer_state_first(entry_point):
+    """torch makes that state by a step() with zero gradients."""
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    loop, model = Loop(entry_point), nn.Linear(2, 1)
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    if dist.get_rank() == 0:
+        get_optimizer_state_dict(wrapped, optimizer)
+    for batch in (X, on_rank_one(NAN, X), X):
+        loop.step(wrapped(batch).sum(), optimizer)
+    dist.barrier()
+    return is_finite(model), [each["step"] for each in read_incidents(".")]
+
+
+@pytest.mark.parametrize("entry_point", ["protect", "patch_all"])
+def test_the_step_that_makes_an_optimizers_state_gets_no_vote_and_no_number(entry_point):
+    assert run_ranks(read_optimizer_state_first, entry_point)[0] == (True, [2])
 
 
 def train_own_models(entry_point):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Iterable
 
 import torch
@@ -68,6 +69,7 @@ class Guard:
         # The voters of a step that another optimizer on the same loss has ended.
         self._inherited_voters: Voters | None = None
         self._abandoned = self._unvoted_updates = 0
+        self._made_at = self._voted_at = time.monotonic()
 
     @property
     def policy(self) -> Policy:
@@ -331,7 +333,7 @@ class Guard:
     def _end(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
         """The one clean-up after a vote or an abort."""
         owners.here.votes += 1
-        self.has_voted = True
+        self.has_voted, self._voted_at = True, time.monotonic()
         self._abandoned = self._unvoted_updates = 0
         self.step, self._inherited_voters = Step(), None
         for peer in peers:
@@ -364,12 +366,18 @@ class Guard:
 
     def _label(self, peers: list[Guard]) -> str | None:
         """How messages name this optimizer, if there are several."""
-        others = [guard for guard in owners.guards_here() if guard is not self]
-        if not peers and not any(
-            each.has_voted or each.step.backwards or each.forwards() for each in others
-        ):
+        # A sweep's earlier optimizers may not have been freed yet.
+        guards = [each for each in owners.guards_here() if not each._rests_since(self._made_at)]
+        others = (each for each in guards if each is not self)
+        if not peers and not any(each.has_voted or each._is_in_a_step() for each in others):
             return None
-        return f"number {owners.guards_here().index(self) + 1}, {self.describe()}"
+        return f"number {guards.index(self) + 1}, {self.describe()}"
+
+    def _is_in_a_step(self) -> bool:
+        return bool(self.step.backwards or self.forwards())
+
+    def _rests_since(self, moment: float) -> bool:
+        return self.has_voted and self._voted_at < moment and not self._is_in_a_step()
 
 
 def _key(voters: Voters | None) -> object:

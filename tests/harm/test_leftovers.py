@@ -307,3 +307,12 @@ def test_a_step_on_the_meta_device_runs():
     model(X.to("meta")).sum().backward()
     optimizer.step()
     assert len(optimizer.state) == 4
+
+
+def test_a_sweeps_earlier_optimizers_do_not_count_as_several(caplog):
+    loop, kept = Loop("patch_all"), []
+    for batch in (X, X, NAN):
+        model = nn.Linear(2, 1)
+        kept.append((model, optimizer := sgd(model)))
+        loop.step(model(batch).sum(), optimizer)
+    assert "skipped step 1" in caplog.text and "Optimizer:" not in caplog.text

@@ -112,7 +112,7 @@ def test_a_survivor_saves_the_loss_scale_too(tmp_path, front):
 @pytest.mark.parametrize("front", FRONTS)
 def test_a_rank_whose_collective_times_out_saves(tmp_path, front):
     job = run(tmp_path, f"{front}-ddp", Mishap(3, what="outlast the timeout"))
-    assert "Timed out" in job.outputs[0]
+    assert "Timed out" in job.outputs[0] or "Application timeout" in job.outputs[0]
     save = only_save(tmp_path, job)
     assert (save["step"], save["ranks"]) == (2, [0])
     assert_goes_on(tmp_path, f"{front}-ddp", 2)

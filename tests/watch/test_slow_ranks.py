@@ -177,6 +177,21 @@ def test_the_state_is_told_when_the_timeout_strikes(tmp_path):
     assert "safestep.set_timeout" in report
 
 
+def queued_behind_the_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if dist.get_rank() == 1:
+        return wait_until(lambda: failures("."))
+    # More than gloo runs at once, as DDP's buckets may be.
+    queued = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in range(4)]
+    return queued[-1].wait()
+
+
+def test_a_collective_that_fails_by_anothers_timeout_has_timed_out_too(tmp_path):
+    job = run_watched(queued_behind_the_timeout, cwd=tmp_path)
+    assert "Timed out" not in str(job.errors[0])
+    assert " timed out" in failures(tmp_path)[0]["message"]
+
+
 def aborted_by_a_timer():
     """NCCL's watchdog thread ends a rank this way when its timeout strikes."""
 

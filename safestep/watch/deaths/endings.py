@@ -18,9 +18,11 @@ from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Posi
 
 _FROM_A_BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset) by|Broken pipe|Socket closed|remote process exited|pair closure"
+    r"Connection (closed|reset) by|Broken pipe|Socket closed|remote process exited"
 )
 _TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")
+# When one of this rank's operations times out, gloo fails the others with these words alone.
+_TIMEOUT_OF_ANOTHER = "Application timeout caused pair closure"
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid (\d+)\) is killed by signal: ([^.]+)\.")
 
 
@@ -61,7 +63,7 @@ def _ending_of(handled: BaseException | None) -> Ending:
             numbers = [each for each in signal.Signals if signal.strsignal(each) == worker[2]]
             details = {"pid": int(worker[1]), "signal": numbers[0]} if numbers else None
             return Ending(FAILED, errors[0], False, details)
-        if _FROM_A_BACKEND.search(text) and _TIMEOUT.search(text):
+        if _TIMEOUT_OF_ANOTHER in text or (_FROM_A_BACKEND.search(text) and _TIMEOUT.search(text)):
             return Ending(TIMED_OUT, error, False)
         if _FROM_A_BACKEND.search(text) and _LOST_PEER.search(text):
             return Ending(CUT_OFF, error, False)

@@ -156,7 +156,7 @@ class Step:
         numbered = enumerate(self.losses, 1)
         return [(number, loss.batch) for number, loss in numbered if loss.is_bad()]
 
-    def report(self) -> dict[str, Any]:
+    def report(self, gradients_are_finite: bool) -> dict[str, Any]:
         """Read the evidence back from the device, as JSON."""
         values = [float(loss.magnitude) for loss in self.losses]
         bad = [
@@ -174,7 +174,8 @@ class Step:
             "dropped": sum(loss.dropped for loss in self.losses),
             "bad_losses": len(bad),
             "bad_losses_without_labels": sum(
-                self.losses[number - 1].batch.flags().has_no_supervision() for number, _ in bad
+                self._lacks_labels(self.losses[number - 1].batch, gradients_are_finite)
+                for number, _ in bad
             ),
             "losses": [
                 {
@@ -199,6 +200,13 @@ class Step:
             waiting = (each for each in self.forwards if not each.has_backward)
             noted = next((each for each in waiting if each.batch.value is not None), None)
         return None if noted is None or noted.batch.value is None else noted.batch
+
+    def _lacks_labels(self, batch: Batch, gradients_are_finite: bool) -> bool:
+        """A hand-written loop may give its labels to the loss alone, and ignore any value."""
+        own = (each.indices for each in self.forwards if each.batch is batch)
+        return batch.flags().has_no_supervision() or (
+            gradients_are_finite and any(each.had_loss_without_labels() for each in own)
+        )
 
     def _suspect_batch(self, is_unsupervised: bool) -> dict[str, Any] | None:
         """For the faults that come with no bad loss."""

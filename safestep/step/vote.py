@@ -122,7 +122,7 @@ class Vote:
         found = [each.non_finite_parameters(self._measured()) for each in every]
         return {
             "rank": job.rank(),
-            **self.step.report(),
+            **self.step.report(is_finite),
             "norm": norm,
             "parameter": self.name_first_of([p for bad, _ in found for p in bad]),
             "parameter_before_clipping": self.name_first_of([p for _, bad in found for p in bad]),

@@ -80,6 +80,23 @@ def test_nor_is_it_on_one_of_two_ranks():
     assert guarded == stock
 
 
+@pytest.mark.parametrize("ignored", [-100, -1])
+def test_labels_that_only_the_loss_sees_and_ignores_count_only_in_a_row(entry_point, ignored):
+    loop, model = Loop(entry_point, max_skip_rate=0.02, max_consecutive_skips=3), nn.Linear(2, 2)
+    model, optimizer = loop.set_up(model, sgd(model))
+
+    def train(*steps):
+        for batch, label in steps:
+            labels = torch.full([2], label)
+            loss = nn.functional.cross_entropy(model(batch), labels, ignore_index=ignored)
+            loop.step(loss, optimizer)
+
+    train(*[(X, 0), (X, ignored)] * 6)
+    with pytest.raises(safestep.SkipBudgetError, match="max_skip_rate"):
+        train(*[(X, 0), (NAN, ignored)] * 3)
+    assert len(read_incidents(".")) == 9
+
+
 def test_an_empty_batch_hides_no_other_fault(entry_point):
     loop, model = Loop(entry_point), nn.Linear(2, 1)
     model, optimizer = loop.set_up(model, sgd(model))

@@ -17,6 +17,7 @@ _MOST_ENTRIES = 2**15
 _MOST_KEPT_WHOLE = 2**21
 # Token ids come first, and are what other kernels index with too.
 _MOST_MIRRORED = 2
+_MOST_LOSSES = 8
 
 
 class _Entry(NamedTuple):
@@ -42,6 +43,8 @@ class IndexRecords:
         self.indices_seen = indices_before
         self._cuda = cuda
         self._entries: list[_Entry] = []
+        # For each of the first few losses, which of its labels were its ignore_index.
+        self._ignored: list[Tensor] = []
 
     def clamp(
         self, ids: Tensor, size: int, table: Table, ignored: int | None, in_graph: bool = False
@@ -52,7 +55,10 @@ class IndexRecords:
             self._entries = [bad] if bad else []
         safe = ids.clamp(table.lowest(size), size - 1)
         if ignored is not None:
-            safe = torch.where(ids == ignored, ids, safe)
+            is_ignored = ids == ignored
+            safe = torch.where(is_ignored, ids, safe)
+            if not in_graph and len(self._ignored) < _MOST_LOSSES:
+                self._ignored.append(_plain(is_ignored))
         excess = ids.sub(safe) if type(ids) is Tensor else _plain(ids) - _plain(safe)
         shape, count = excess.shape, excess.numel()
         if not count:
@@ -81,6 +87,10 @@ class IndexRecords:
         assert offset is not None
         position = torch.unravel_index(offset.cpu(), shape) if shape else ()
         return describe(table, size, int(excess), [int(coordinate) for coordinate in position])
+
+    def had_loss_without_labels(self) -> bool:
+        """Whether a loss ignored all of its labels. Reads from the device."""
+        return any(each.all() for each in self._ignored)
 
     def fault_after_error(self) -> dict[str, Any] | None:
         """Like :meth:`first_fault`, where the device may be lost."""

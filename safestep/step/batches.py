@@ -144,12 +144,12 @@ class RowFlags:
 
     @classmethod
     def of(cls, batch: Any) -> RowFlags:
-        labels = labels_of(batch)
-        sizes = [tensor.numel() for _, tensor in tensors_in(batch) if tensor.dim()]
+        labels, tensors = labels_of(batch), list(tensors_in(batch))
+        sizes = [tensor.numel() for _, tensor in tensors if tensor.dim()]
         return cls(
             non_finite={
                 name: ~_all_in_row(tensor.isfinite())
-                for name, tensor in tensors_in(batch)
+                for name, tensor in tensors
                 if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
             },
             unsupervised=None if labels is None else _all_in_row(labels == -100),

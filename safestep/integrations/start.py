@@ -19,7 +19,7 @@ from safestep.recovery.stopping.runs import listen_for_loop
 from safestep.runtime import start_job
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
-from safestep.step.voters import ALONE, Voters
+from safestep.step.voters import ALONE, Voters, key_of
 from safestep.watch.lifecycle import watch_lone_process
 
 
@@ -27,7 +27,7 @@ from safestep.watch.lifecycle import watch_lone_process
 def start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> None:
     """Every voter must call this. Only the first call for these voters and this policy counts."""
     model, policy = guard.models[0], guard.policy
-    occasion = None if voters is None else voters.key, policy
+    occasion = key_of(voters), policy
     if occasion in guard.started:
         return
     # Ranks may free a model at different times, so no single model decides this.

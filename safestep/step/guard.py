@@ -28,7 +28,7 @@ from safestep.step.model import GuardedModel
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
 from safestep.step.vote import Vote
-from safestep.step.voters import ALONE, Voters
+from safestep.step.voters import ALONE, Voters, key_of
 
 # So many steps may be given up before the first vote, and not show that none is coming.
 _MOST_ABANDONED_AT_THE_START = 100
@@ -90,6 +90,9 @@ class Guard:
 
     def forwards(self) -> list[ForwardPass]:
         return [model.current for model in self.models if model.current is not None]
+
+    def is_in_a_step(self) -> bool:
+        return bool(self.step.backwards or self.forwards())
 
     def voters(self) -> Voters | None:
         """Who would vote now. None if there are other ranks, and they may not be in step."""
@@ -174,7 +177,7 @@ class Guard:
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
         voters, policy = self.voters(), self.policy
-        key = None if voters is None else voters.key
+        key = key_of(voters)
         if owners.here.early_exits is not None and voters is not None and voters.size > 1:
             early_exit.attend(voters)
         phase.enter("vote", number := self.step_number())
@@ -250,7 +253,7 @@ class Guard:
             if guard is not self
             and guard.step.is_part_of(self.step)
             and (guard.step.losses or guard.models[0] in self.models)
-            and _key(guard.voters()) == voters_key
+            and key_of(guard.voters()) == voters_key
             and (guard.policy is policy or guard.policy == policy)
         ]
 
@@ -369,19 +372,12 @@ class Guard:
         # A sweep's earlier optimizers may not have been freed yet.
         guards = [each for each in owners.guards_here() if not each._rests_since(self._made_at)]
         others = (each for each in guards if each is not self)
-        if not peers and not any(each.has_voted or each._is_in_a_step() for each in others):
+        if not peers and not any(each.has_voted or each.is_in_a_step() for each in others):
             return None
         return f"number {guards.index(self) + 1}, {self.describe()}"
 
-    def _is_in_a_step(self) -> bool:
-        return bool(self.step.backwards or self.forwards())
-
     def _rests_since(self, moment: float) -> bool:
-        return self.has_voted and self._voted_at < moment and not self._is_in_a_step()
-
-
-def _key(voters: Voters | None) -> object:
-    return None if voters is None else voters.key
+        return self.has_voted and self._voted_at < moment and not self.is_in_a_step()
 
 
 def _models_of(guards: list[Guard]) -> list[GuardedModel]:

@@ -77,9 +77,7 @@ def _concerned(guards: list[Guard], value: Any) -> list[Guard]:
     roots = [value] if isinstance(value, Tensor) and len(guards) > 1 else []
     leaves = set(map(id, leaves_of(graph_nodes(roots))))
     trained = [each for each in guards if leaves.intersection(map(id, each.backend.parameters()))]
-    are_open = [
-        each for each in guards if each.forwards() or each.step.backwards or each.step.checked
-    ]
+    are_open = [each for each in guards if each.is_in_a_step() or each.step.checked]
     return trained or are_open or guards[-1:]
 
 

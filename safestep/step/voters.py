@@ -128,3 +128,7 @@ def _on_group(values: Tensor, group: Any) -> Tensor:
 
 
 ALONE = Voters(alone=True)
+
+
+def key_of(voters: Voters | None) -> tuple[str, ...] | None:
+    return None if voters is None else voters.key

@@ -89,6 +89,7 @@ if not TYPE_CHECKING:
         # Under SAFESTEP_ENABLE=1, the script's own calls come after the implied patch_all().
         if autostart := sys.modules.get("safestep.autostart"):
             autostart.start_if_armed()
+        importlib.import_module("safestep.asked").set_asked(True)
         value = getattr(importlib.import_module(f"safestep.{_HOMES[name]}"), name)
         globals()[name] = value
         return value

@@ -69,12 +69,12 @@ def start_if_armed() -> bool:
     if not disarm():
         return False
     try:
-        from safestep.patching import patch_all
-        from safestep.policy import switch
+        from safestep.patching import patch_everything
+        from safestep.policy import Policy, switch
         from safestep.runtime import job_has_started
 
         if switch() and not job_has_started():
-            patch_all()
+            patch_everything(Policy(), asked=False)
     except Exception as error:
         # This process did not ask for safestep, and may have nothing to do with training.
         cause = str(error).removeprefix("safestep: ")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from safestep.asked import set_asked
 from safestep.integrations import children, framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
 from safestep.integrations.saving.patches import watch_saves
 from safestep.patches import remove_all_patches
-from safestep.policy import is_switched_off, job_policy, policy_from_options, set_job_policy
+from safestep.policy import Policy, is_switched_off, job_policy, policy_from_options, set_job_policy
 from safestep.runtime import start_job, stop_job
 
 
@@ -24,9 +25,14 @@ def patch_all(**options: Any) -> None:
     Raises:
         PolicyError: If an option or a `SAFESTEP_*` variable is unknown, or has a wrong value.
     """
-    if is_switched_off():
-        return
-    policy, was_on = policy_from_options(options), job_policy() is not None
+    if not is_switched_off():
+        patch_everything(policy_from_options(options), asked=True)
+
+
+def patch_everything(policy: Policy, asked: bool) -> None:
+    """``asked`` is false where only ``SAFESTEP_ENABLE`` or ``safestep run`` has turned us on."""
+    set_asked(asked)
+    was_on = job_policy() is not None
     set_job_policy(policy)
     start_job(policy, replaces=was_on)
     for patch in (*framework_hooks.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
@@ -48,3 +54,4 @@ def unpatch_all() -> None:
     stop_job()
     remove_all_patches()
     set_job_policy(None)
+    set_asked(True)

@@ -84,6 +84,12 @@ def _path(value: Any) -> str:
     return os.fspath(value)
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a text that is not empty")
+    return value.strip()
+
+
 def _names(value: Any) -> tuple[str, ...]:
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
@@ -166,6 +172,7 @@ class Policy:
         recover: Save when the job must end, exit with 75, and resume at the next start.
         deadline: Seconds from the start of the process by which the job must have saved.
             ``None``: the scheduler's time limit, if it is known. Needs ``recover``.
+        job_name: With ``recover``, runs with one name are one job, and resume each other.
     """
 
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
@@ -187,6 +194,7 @@ class Policy:
     )
     recover: bool = _option("recover", False, _flag)
     deadline: float | None = _option("deadline", None, _optional(_seconds))
+    job_name: str | None = _option("job_name", None, _optional(_text))
 
     if TYPE_CHECKING:  # it takes more kinds of value than its fields then hold
 
@@ -210,6 +218,7 @@ class Policy:
             alert_command: str | Sequence[str | os.PathLike[str]] | None = ...,
             recover: bool = ...,
             deadline: float | timedelta | None = ...,
+            job_name: str | None = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from safestep.cli.main_module import run_module, run_script
 from safestep.errors import SetupError
-from safestep.policy import is_switched_off
+from safestep.policy import Policy, is_switched_off
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def prepare(arguments: argparse.Namespace, passed_on: list[str]) -> Callable[[],
         target = _find_command(target)
     if not is_switched_off():
         from safestep.integrations.children import RUN_PATCHES
-        from safestep.patching import patch_all
+        from safestep.patching import patch_everything
 
-        patch_all()
+        patch_everything(Policy(), asked=False)
         for patch in RUN_PATCHES:
             patch.apply()
         # Many scripts and commands only start a launcher, which starts the ranks.

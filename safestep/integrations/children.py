@@ -10,12 +10,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import safestep
 from safestep import autostart
 from safestep.alerts import hooks
+from safestep.asked import has_asked
 from safestep.log import warn_once
 from safestep.patches import Patch
-from safestep.policy import Policy, effective_policy
+from safestep.policy import Policy, effective_policy, is_switched_off
 
 _THROUGH_SAFESTEP = ["-m", "safestep", "run"]
 
@@ -26,9 +26,13 @@ class _PatchedEntry:
 
     function: Callable[..., Any]
     policy: Policy
+    asked: bool
 
     def __call__(self, *args: Any) -> Any:
-        safestep.patch_all(**dataclasses.asdict(self.policy))
+        from safestep.patching import patch_everything  # which imports this module
+
+        if not is_switched_off():
+            patch_everything(self.policy, self.asked)
         # Functions that are added on import, or inherited by a fork, are here already.
         if not hooks.functions:
             for pickled in vars(self).get("hooks", ()):
@@ -58,7 +62,7 @@ def _adopt_hook(pickled: bytes) -> None:
 
 def _spawn(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     def start(fn: Callable[..., Any], *rest: Any, **more: Any) -> Any:
-        return wrapped(_PatchedEntry(fn, effective_policy()), *rest, **more)
+        return wrapped(_PatchedEntry(fn, effective_policy(), has_asked()), *rest, **more)
 
     return start(*args, **kwargs)
 

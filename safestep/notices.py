@@ -9,6 +9,7 @@ from safestep.runtime import job_options, notices_given
 # Policy.silence takes these.
 GUARDING = "guarding"
 UNGUARDED = "unguarded"
+PART_OFF = "part-off"
 NON_FINITE_WEIGHTS = "non-finite-weights"
 FLOAT16_ADAM = "float16-adam"
 PARTED_REPLICAS = "parted-replicas"
@@ -39,7 +40,9 @@ EMPTY_WEIGHTS = "empty-weights"
 _CHECKPOINTS = (TORN_CHECKPOINT, NO_ROOM, EMPTY_WEIGHTS)
 # Which docs/recovery.md explains.
 INEXACT_RESUME = "inexact-resume"
-NAMES = (GUARDING, UNGUARDED, INEXACT_RESUME, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
+OTHER_JOB = "other-job"
+_RESUMING = (INEXACT_RESUME, OTHER_JOB)
+NAMES = (GUARDING, UNGUARDED, PART_OFF, *_RESUMING, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
 
 
 def say_guarding(what: str) -> bool:

@@ -82,8 +82,11 @@ def describe_hang(seconds: float) -> str:
 
 def loopback_store(use_libuv: bool = False) -> Any:
     """Host a store on a free port. Left to itself, torch would listen on every interface."""
+    import torch
     import torch.distributed as dist
 
+    # Older releases' libuv server may refuse a listening socket. Since 2.16 there is no other.
+    use_libuv = use_libuv or torch.__version__ >= "2.16"
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(

@@ -13,6 +13,7 @@ from safestep import exits, job
 from safestep.alerts.hooks import alert, has_listeners
 from safestep.diagnostics import quietly
 from safestep.log import warn_once
+from safestep.text import as_message
 from safestep.watch import records
 
 FORMAT_VERSION = 1
@@ -39,6 +40,8 @@ def record(log_dir: str, incident: Mapping[str, Any]) -> None:
     """
     folder = run_dir(log_dir)
     stamp = {"version": FORMAT_VERSION, "time": time.time()}
+    if "message" in incident:
+        incident = {**incident, "message": as_message(incident["message"])}
     line = json.dumps({**stamp, "run": job.run_name(), **job.identity(), **incident})
     try:
         folder = Path(os.path.abspath(folder))

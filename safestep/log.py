@@ -1,4 +1,4 @@
-"""The ``safestep`` logger. With no handler configured, messages go to stderr as they are."""
+"""The ``safestep`` logger. With no handler configured, messages go to stderr."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+
+from safestep.text import as_message
 
 logger = logging.getLogger("safestep")
 # dictConfig and fileConfig disable every logger that they do not name, this one included.
@@ -17,7 +19,7 @@ _warned: set[str] = set()
 
 def warn(message: str) -> None:
     _undo_blanket_disabling()
-    logger.warning("safestep: %s", message)
+    logger.warning("safestep: %s", as_message(message))
 
 
 def warn_once(message: str, key: str | None = None) -> None:
@@ -69,7 +71,8 @@ def _writes_to_stderr(handler: logging.Handler) -> bool:
 
 
 def _record(level: int, message: str) -> logging.LogRecord:
-    return logger.makeRecord(logger.name, level, __file__, 0, "safestep: %s", (message,), None)
+    arguments = (as_message(message),)
+    return logger.makeRecord(logger.name, level, __file__, 0, "safestep: %s", arguments, None)
 
 
 def _undo_blanket_disabling() -> None:

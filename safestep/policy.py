@@ -26,8 +26,10 @@ JOB_OPTIONS = (
     "watchdog",
     "stall_limit",
     "silence",
+    "sample_fields",
     "alert_command",
 )
+_SAMPLE_FIELDS = "id,idx,index,uid,__key__,path,file,file_name,*_path,*_file"
 
 # A parser takes an argument or a variable's text. Its ValueError says what is valid.
 _Parser = Callable[[Any], Any]
@@ -108,6 +110,10 @@ class _NotGiven(str):
     """Marks a text that no argument gave. It stays marked through copies of the policy."""
 
 
+class _NamesNotGiven(tuple[str, ...]):
+    """The same mark, for ``sample_fields``."""
+
+
 def _parsed(name: str, value: Any, parse: _Parser) -> Any:
     try:
         return parse(value)
@@ -132,6 +138,8 @@ def _option(name: str, default: Any, parse: _Parser, is_secret: bool = False) ->
         variable = _PREFIX + name.upper()
         text = os.environ.get(variable, "")
         value = check(variable, text, parse) if text.strip() else default
+        if name == "sample_fields":
+            return _NamesNotGiven(value)
         return _NotGiven(value) if name in JOB_OPTIONS and isinstance(value, str) else value
 
     return field(
@@ -168,6 +176,8 @@ class Policy:
         watchdog: On a proven hang, ``"stop"`` the job or only ``"warn"``; or ``"off"``.
         stall_limit: Seconds without progress, after which the job is ended without proof.
         silence: Names of the warnings and notices to leave out.
+        sample_fields: The only fields of a batch or a dataset whose values may name a sample in
+            logs and alerts, as glob patterns. An empty list allows none.
         alert_command: A program and its arguments, which gets each incident on its input.
         recover: Save when the job must end, exit with 75, and resume at the next start.
         deadline: Seconds from the start of the process by which the job must have saved.
@@ -189,6 +199,7 @@ class Policy:
     watchdog: str = _option("watchdog", "stop", _one_of("stop", "warn", "off"))
     stall_limit: float | None = _option("stall_limit", None, _optional(_seconds))
     silence: tuple[str, ...] = _option("silence", (), _names)
+    sample_fields: tuple[str, ...] = _option("sample_fields", _names(_SAMPLE_FIELDS), _names)
     alert_command: str | Sequence[str] | None = _option(
         "alert_command", None, _optional(_command), is_secret=True
     )
@@ -215,6 +226,7 @@ class Policy:
             watchdog: str = ...,
             stall_limit: float | timedelta | None = ...,
             silence: str | Sequence[str] | set[str] = ...,
+            sample_fields: str | Sequence[str] | set[str] = ...,
             alert_command: str | Sequence[str | os.PathLike[str]] | None = ...,
             recover: bool = ...,
             deadline: float | timedelta | None = ...,
@@ -225,7 +237,7 @@ class Policy:
         _reject_misspelt_variables()
         for option in fields(self):
             value = getattr(self, option.name)
-            if not isinstance(value, _NotGiven):
+            if _is_given(value):
                 object.__setattr__(self, option.name, option.metadata["check"](value))
         # A variable may be meant for a policy that the script makes later.
         if self.deadline and not self.recover and not os.environ.get(_PREFIX + "DEADLINE"):
@@ -233,11 +245,21 @@ class Policy:
                 f"safestep: deadline={self.deadline:g} needs recover=True, or nothing is saved."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A checkpoint of an earlier release may hold a policy that lacks the newer options."""
+        vars(self).update(vars(Policy()) | state)
+
+
+def _is_given(value: Any) -> bool:
+    return not isinstance(value, _NotGiven | _NamesNotGiven)
+
 
 def job_options_set_by(policy: Policy) -> dict[str, Any]:
     values = {name: getattr(policy, name) for name in JOB_OPTIONS}
     return {
-        name: value for name, value in values.items() if value and not isinstance(value, _NotGiven)
+        name: value
+        for name, value in values.items()
+        if _is_given(value) and (value or name == "sample_fields")
     }
 
 

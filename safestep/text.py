@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
-# Control characters but the newline, line separators, bidirectional overrides, and surrogates.
-_UNPRINTABLE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+# The later lines of our messages begin so, and cannot be taken for a message of their own.
+_NEXT_LINE = "\n  "
 
 
 def one_line(text: str) -> str:
-    """Like ``printable``, and escapes newlines too."""
-    return printable(text).replace("\n", "\\n")
+    """Escape what ``repr`` does for not being printable. This is the rule for all users' text."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def printable(text: str) -> str:
+    """Like ``one_line``, for each line."""
+    return "\n".join(map(one_line, text.split("\n")))
+
+
+def as_message(text: str) -> str:
+    """Like ``one_line``, but keeps the indented lines. The log applies it to every message."""
+    return _NEXT_LINE.join(map(one_line, text.split(_NEXT_LINE)))
 
 
 def list_some(items: Sequence[str], most: int) -> str:

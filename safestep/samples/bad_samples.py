@@ -13,8 +13,8 @@ from safestep.notices import BAD_SAMPLE
 from safestep.policy import Policy
 from safestep.runtime import job_options, owners
 from safestep.samples import datasets
-from safestep.samples.fetching import Repaired
-from safestep.samples.messages import as_text, tell_sample
+from safestep.samples.fetching import Failure, Repaired
+from safestep.samples.messages import tell_sample
 from safestep.step.budget import RATE_WINDOW_STEPS, Budget
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
@@ -30,7 +30,7 @@ class BadSamples:
         self._budget = Budget()
         self._named: set[tuple[int, int | str | None]] = set()
         self._batches_over_budget = 0
-        self.last_error = ""
+        self.last_error = Failure("", "", "")
 
     def count_whole_batch(self) -> None:
         self._budget.count_update()
@@ -40,10 +40,10 @@ class BadSamples:
         report = json.loads(answer.report)
         errors = dict(report["errors"])
         for place, error in errors.items() or [(None, report["passing"])]:
-            self.last_error = as_text(error)
+            self.last_error = Failure(*error)
             with quietly():
                 key = None if keys is None or place is None else keys[place]
-                self._name(dataset, key, error, is_lost=place is not None)
+                self._name(dataset, key, self.last_error, is_lost=place is not None)
         size = len(keys or errors) or 1
         if len(errors) >= size:
             self._budget.count_skip()
@@ -55,7 +55,7 @@ class BadSamples:
         spares = itertools.cycle(key for place, key in enumerate(keys) if place not in errors)
         return [next(spares) if place in errors else key for place, key in enumerate(keys)]
 
-    def _name(self, dataset: Any, key: Any, error: str, is_lost: bool) -> None:
+    def _name(self, dataset: Any, key: Any, error: Failure, is_lost: bool) -> None:
         dataset, row = datasets.own_row(dataset, key)
         if (id(dataset), row) in self._named:
             return
@@ -66,12 +66,13 @@ class BadSamples:
         where = f"on rank {job.rank()}"
         if is_lost:
             which = "a sample whose row is not known" if row is None else tell_sample(sample)
-            message = f"skipped {which} {where}, as loading it raised {as_text(error)}."
+            message = f"skipped {which} {where}, as loading it raised"
         else:
-            message = f"loaded a batch again {where}, as the first try raised {as_text(error)}."
+            message = f"loaded a batch again {where}, as the first try raised"
         if BAD_SAMPLE not in job_options().silence:
-            log.warn(message)
-        details = {"error": error, **sample}
+            log.warn(f"{message} {error.in_full()}.")
+        message += f" {error.without_text()}."
+        details = {"error": error.without_text(), **sample}
         incidents.record_from_this_rank(
             job_options().log_dir, "sample", BAD_SAMPLE, message, details
         )
@@ -82,15 +83,14 @@ class BadSamples:
         overrun = _overrun(self._budget, guards[0].policy if guards else job_options())
         if overrun is None:
             return
-        text = (
-            f"too many samples could not be loaded ({overrun}; the last raised {self.last_error})"
-        )
+        text = f"too many samples could not be loaded ({overrun}; the last raised"
         self._batches_over_budget += 1
         heard = [guard for guard in guards if guard.will_be_heard()]
         if not (heard and can_go_on) or self._batches_over_budget > RATE_WINDOW_STEPS:
-            raise SkipBudgetError(f"safestep: {text} on rank {job.rank()}.")
+            error = self.last_error.in_full()
+            raise SkipBudgetError(f"safestep: {text} {error}) on rank {job.rank()}.")
         for guard in heard:
-            notes = [(Cause.BAD_SAMPLES, text)]
+            notes = [(Cause.BAD_SAMPLES, f"{text} {self.last_error.without_text()})")]
             guard.step.forwards.append(ForwardPass(IndexRecords(), False, 0, notes=notes))
 
 

@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
-import numbers
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader
 
 from safestep.runtime import owners
-from safestep.samples.sketch import is_naming_key, plain_fields
+from safestep.samples.sketch import is_shown, plain_fields, plain_value
+from safestep.trees import stored
 
+_SUBSET = ("torch.utils.data.dataset", "Subset")
+_SEQUENCES = {
+    *(("builtins", name) for name in ("list", "tuple", "range")),
+    ("torch", "Tensor"),
+    ("numpy", "ndarray"),
+}
+_ARROW = ("datasets.arrow_dataset", "Dataset")
+# Their __len__ asks nothing else, or only the attribute that is named.
+_KNOW_THEIR_LENGTH = {
+    *_SEQUENCES,
+    _ARROW,
+    ("torch.utils.data.dataset", "TensorDataset"),
+    ("torch.utils.data.distributed", "DistributedSampler"),
+}
+_LENGTH_COMES_FROM = {
+    _SUBSET: "indices",
+    ("torch.utils.data.dataloader", "DataLoader"): "batch_sampler",
+    ("torch.utils.data.sampler", "BatchSampler"): "sampler",
+    ("torch.utils.data.sampler", "SequentialSampler"): "data_source",
+    ("torch.utils.data.sampler", "RandomSampler"): "data_source",
+    ("accelerate.data_loader", "BatchSamplerShard"): "batch_sampler",
+    ("accelerate.data_loader", "SeedableRandomSampler"): "data_source",
+}
 _ORDERLY_COLLATORS = {
     "torch.utils.data._utils.collate": {"default_collate"},
     "transformers.data.data_collator": {
@@ -26,28 +49,56 @@ _ORDERLY_COLLATORS = {
 }
 
 
-def keeps_order(loader: Any) -> bool:
+def keeps_order(iterator: Any) -> bool:
     """Any other collate function may sort its samples, as by length, or drop some."""
-    dataset, collate = loader.dataset, loader.collate_fn
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
+    dataset, collate = _under_subsets(iterator._dataset), iterator._collate_fn
     if hasattr(type(dataset), "__getitems__") and not is_arrow(dataset):
         return False
     if _name_of(collate) == ("transformers.trainer_utils", "RemoveColumnsCollator"):
         collate = collate.data_collator
     module, name = _name_of(collate)
-    return loader.batch_sampler is not None and name in _ORDERLY_COLLATORS.get(module, ())
+    return iterator._auto_collation and name in _ORDERLY_COLLATORS.get(module, ())
 
 
 def is_arrow(dataset: Any) -> bool:
-    return _name_of(dataset) == ("datasets.arrow_dataset", "Dataset")
+    return _name_of(dataset) == _ARROW
 
 
-def own_row(dataset: Any, key: Any) -> tuple[Any, int | str | None]:
+def is_plain_loader(loader: Any) -> bool:
+    """Whether it has ``DataLoader``'s length, and can be a key without running its own code."""
+    methods = ("__len__", "__hash__", "__eq__")
+    return all(getattr(type(loader), name, None) is getattr(DataLoader, name) for name in methods)
+
+
+def known_length(loader: Any) -> int | None:
+    """``len(loader)``, if somebody has asked for it already, or if no code of the user's counts."""
+    part = loader = _unprepared(loader)
+    if is_plain_loader(loader) and loader in owners.ledger.lengths:
+        return owners.ledger.lengths[loader]
+    while attribute := _LENGTH_COMES_FROM.get(_name_of(part)):
+        part = stored(part, attribute)
+    return len(loader) if _name_of(part) in _KNOW_THEIR_LENGTH else None
+
+
+def batches_in_flight(loader: Any) -> int:
+    loader = _unprepared(loader)
+    return (stored(loader, "num_workers") or 0) * (stored(loader, "prefetch_factor") or 0)
+
+
+def mapped_folders(loader: Any) -> set[str]:
+    """Where the files lie that a dataset of the datasets library has mapped into memory."""
+    dataset = stored(_unprepared(loader), "dataset")
+    datasets = filter(is_arrow, (dataset, stored(dataset, "dataset")))  # also behind a wrapper
+    return {str(Path(file["filename"]).parent) for each in datasets for file in each.cache_files}
+
+
+def own_row(dataset: Any, key: int | str | None) -> tuple[Any, int | str | None]:
     """The dataset under any ``Subset``, as from ``random_split``, and the row's number there."""
-    while type(dataset) is Subset and isinstance(key := _plain_key(key), int):
-        dataset, key = dataset.dataset, dataset.indices[key]
-    return dataset, _plain_key(key)
+    while _name_of(dataset) == _SUBSET and isinstance(key, int):
+        is_plain = _name_of(dataset.indices) in _SEQUENCES
+        dataset, key = dataset.dataset, plain_value(dataset.indices[key]) if is_plain else None
+    # A key that is a text, such as a person's name, is shown as the field `index` is.
+    return dataset, None if isinstance(key, str) and not is_shown("index") else key
 
 
 def fields_of(dataset: Any, row: int | str | None) -> dict[str, int | str]:
@@ -55,22 +106,28 @@ def fields_of(dataset: Any, row: int | str | None) -> dict[str, int | str]:
     if not isinstance(row, int):
         return {}
     if type(dataset) in (list, tuple) and row < len(dataset) and type(dataset[row]) is dict:
-        return plain_fields({k: v for k, v in dataset[row].items() if is_naming_key(k)})
+        return plain_fields({k: v for k, v in dataset[row].items() if is_shown(k)})
     if not is_arrow(dataset):
         return {}
     whole = owners.whole_datasets.get(dataset)
     if whole is not None and whole() is not None:
         dataset = whole()
     # From the table itself: indexing the dataset would decode files and run its transform.
-    stored = row if dataset._indices is None else dataset._indices.column(0)[row].as_py()
-    names = filter(is_naming_key, dataset.column_names)
-    return plain_fields({name: dataset.data.column(name)[stored].as_py() for name in names})
+    place = row if dataset._indices is None else dataset._indices.column(0)[row].as_py()
+    names = filter(is_shown, dataset.column_names)
+    return plain_fields({name: dataset.data.column(name)[place].as_py() for name in names})
 
 
-def _plain_key(key: Any) -> int | str | None:
-    if isinstance(key, Tensor) and key.numel() == 1:
-        key = key.item()
-    return int(key) if isinstance(key, numbers.Integral) else key if type(key) is str else None
+def _under_subsets(dataset: Any) -> Any:
+    while _name_of(dataset) == _SUBSET:
+        dataset = dataset.dataset
+    return dataset
+
+
+def _unprepared(loader: Any) -> Any:
+    """The loader within Accelerate's."""
+    inner = stored(loader, "base_dataloader")
+    return loader if inner is None else inner
 
 
 def _name_of(value: Any) -> tuple[str, str]:

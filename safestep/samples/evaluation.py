@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from safestep.runtime import job_options, notices_given
 from safestep.samples.messages import clues, tell_origin
 from safestep.step.batches import labels_of
 from safestep.step.evidence import Batch
+from safestep.trees import value_in
 
 _MOST_BATCHES_DESCRIBED = 4
 _NO_LOADER = "The dataset row is not known, as no DataLoader gave that batch."
@@ -71,7 +71,7 @@ class Evaluation:
 
 def loss_in(output: Any) -> Any:
     """The loss in a model's or a step's output, where it is called so."""
-    return output["loss"] if isinstance(output, Mapping) and "loss" in output else None
+    return value_in(output, "loss")
 
 
 def _is_loss(loss: Any) -> bool:

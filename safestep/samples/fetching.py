@@ -11,9 +11,24 @@ import traceback
 from typing import Any, NamedTuple
 
 from safestep.patches import patch
+from safestep.text import one_line
 
 _MOST_ATTEMPTS = 4
 _LONGEST_ERROR = 500
+
+
+class Failure(NamedTuple):
+    kind: str
+    text: str
+    place: str
+
+    def in_full(self) -> str:
+        """For this rank's own output, where the error would have been printed without safestep."""
+        return one_line(f"{self.kind}: {self.text} ({self.place})")
+
+    def without_text(self) -> str:
+        """For the incident log and alerts. The text may quote the sample, or a signed address."""
+        return one_line(f"{self.kind} ({self.place})")
 
 
 class Repaired(NamedTuple):
@@ -50,7 +65,7 @@ def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
     if fetcher.auto_collation and not hasattr(index, "__len__"):
         index = list(index)
     asked = list(index) if fetcher.auto_collation else [index]
-    keys, errors, passing = asked, dict[int, str](), None
+    keys, errors, passing = asked, dict[int, Failure](), None
     for attempt in range(1, _MOST_ATTEMPTS + 1):
         collate.was_reached = False
         try:
@@ -64,8 +79,8 @@ def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
             return batch if attempt == 1 else _repaired([batch], errors, passing)
         # A batch's error does not say which of its samples raised.
         for place, key in enumerate(asked):
-            if place not in errors and (text := _error_of(fetcher, key)):
-                errors[place] = text
+            if place not in errors and (failure := _error_of(fetcher, key)):
+                errors[place] = failure
         good = [key for place, key in enumerate(asked) if place not in errors]
         # Never a row that the sampler has not chosen: it may be held out.
         spares = itertools.cycle(good or getattr(fetcher, "safestep_good_keys", []))
@@ -76,11 +91,11 @@ def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
     return _repaired([], errors, passing)
 
 
-def _repaired(batch: list[Any], errors: dict[int, str], passing: str | None) -> Repaired:
+def _repaired(batch: list[Any], errors: dict[int, Failure], passing: Failure | None) -> Repaired:
     return Repaired(batch, json.dumps({"errors": sorted(errors.items()), "passing": passing}))
 
 
-def _error_of(fetcher: Any, key: Any) -> str | None:
+def _error_of(fetcher: Any, key: Any) -> Failure | None:
     dataset = fetcher.dataset
     try:
         if fetcher.auto_collation and getattr(dataset, "__getitems__", None):
@@ -103,8 +118,7 @@ def _is_not_the_samples(error: Exception) -> bool:
     )
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception) -> Failure:
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return (
-        f"{type(error).__name__}: {str(error)[:_LONGEST_ERROR]} ({frame.filename}:{frame.lineno})"
-    )
+    place = f"{frame.filename}:{frame.lineno}"
+    return Failure(type(error).__name__, str(error)[:_LONGEST_ERROR], place)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from safestep.trees import stored
 
 if TYPE_CHECKING:
     from safestep.samples.bad_samples import BadSamples
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
 # Enough for Trainer, which loads a whole accumulation window ahead.
 _MOST_DELIVERIES = 256
+MOST_BYTES = 16 * 2**20
 
 
 class Source(NamedTuple):
@@ -25,7 +29,7 @@ class Source(NamedTuple):
 
     def dataset(self) -> Any:
         iterator, loader = self.iterator(), self.loader()
-        return getattr(loader, "dataset", None) if iterator is None else iterator._dataset
+        return stored(loader, "dataset") if iterator is None else iterator._dataset
 
 
 class Delivery(NamedTuple):
@@ -33,10 +37,24 @@ class Delivery(NamedTuple):
     # What the sampler asked for, if that is known.
     keys: list[Any] | None
     sketch: Sketch
+    nbytes: int
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)
         self.has_seen_a_loader = False
         self.bad_samples: BadSamples | None = None
+        # What len() has returned for each DataLoader.
+        self.lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)
+
+    def add(self, delivery: Delivery) -> None:
+        """Forgets the oldest, as far as that is needed to stay within both limits."""
+        self._deliveries.append(delivery)
+        # Summed anew, as a running total would need a lock: several threads may load batches.
+        excess = sum(map(operator.attrgetter("nbytes"), self.deliveries())) - MOST_BYTES
+        while excess > 0 and self._deliveries:
+            excess -= self._deliveries.popleft().nbytes
+
+    def deliveries(self) -> list[Delivery]:
+        return list(self._deliveries)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils.data import IterableDataset, dataloader
 
 from safestep.diagnostics import quietly
@@ -22,7 +22,9 @@ from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Repaired, TolerantCollate
 from safestep.samples.ledger import Delivery, Source
-from safestep.samples.sketch import Sketch
+from safestep.samples.sketch import MOST_ROWS, Sketch, bytes_of, plain_value, plain_values
+from safestep.step.batches import is_readable
+from safestep.trees import has_type
 
 _T = TypeVar("_T")
 
@@ -34,8 +36,8 @@ class Feed:
     """One iterator's requests that have not been answered yet."""
 
     def __init__(self, iterator: Any, loader: Any) -> None:
-        is_iterable = isinstance(loader.dataset, IterableDataset)
-        keeps_order = datasets.keeps_order(loader)
+        is_iterable = has_type(iterator._dataset, IterableDataset)
+        keeps_order = datasets.keeps_order(iterator)
         self.source = Source(weakref.ref(loader), weakref.ref(iterator), is_iterable, keeps_order)
         self.has_keys = not is_iterable and type(iterator) in _TORCHS
         self.bad_samples: BadSamples | None = None
@@ -48,7 +50,9 @@ class Feed:
         if not number:  # there are no workers, or persistent ones begin an epoch
             self._asked.clear()
             self.owed.clear()
-        self._asked[number] = _keys_in(index, iterator._auto_collation)
+        # A bad sample is named, and counted, in a batch of any size.
+        most = MOST_ROWS if self.bad_samples is None else sys.maxsize
+        self._asked[number] = _keys_in(index, iterator._auto_collation, most)
 
     def take_answered(self, iterator: Any) -> list[Any] | None:
         """The keys of the one request that the workers no longer have."""
@@ -85,6 +89,13 @@ def deliver(wrapped: Any, iterator: Any) -> Any:
         batch, keys = _after_repairs(wrapped, iterator, feed, batch, keys)
     _note_delivery(feed, keys, batch)
     return batch
+
+
+@keep_out_of_dynamo
+def count(wrapped: Any, loader: Any) -> int:
+    length = wrapped()
+    _note_length(loader, length)
+    return length
 
 
 def predict(wrapped: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +147,7 @@ def _after_repairs(
 ) -> tuple[Any, list[Any] | None]:
     bad_samples, missing = feed.bad_samples, 0
     assert bad_samples is not None
-    while isinstance(answer, Repaired):
+    while type(answer) is Repaired:
         keys = bad_samples.book(answer, iterator._dataset, keys)
         if answer.batch:
             (answer,) = answer.batch
@@ -147,7 +158,7 @@ def _after_repairs(
         except StopIteration:
             raise SkipBudgetError(
                 "safestep: no sample could stand in for the epoch's last batch, whose loading "
-                f"raised {bad_samples.last_error}."
+                f"raised {bad_samples.last_error.in_full()}."
             ) from None
         finally:
             keys = feed.take_answered(iterator)
@@ -155,6 +166,12 @@ def _after_repairs(
         bad_samples.count_whole_batch()
     feed.owed = [copy.deepcopy(answer) for _ in range(missing)]
     return answer, keys
+
+
+@_uncompiled
+def _note_length(loader: Any, length: int) -> None:
+    if datasets.is_plain_loader(loader):
+        owners.ledger.lengths[loader] = length
 
 
 @_uncompiled
@@ -169,15 +186,17 @@ def _note_request(iterator: Any, index: Any) -> None:
 def _note_delivery(feed: Feed, keys: list[Any] | None, batch: Any) -> None:
     with quietly():
         sketch = Sketch.of(batch, is_routine=True)
-        owners.ledger.deliveries.append(Delivery(feed.source, keys, sketch))
+        if sketch.probes:  # or it could never be recognized
+            nbytes = sketch.nbytes() + bytes_of(keys or [])
+            owners.ledger.add(Delivery(feed.source, keys, sketch, nbytes))
 
 
-def _keys_in(index: Any, is_batch: bool) -> list[Any] | None:
-    """A copy, since a sampler may fill one list again. A generator must not be used up."""
-    if type(index) is Tensor and not index.is_cpu:
-        return None
-    if type(index) is Tensor or type(index).__module__ == "numpy":
-        index = index.tolist()
-    if isinstance(index, list | range) or (is_batch and isinstance(index, tuple)):
-        return list(index)
-    return [index] if not is_batch and isinstance(index, int | str) else None
+def _keys_in(index: Any, is_batch: bool, most: int) -> list[Any] | None:
+    """A copy, since a sampler may fill one list again. Other iterables run the user's code."""
+    kind = type(index)
+    if (is_readable(index) and index.is_cpu) or kind.__module__ == "numpy":
+        index = index.tolist() if math.prod(index.shape) <= most else None
+        kind = type(index)
+    if kind in (list, range) or (is_batch and kind is tuple):
+        return plain_values(index) if len(index) <= most else None
+    return None if is_batch or (key := plain_value(index)) is None else [key]

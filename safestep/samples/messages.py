@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from safestep.job import describe_ranks
+from safestep.text import one_line
 
 _MOST_SAMPLES_TOLD = 4
 _MOST_ROWS_TOLD = 16
@@ -13,7 +14,7 @@ _MOST_ROWS_TOLD = 16
 def clues(batch: dict[str, Any]) -> list[str]:
     """What is wrong with which rows of a batch."""
     found = [
-        f"{as_text(name)} was not finite in {_places(rows)}"
+        f"{one_line(name)} was not finite in {_places(rows)}"
         for name, rows in batch["non_finite_rows"].items()
     ][:2]
     if batch["unsupervised_rows"]:
@@ -44,13 +45,9 @@ def tell_origin(origin: dict[str, Any], batch: str = "that batch") -> str:
 
 
 def tell_sample(sample: dict[str, Any]) -> str:
-    fields = ", ".join(f"{as_text(name)}: {value!r}" for name, value in sample["fields"].items())
+    fields = ", ".join(f"{one_line(name)}: {value!r}" for name, value in sample["fields"].items())
     which = f"dataset row {sample['dataset_row']!r}" if "dataset_row" in sample else "the sample"
     return f"{which} ({fields})" if fields else which
-
-
-def as_text(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def _places(rows: list[int]) -> str:

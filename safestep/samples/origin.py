@@ -29,7 +29,8 @@ def origin_of(sketch: Sketch, suspects: dict[str, list[int]]) -> dict[str, Any]:
     """As JSON, for docs/formats.md. ``suspects`` has the rows at fault, by the input's name."""
     with quietly():
         probes = {name: p._replace(values=p.values.cpu()) for name, p in sketch.probes.items()}
-        return _origin_of(Sketch(probes, sketch.fields), suspects)
+        fields = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in sketch.fields.items()}
+        return _origin_of(Sketch(probes, fields), suspects)
     return {}
 
 
@@ -96,7 +97,7 @@ def _recognize(sketch: Sketch) -> tuple[_Match | None, str]:
     """The delivery that has the most of these inputs, or else why there is none."""
     matches = []
     telling = {name for name, probe in sketch.probes.items() if _is_telling(probe)}
-    for delivery in owners.ledger.deliveries.copy():
+    for delivery in owners.ledger.deliveries():
         names = {
             name: loaded_name
             for name, probe in sketch.probes.items()

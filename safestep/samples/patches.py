@@ -30,6 +30,7 @@ _PATCHES = [
         (_LOADER, "_BaseDataLoaderIter.__init__", "begin", "Sees a pass over a loader begin."),
         (_LOADER, "_BaseDataLoaderIter._next_index", "ask", "Learns which rows a batch has."),
         (_LOADER, "_BaseDataLoaderIter.__next__", "deliver", "Lets a batch be recognized later."),
+        (_LOADER, "DataLoader.__len__", "count", "Learns the length without counting again."),
         *(
             (module, "Trainer.predict", "predict", "Each prediction must be its own sample's.")
             for module in _PREDICTORS

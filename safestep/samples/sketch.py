@@ -6,28 +6,31 @@ batch, which holds shared or pinned memory.
 
 from __future__ import annotations
 
+import fnmatch
+import functools
 import itertools
-import os
 import re
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safestep.step.batches import leaves_in
+from safestep.runtime import job_options
+from safestep.step import batches
+from safestep.trees import Leaf, has_type, leaves_of
 
 _MOST_TENSORS = 8
 _VALUES_PER_TENSOR = 1024
 _FEWEST_VALUES_PER_ROW = 8
-_MOST_ROWS = 4096
+# A batch with more rows than this is not followed.
+MOST_ROWS = 4096
 # Flattening a tensor that is not contiguous copies it.
 _LARGEST_COPY = 2**16
 _MOST_FIELDS = 3
 _LONGEST_TEXT = 300
-_NAMING_KEY = re.compile(
-    r"(^|[._])(id|idx|index|indice|uu?id|guid|key|(file)?(path|name)|file)s?_*$", re.IGNORECASE
-)
-_FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,6}")
 
 
 class Probe(NamedTuple):
@@ -53,20 +56,23 @@ class Probe(NamedTuple):
 @dataclass
 class Sketch:
     probes: dict[str, Probe]
-    # Ids, paths and the like, with one value for each row.
+    # Those that `sample_fields` allows, with one value for each row.
     fields: dict[str, Any]
 
     @classmethod
     def of(cls, batch: Any, is_routine: bool = False) -> Sketch:
         """``is_routine`` leaves out what would cost a kernel or a large copy."""
         sketch = cls({}, {})
-        for name, value in itertools.islice(leaves_in(batch), 8 * _MOST_TENSORS):
-            if not isinstance(value, Tensor):
-                if _holds_names(name, value):
-                    sketch.fields[name] = list(value)
+        most_nodes = batches.MOST_NODES_ROUTINELY if is_routine else batches.MOST_NODES
+        for leaf in leaves_of(batch, most_nodes):
+            name, value = leaf.path or "input", leaf.value
+            if type(value) in (list, tuple):
+                if len(value) <= MOST_ROWS and sketch._wants_field(leaf):
+                    sketch.fields[name] = plain_values(value)
             elif len(sketch.probes) < _MOST_TENSORS and _can_probe(value, is_routine):
-                probe = sketch.probes[name] = Probe.of(value)
-                if probe.row_size == 1 and not value.is_floating_point() and is_naming_key(name):
+                probe = sketch.probes[name] = Probe.of(value.detach())
+                is_id = probe.row_size == 1 and not value.is_floating_point()
+                if is_id and sketch._wants_field(leaf):
                     sketch.fields[name] = probe.values
         return sketch
 
@@ -74,34 +80,59 @@ class Sketch:
         fields = {name: each[row] for name, each in self.fields.items() if len(each) == rows}
         return plain_fields(fields)
 
+    def nbytes(self) -> int:
+        lists = (each for each in self.fields.values() if type(each) is list)
+        return sum(each.values.nbytes for each in self.probes.values()) + sum(map(bytes_of, lists))
 
-def is_naming_key(key: Any) -> bool:
-    return isinstance(key, str) and _NAMING_KEY.search(key) is not None
+    def _wants_field(self, leaf: Leaf) -> bool:
+        return len(self.fields) < _MOST_FIELDS and (is_shown(leaf.key) or is_shown(leaf.path))
+
+
+def is_shown(name: Any) -> bool:
+    """Whether ``sample_fields`` allows the values of this field into logs and alerts."""
+    return type(name) is str and bool(_pattern_of(job_options().sample_fields).match(name))
+
+
+@functools.lru_cache(maxsize=1)
+def _pattern_of(globs: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
 
 
 def plain_fields(fields: dict[str, Any]) -> dict[str, int | str]:
-    """Those that are a number or a text, as JSON."""
+    """The first few that are a whole number or a text, as JSON."""
     plain: dict[str, int | str] = {}
-    for name, value in fields.items():
-        if isinstance(value, Tensor) and value.numel() == 1:
-            value = value.item()
-        if isinstance(value, int):
-            plain[name] = value
-        elif isinstance(value, str | os.PathLike):
-            plain[name] = str(value)[-_LONGEST_TEXT:]
+    for name, each in fields.items():
+        if (value := plain_value(each)) is not None:
+            plain[name] = value[-_LONGEST_TEXT:] if isinstance(value, str) else value
     return dict(itertools.islice(plain.items(), _MOST_FIELDS))
 
 
-def _holds_names(name: str, values: Any) -> bool:
-    if not 0 < len(values) <= _MOST_ROWS:
+def plain_values(values: Sequence[Any]) -> list[int | str | None]:
+    """A copy of a built-in sequence, which keeps none of the user's objects alive."""
+    is_plain = set(map(type, values)) <= {int, str}
+    return list(values if is_plain else map(plain_value, values))
+
+
+def plain_value(value: Any) -> int | str | None:
+    """Neither runs the user's code nor waits for a device."""
+    is_tensor = batches.is_readable(value) and value.is_cpu and value.numel() == 1
+    if is_tensor or (type(value).__module__ == "numpy" and getattr(value, "size", 0) == 1):
+        value = value.item()
+    if has_type(value, int):
+        return int.__int__(value)
+    if has_type(value, PurePath):
+        return PurePath.__str__(value)
+    return str.__str__(value) if has_type(value, str) else None
+
+
+def bytes_of(values: list[int | str | None]) -> int:
+    return sys.getsizeof(values) + sum(map(sys.getsizeof, values))
+
+
+def _can_probe(tensor: Any, is_routine: bool) -> bool:
+    if not batches.is_readable(tensor):
         return False
-    first = values[0]
-    is_file = isinstance(first, str) and len(first) <= _LONGEST_TEXT and _FILE_NAME.fullmatch(first)
-    return isinstance(first, int | str | os.PathLike) and bool(is_file or is_naming_key(name))
-
-
-def _can_probe(tensor: Tensor, is_routine: bool) -> bool:
-    if not (tensor.dim() and tensor.numel() and tensor.shape[0] <= _MOST_ROWS):
+    if not (tensor.dim() and tensor.numel() and tensor.shape[0] <= MOST_ROWS):
         return False
     if tensor.is_floating_point() and tensor.element_size() == 1:  # float8 cannot be compared
         return False

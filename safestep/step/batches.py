@@ -2,45 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
-import itertools
 import operator
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePath
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safestep.trees import has_type, leaves_of, value_in
+
 FORMAT_VERSION = 1
 MAX_SAVED_BYTES = 64 * 2**20
+# How many values of a batch are read: of every batch, and of one that may be at fault.
+MOST_NODES_ROUTINELY = 256
+MOST_NODES = 2048
 _MOST_ROWS_NAMED = 16
-_LONGEST_MIXED_LIST = 16
-_MOST_VALUES_SIZED = 64
-_WITHOUT_TENSORS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def tensors_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+def tensors_in(batch: Any) -> Iterator[tuple[str, Tensor]]:
     """The plain tensors in nested containers, each with its dotted path."""
-    return (leaf for leaf in leaves_in(batch, path, depth) if isinstance(leaf[1], Tensor))
-
-
-def leaves_in(batch: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """The plain tensors, and the lists of numbers or words."""
-    if _is_readable(batch):
-        yield path or "input", batch.detach()
-        return
-    if type(batch) in (list, tuple) and batch and all(map(_is_scalar, batch[:_LONGEST_MIXED_LIST])):
-        yield path or "input", batch
-        return
-    for key, value in _items_of(batch) if depth else ():
-        yield from leaves_in(value, f"{path}.{key}" if path else key, depth - 1)
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float | str | PurePath)
+    for leaf in leaves_of(batch, MOST_NODES):
+        if is_readable(leaf.value):
+            yield leaf.path or "input", leaf.value.detach()
 
 
 def argument_names(module: nn.Module) -> tuple[str, ...]:
@@ -54,7 +40,7 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
 
 def named_arguments(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> Any:
     """A call as one batch. A lone container is the batch, and names its own parts."""
-    if len(args) == 1 and not kwargs and not (names and isinstance(args[0], Tensor)):
+    if len(args) == 1 and not kwargs and not (names and has_type(args[0], Tensor)):
         return args[0]
     return {**{names[n] if n < len(names) else n: arg for n, arg in enumerate(args)}, **kwargs}
 
@@ -73,59 +59,19 @@ def rows_holding(batch: Any, fault: dict[str, Any]) -> dict[str, list[int]]:
     return {}
 
 
-def _items_of(batch: Any) -> list[tuple[str, Any]]:
-    # The user's own container may raise anything, and is then not looked into.
-    with contextlib.suppress(Exception):
-        if isinstance(batch, Mapping):
-            return [(str(key), value) for key, value in batch.items()]
-        if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-            return list(zip(batch._fields, batch, strict=True))
-        if isinstance(batch, list | tuple) and not _is_raw_data(batch):
-            return [(str(index), value) for index, value in enumerate(batch)]
-        if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-            return [(f.name, getattr(batch, f.name, None)) for f in dataclasses.fields(batch)]
-    return []
-
-
-def _is_raw_data(values: list[Any] | tuple[Any, ...]) -> bool:
-    """A long list of numbers or words, or of such lists, which would take long to walk."""
-    first = values[0] if len(values) > _LONGEST_MIXED_LIST else None
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    return isinstance(first, int | float | str | bytes)
-
-
-def size_of(batch: Any, depth: int = 4) -> int:
-    """The bytes of its tensors. Healthy steps ask, so of a long container it sees only a few."""
-    if isinstance(batch, Tensor):
-        return batch.nbytes if _is_readable(batch) else 0
-    values, length = _some_values_of(batch) if depth else ([], 0)
-    size = sum(size_of(each, depth - 1) for each in values if type(each) not in _WITHOUT_TENSORS)
-    return size and size * length // len(values)
-
-
-def _some_values_of(batch: Any) -> tuple[list[Any], int]:
-    """The first values of a container, and how many it has."""
-    with contextlib.suppress(Exception):  # the user's own container may raise anything
-        if isinstance(batch, list | tuple) and _is_raw_data(batch):
-            return [], 0
-        if isinstance(batch, Mapping | list | tuple):
-            values = batch.values() if isinstance(batch, Mapping) else batch
-            return list(itertools.islice(values, _MOST_VALUES_SIZED)), len(batch)
-    values = [value for _, value in _items_of(batch)] if dataclasses.is_dataclass(batch) else []
-    return values, len(values)
+def size_of(batch: Any) -> int:
+    """The bytes of its tensors. For a batch of many parts this is an estimate."""
+    leaves = leaves_of(batch, MOST_NODES_ROUTINELY)
+    return round(sum(each.value.nbytes * each.weight for each in leaves if is_readable(each.value)))
 
 
 def labels_of(batch: Any) -> Tensor | None:
     """The labels of a transformers-style batch, in which -100 marks an unsupervised token."""
-    labels: Any = None
-    with contextlib.suppress(Exception):
-        if isinstance(batch, Mapping) and "labels" in batch:  # a defaultdict would add the key
-            labels = batch["labels"]
-    return labels if _is_readable(labels) and labels.dtype == torch.int64 and labels.dim() else None
+    labels = value_in(batch, "labels")
+    return labels if is_readable(labels) and labels.dtype == torch.int64 and labels.dim() else None
 
 
-def _is_readable(value: Any) -> bool:
+def is_readable(value: Any) -> bool:
     return (
         type(value) is Tensor
         and value.layout == torch.strided

@@ -1,22 +1,24 @@
-"""Names as the user wrote them, and as classes can be told without importing them."""
+"""The names of the user's modules and parameters, escaped for messages."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from safestep.text import one_line
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def plain_name(path: str) -> str:
     """A module's or parameter's path without what FSDP, compile and checkpointing put in."""
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+    return one_line(".".join(part for part in path.split(".") if part not in _WRAPPERS))
 
 
 def class_name(module: Any) -> str:
     """A model's class, as it was before ``fully_shard``, ``replicate`` or FSDP."""
     if is_a(module, "FullyShardedDataParallel"):
         module = module.module
-    name = type(module).__name__
+    name = one_line(type(module).__name__)
     if is_a(module, "FSDPModule"):
         return name.removeprefix("FSDP")
     return name.removeprefix("DDP") if type(module).__module__.endswith(".replicate") else name

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safestep import job
 from safestep.errors import SafeStepError
 from safestep.recovery.checkpoints.advice import describe_cut_save
+from safestep.text import as_message
 from safestep.watch import records
 from safestep.watch.deaths import saves
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position
@@ -94,7 +95,7 @@ def failure_record(
         "error": type(ending.error).__name__,
         "victim": ending.kind == CUT_OFF,
         "stack": position.stack,
-        "message": message,
+        "message": as_message(message),
         **({"saving": path} if path else {}),
     }
 

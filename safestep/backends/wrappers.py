@@ -14,7 +14,6 @@ from safestep.patches import on_removal, patch
 from safestep.runtime import owners
 from safestep.step.forward import watch_calls
 from safestep.step.indices.functional import check_lookups
-from safestep.step.indices.subscripts import check_subscripts
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
 
@@ -44,7 +43,6 @@ def guarded_model(module: nn.Module) -> GuardedModel:
     watch_new_modules()
     check_lookups()
     inner = wrapper_chain(module)[-1]
-    check_subscripts(inner)
     model = owners.models.get(inner)
     if model is None:
         model = owners.models[inner] = GuardedModel(inner)

@@ -52,18 +52,6 @@ def clamp_indices(
     return ids
 
 
-def clamp_subscript(ids: Tensor, weight: Tensor, holder: nn.Module, attribute: str) -> Tensor:
-    """Within a step, record ``ids`` and return them in range. Otherwise leave them to torch."""
-    owner, path = _submodule(holder) or (None, "")
-    if owner is None or not _can_check(ids, in_graph=False):
-        return ids
-    if (records := _records_for(owner, torch.is_grad_enabled())) is None:
-        return ids
-    name = f"{path or owner.name}.{attribute}"
-    table = Table(name, tokenizer_length=owner.tokenizer_length, is_subscripted=True)
-    return records.clamp(ids, weight.shape[0], table, None)
-
-
 def clamp_labels(
     labels: Tensor,
     classes: int,

@@ -53,7 +53,7 @@ class IndexRecords:
         if len(self._entries) >= _MOST_ENTRIES:
             bad = self._first_bad()
             self._entries = [bad] if bad else []
-        safe = ids.clamp(table.lowest(size), size - 1)
+        safe = ids.clamp(0, size - 1)
         if ignored is not None:
             is_ignored = ids == ignored
             safe = torch.where(is_ignored, ids, safe)

@@ -70,14 +70,20 @@ def test_a_healthy_step_never_walks_long_lists(kind):
     assert long == pytest.approx(short, abs=20)
 
 
-def test_a_table_adds_two_kernels_and_a_few_calls_however_many_there_are():
+@pytest.fixture
+def clamping(monkeypatch):
+    """By default, one process on a CPU leaves bad indices to the kernel."""
+    monkeypatch.setenv("SAFESTEP_ON_BAD_INDEX", "skip")
+
+
+def test_a_table_adds_two_kernels_and_a_few_calls_however_many_there_are(clamping):
     small, middle, large = (added(shapes.tables, number) for number in (50, 100, 150))
     assert calls_for_each(small, middle, large, 50) <= 25
     assert (large - middle).kernels == 2 * 50
     assert (large.host_reads, large.bytes_copied) == (1, 0)
 
 
-def test_compiled_tables_add_a_few_calls_each():
+def test_compiled_tables_add_a_few_calls_each(clamping):
     counts = [
         added(shapes.compiled_tables, number, count_calls, backend="aot_eager", block=2)
         for number in (2, 4, 6)
@@ -86,7 +92,7 @@ def test_compiled_tables_add_a_few_calls_each():
 
 
 @pytest.mark.parametrize(("tables", "micro_batches"), [(130, 32), (4200, 1)])
-def test_a_step_of_many_lookups_makes_one_host_read(tables, micro_batches):
+def test_a_step_of_many_lookups_makes_one_host_read(tables, micro_batches, clamping):
     step = shapes.tables("safestep", tables, micro_batches)
     step()
     assert count(step).host_reads == 1
@@ -121,7 +127,7 @@ def test_decoding_on_a_cpu_adds_no_kernel_and_no_host_read(shape):
     assert counts.python_calls <= 20 * 50
 
 
-def test_decoding_within_a_step_adds_no_host_read():
+def test_decoding_within_a_step_adds_no_host_read(clamping):
     class Rollout(shapes.Recurrent):
         def forward(self, tokens):
             token, state = torch.zeros(1, dtype=torch.long), None

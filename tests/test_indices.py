@@ -14,23 +14,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import safestep
-from safestep.step.indices.messages import Table
+from safestep.step.indices.messages import Table, headline
 from safestep.step.indices.records import IndexRecords
 from tests import tiny_models
+from tests.contract.runs import read_incidents
 from tests.harness import launch
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
-def step(model, loss_of, **options):
-    """One guarded step. Returns the error's text, having made sure that no weight changed."""
+def step(model, loss_of):
+    """Returns the text of the error at the lookup. A skip must find the same fault, by clamping."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    guard = safestep.protect(model.train(), optimizer, policy=safestep.Policy(**options))
     before = copy.deepcopy(model.state_dict())
+    guard = safestep.protect(model.train(), optimizer, policy=safestep.Policy(on_bad_index="skip"))
     guard.check(loss_of(model)).backward()
-    with pytest.raises(safestep.BadIndexError) as error:
-        optimizer.step()
+    optimizer.step()
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    clamped = read_incidents(".")[-1]["index"]
+
+    safestep.protect(model, optimizer, policy=safestep.Policy())
+    with pytest.raises(safestep.BadIndexError) as error:
+        loss_of(model)
+    assert headline(clamped) in str(error.value)
+    assert f"at {clamped['position']} of" in str(error.value)
+    optimizer.step()  # ends the forward pass that raised
     return str(error.value)
 
 
@@ -201,17 +209,18 @@ def test_evaluation_and_generation_raise_at_once():
 
 
 @pytest.mark.slow
-def test_a_clamped_lookup_that_no_step_follows_is_reported_at_exit(tmp_path):
+def test_a_clamped_lookup_that_no_step_follows_fails_the_exit(tmp_path):
     code = """
 import torch, safestep
 model = torch.nn.Embedding(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-safestep.protect(model, optimizer)
+safestep.protect(model, optimizer, policy=safestep.Policy(on_bad_index="skip"))
 for index in [5] + [0] * 2**15:  # more than the records hold
     model(torch.tensor([index]))
 """
-    output = launch([sys.executable, "-c", code], tmp_path).stdout
-    assert "index 5 is out of range for Embedding, which has 3 rows. It was clamped" in output
+    done = launch([sys.executable, "-c", code], tmp_path)
+    assert "index 5 is out of range for Embedding, which has 3 rows. It was clamped" in done.stdout
+    assert done.returncode == 1
 
 
 def test_other_models_are_left_to_torch():
@@ -260,7 +269,7 @@ class Kernels(TorchDispatchMode):
 def test_a_lookup_costs_at_most_three_kernels_and_no_host_read():
     model, ids = nn.Sequential(nn.Embedding(5, 3)), torch.tensor([[0, 1], [2, 3]])
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    safestep.protect(model, optimizer)
+    safestep.protect(model, optimizer, policy=safestep.Policy(on_bad_index="skip"))
     for layout, copies in [(ids, []), (ids[:1].expand(2, 2), []), (ids.t(), ["clone"])]:
         with Kernels() as kernels:
             model(layout)

@@ -79,8 +79,9 @@ def _error_for(fault: Fault, which: str, whose: str) -> SafeStepError:
         text = error_message(fault.details["index"], f"rank {first}{also}, {which}") + whose
         if not torch.cuda.is_initialized():  # only on a CPU could the script have caught it
             text += (
-                "\n  The error is held back until the update, so an `except IndexError` around "
-                "the lookup does not see it. To allow such indices, replace them before it."
+                "\n  On several ranks the error is held back until the update, so an `except "
+                "IndexError` around the lookup does not see it. To allow such indices, replace "
+                "them before it."
             )
         return BadIndexError(text)
     if fault.cause is Cause.BAD_SAMPLES:

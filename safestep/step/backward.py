@@ -107,9 +107,7 @@ class Backward:
             if (step := each.guard.step).checked:
                 step.checked = [loss for loss in step.checked if loss not in taken]
         for model in {model for each in reached for model in each.guard.models}:
-            if model.current is not None:
-                model.current.has_backward = True
-            model.save_micro_batch_buffers()
+            model.backward_has_ended()
 
     def close(self) -> None:
         while self._hooks:

@@ -68,8 +68,6 @@ class ForwardPass:
     """One model's calls, from one backward pass to the next."""
 
     indices: IndexRecords
-    # Whether a vote will follow that all ranks concerned can act on.
-    clamps: bool
     # How many votes this thread had held when the pass began.
     votes_before: int
     batch: Batch = field(default_factory=Batch)
@@ -79,6 +77,7 @@ class ForwardPass:
     notes: list[tuple[Cause, str]] = field(default_factory=list)
     # The DDP wrapper that the call went through, unless that was under no_sync.
     reducing_wrapper: weakref.ref[Any] | None = None
+    calls: int = 0
     has_stand_in_loss: bool = False
     backward_has_begun: bool = False
     has_backward: bool = False

@@ -5,7 +5,6 @@ A hook would stay in the model: scripting it would fail, and copies and pickles 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import time
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safestep import exits
 from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
 from safestep.runtime import owners
 from safestep.samples.evaluation import Evaluation, loss_in
@@ -32,6 +32,7 @@ _BARE_OUTPUTS = (Tensor, tuple)
 def watch_calls(module: nn.Module, model: GuardedModel) -> None:
     """``module`` is the model's own module, or a wrapper around it."""
     _load_state_dict.apply()
+    exits.at_exit(_report_unvoted_faults)
     owners.models[module] = model
     if not isinstance(module, torch.jit.ScriptModule) and not ClassPatch.is_on(
         type(module), _enter
@@ -145,7 +146,6 @@ def _load_state_dict(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) ->
     return result
 
 
-@atexit.register
 def _report_unvoted_faults() -> None:
     for model in owners.models.values():
         model.warn_of_unvoted()

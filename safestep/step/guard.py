@@ -115,10 +115,12 @@ class Guard:
         )
 
     def will_vote_on_indices(self) -> bool:
-        # A lone script that has made an optimizer need not be about to train.
-        is_guess = not self.has_voted and self.memberships[-1].entry_point.is_implicit
-        if is_guess and job.world_size() == 1 and self.policy.on_bad_index == "raise":
-            return False
+        if job.world_size() == 1 and self.policy.on_bad_index == "raise":
+            # A script that has only made an optimizer need not be about to train.
+            may_not_train = not self.has_voted and self.memberships[-1].entry_point.is_implicit
+            # A CPU's kernel raises an error that the script can catch.
+            if may_not_train or self.backend.device().type == "cpu":
+                return False
         return self.will_be_heard()
 
     def forward_begins(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from safestep import job
+from safestep import exits, job
 from safestep.errors import BadIndexError
 from safestep.log import warn, warn_once
 from safestep.owners import WeakList
@@ -64,6 +64,8 @@ class GuardedModel:
         self.returned_at = 0.0
         # Set while a framework says that it is running one.
         self.micro_batch: MicroBatch | None = None
+        # The most calls of the model that one backward pass has followed.
+        self._most_calls = 0
         self._module = weakref.ref(module, self._release)
         self._thread = threading.get_ident()
         self.read_structure()
@@ -104,25 +106,34 @@ class GuardedModel:
             self.open_window()
         self._thread = threading.get_ident()
         forward = self.open_forward()
+        forward.calls += 1
+        # More calls than training has needed so far: the script may be predicting.
+        if 0 < self._most_calls < forward.calls and not self._skips_bad_indices():
+            self._report_if_bad(forward)
         forward.batch, forward.replay, forward.backward_has_begun = Batch(batch), replay, False
         return forward
+
+    def backward_has_ended(self) -> None:
+        if self.current is not None:
+            self.current.has_backward = True
+            self._most_calls = max(self._most_calls, self.current.calls)
+        self.save_micro_batch_buffers()
 
     def open_forward(self) -> ForwardPass:
         """The pass that the next lookup belongs to. Checkpointing looks up again in backward."""
         forward = self.current
         if forward is None or (forward.has_backward and not is_in_backward()):
             seen = 0 if forward is None else forward.indices.indices_seen
-            clamps = any(guard.will_vote_on_indices() for guard in self.guards)
             indices = IndexRecords(self.cuda_records, seen)
-            forward = self.current = ForwardPass(indices, clamps, owners.here.votes)
+            indices.clamps = any(guard.will_vote_on_indices() for guard in self.guards)
+            forward = self.current = ForwardPass(indices, owners.here.votes)
             if self.micro_batch is not None:  # a second optimizer's loss, on the same batch
                 forward.batch = self.micro_batch.batch
             owners.here.last_model = weakref.ref(self)
         elif forward.votes_before != owners.here.votes and self._thread == threading.get_ident():
             # Another model was updated, and this one's optimizer may never step.
             forward.votes_before = owners.here.votes
-            if fault := forward.indices.first_fault():
-                self.report_unvoted(fault, forward)
+            self._report_if_bad(forward)
         return forward
 
     def open_window(self) -> None:
@@ -158,7 +169,7 @@ class GuardedModel:
 
     def report_unvoted(self, fault: dict[str, Any], forward: ForwardPass) -> None:
         """Tell of a clamped index that no vote will see. Without us it would have raised."""
-        if all(guard.policy.on_bad_index == "skip" for guard in self.guards):
+        if self._skips_bad_indices():
             warn_once(f"{headline(fault)}, on rank {job.rank()}, in a step that was not taken.")
             return
         forward.indices.clear()
@@ -169,10 +180,16 @@ class GuardedModel:
         """For when nothing can be raised any more: the model, its guard or the process ends."""
         forward, self.current = self.current, None
         if forward is not None and (fault := forward.indices.fault_after_error()):
+            # Without safestep, that lookup would have ended the script.
+            fails = exits.is_in_a_script()
             warn(
                 f"{headline(fault)}. It was clamped in a training-mode forward pass that "
                 "no optimizer step followed, so the output of that pass was wrong."
+                + " The exit status will be 1."
+                * fails
             )
+            if fails:
+                exits.fail()
 
     def first_of(self, parameters: list[Tensor]) -> tuple[int, str] | None:
         """The place and name of whichever of ``parameters`` comes first in the model."""
@@ -190,6 +207,13 @@ class GuardedModel:
             if wanted and wanted <= set(map(id, each.parameters())):
                 name = plain_name(path)
         return f"{self.name}.{name}" if name else self.name
+
+    def _skips_bad_indices(self) -> bool:
+        return all(guard.policy.on_bad_index == "skip" for guard in self.guards)
+
+    def _report_if_bad(self, forward: ForwardPass) -> None:
+        if fault := forward.indices.first_fault():
+            self.report_unvoted(fault, forward)
 
     def _release(self, _: object) -> None:
         self.warn_of_unvoted()

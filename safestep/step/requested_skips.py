@@ -43,7 +43,7 @@ def agree_to_skip(value: Any, voters: Voters) -> bool:
         model.open_forward().notes += notes
         model.micro_batch.skip_was_agreed = True
         return True
-    request = ForwardPass(IndexRecords(), clamps=False, votes_before=0, notes=notes)
+    request = ForwardPass(IndexRecords(), votes_before=0, notes=notes)
     if guards:
         first, *peers = _concerned(guards, value)
         first.step.forwards.append(request)

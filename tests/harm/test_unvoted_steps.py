@@ -19,6 +19,7 @@ from tests.harm.entry_points import (
     updates_of,
     values_of,
 )
+from tests.harness import run_ranks
 
 CLEARERS = {
     "optimizer": lambda model, optimizer: optimizer.zero_grad(),
@@ -165,7 +166,7 @@ def test_an_optimizer_that_lbfgs_has_taken_over_from_gets_no_warning(entry_point
     assert "not guarded" not in caplog.text
 
 
-def test_a_clamped_index_of_a_model_that_never_steps_is_raised_after_the_next_update():
+def look_up_in_a_model_that_never_steps():
     idle, model = nn.Embedding(5, 2), nn.Linear(2, 1)
     _kept = safestep.protect(idle, idle_optimizer := sgd(idle)), idle_optimizer
     guard = safestep.protect(model, optimizer := sgd(model))
@@ -173,6 +174,10 @@ def test_a_clamped_index_of_a_model_that_never_steps_is_raised_after_the_next_up
     optimizer.step()
     with pytest.raises(safestep.BadIndexError, match=r"(?s)index 99.*no optimizer step followed"):
         idle(torch.tensor([1]))
+
+
+def test_a_clamped_index_of_a_model_that_never_steps_is_raised_after_the_next_update():
+    run_ranks(look_up_in_a_model_that_never_steps)
 
 
 def test_a_script_that_makes_an_optimizer_and_never_trains_raises_as_stock():

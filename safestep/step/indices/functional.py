@@ -19,7 +19,13 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 
 from safestep.patches import Patch, on_removal
 from safestep.step.indices import gathers, generation
-from safestep.step.indices.lookups import clamp_indices, clamp_labels, is_outside_steps
+from safestep.step.indices.lookups import (
+    clamp_indices,
+    clamp_labels,
+    explain_indices,
+    explain_labels,
+    is_outside_steps,
+)
 
 _PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
 # Change it whenever an operator below changes.
@@ -61,7 +67,7 @@ _registered: list[Any] = []  # kept alive, so that no other object gets their id
 
 
 def _calling_module() -> nn.Module | None:
-    frame: Any = sys._getframe(4)  # past our own functions and the patch's
+    frame: Any = sys._getframe(3)  # past our own functions and the patch's
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
     return None if frame is None else frame.f_locals.get("self")
@@ -112,50 +118,45 @@ def _is_integer(value: Any) -> bool:
 
 # torch.nn.functional passes all of these by position. Other calls are left as they are.
 def _checked_lookup(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    return wrapped(*_with_safe_indices(args), **kwargs)
-
-
-def _checked_embedding(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """Outside a step, as in decoding, the error is due at once. The CPU's kernel raises it."""
-    is_plain = len(args) > 1 and type(args[1]) is Tensor and type(args[0]) in _PLAIN
-    if not (is_plain and is_outside_steps() and args[0].is_cpu):
-        return wrapped(*_with_safe_indices(args), **kwargs)
-    try:
+    if len(args) < 2 or not _is_integer(args[1]) or args[0].dim() != 2 or not args[0].shape[0]:
         return wrapped(*args, **kwargs)
-    except IndexError:
-        _with_safe_indices(args)  # raises our message instead, if the table has an owner
-        raise
-
-
-def _with_safe_indices(args: Any) -> Any:
-    if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].dtype not in _INDEX_TYPES:
-        return args
-    weight, ids = args[:2]
-    shape = weight.shape
-    if len(shape) != 2 or not shape[0]:
-        return args
+    weight, ids, *rest = args
+    kernel_raises = type(ids) is Tensor and type(weight) in _PLAIN and weight.is_cpu
     if type(ids) is not Tensor and _is_compiling(ids, weight):
         ids = torch.ops.safestep.clamp_indices(ids, weight.detach(), torch.is_grad_enabled())
-    else:
-        ids = clamp_indices(ids, weight, torch.is_grad_enabled(), _calling_module())
-    return weight, ids, *args[2:]
+    elif not (kernel_raises and is_outside_steps()):  # decoding comes here for each token
+        grad_enabled, caller = torch.is_grad_enabled(), _calling_module()
+        ids = clamp_indices(ids, weight, grad_enabled, caller, kernel_raises=kernel_raises)
+    try:
+        return wrapped(weight, ids, *rest, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        if kernel_raises:
+            explain_indices(error, ids, weight, _calling_module())
+        raise
 
 
 def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if len(args) < 5 or not _is_integer(args[1]) or not args[0].dim():
         return wrapped(*args, **kwargs)
     scores, labels, *rest = args
-    facts = scores.shape[1 if scores.dim() > 1 else 0], args[4], torch.is_grad_enabled()
+    classes, ignore_index = scores.shape[1 if scores.dim() > 1 else 0], args[4]
+    facts = classes, ignore_index, torch.is_grad_enabled()
+    kernel_raises = type(labels) is Tensor and labels.is_cpu
     if _is_compiling(labels, scores):
         labels = torch.ops.safestep.clamp_labels(labels, *facts)
     else:
-        labels = clamp_labels(labels, *facts, scores)
-    return wrapped(scores, labels, *rest, **kwargs)
+        labels = clamp_labels(labels, *facts, scores, kernel_raises=kernel_raises)
+    try:
+        return wrapped(scores, labels, *rest, **kwargs)
+    except IndexError as error:
+        if kernel_raises:
+            explain_labels(error, labels, classes, ignore_index, scores)
+        raise
 
 
 _REASON = "On CUDA a bad index destroys the context, so the kernel must never see one."
 _PATCHES = [
-    Patch("torch", "embedding", _checked_embedding, _REASON),
+    Patch("torch", "embedding", _checked_lookup, _REASON),
     Patch("torch", "embedding_bag", _checked_lookup, _REASON),
     Patch("torch", "embedding_renorm_", _checked_lookup, _REASON),
     Patch("torch._C._nn", "cross_entropy_loss", _checked_loss, _REASON),

@@ -14,7 +14,7 @@ import wrapt
 from torch import Tensor
 
 from safestep.patches import Patch, keep_out_of_dynamo
-from safestep.step.indices.lookups import clamp_labels
+from safestep.step.indices.lookups import clamp_labels, explain_labels
 
 _PARAMETERS = ("input", "dim", "index")
 
@@ -68,20 +68,36 @@ class _MethodPatch(Patch):
 @keep_out_of_dynamo
 def _gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = _checked(args, kwargs)
-    return wrapped(*args, **kwargs)
+    try:
+        return wrapped(*args, **kwargs)
+    except RuntimeError as error:
+        _explain(error, args, kwargs)
+        raise
+
+
+@torch._disable_dynamo
+def _explain(error: RuntimeError, args: Any, kwargs: dict[str, Any]) -> None:
+    if (found := _scores_and_labels(args, kwargs)) is not None and found[1].is_cpu:
+        scores, labels = found
+        explain_labels(error, labels, scores.shape[-1], None, scores)
 
 
 @torch._disable_dynamo
 def _checked(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    scores, dim, labels = map(given.get, _PARAMETERS)
-    if not _picks_one_class(scores, dim, labels):
+    if (found := _scores_and_labels(args, kwargs)) is None:
         return args, kwargs
-    assert scores is not None and labels is not None
-    safe = clamp_labels(labels, scores.shape[-1], None, torch.is_grad_enabled(), scores)
+    scores, labels = found
+    facts = scores.shape[-1], None, torch.is_grad_enabled()
+    safe = clamp_labels(labels, *facts, scores, kernel_raises=labels.is_cpu)
     if "index" in kwargs:
         return args, kwargs | {"index": safe}
     return (*args[:2], safe, *args[3:]), kwargs
+
+
+def _scores_and_labels(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    scores, dim, labels = map(given.get, _PARAMETERS)
+    return (scores, labels) if _picks_one_class(scores, dim, labels) else None
 
 
 def _picks_one_class(scores: Any, dim: Any, labels: Any) -> bool:

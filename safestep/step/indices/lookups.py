@@ -1,7 +1,7 @@
 """Finds the step that owns a lookup, and decides what becomes of its evidence.
 
-Within a training step, the evidence waits for the vote. Anywhere else no vote is coming, so a
-lookup of a guarded model is read at once, and raises. One that has no owner is left to torch.
+Within a training step, the evidence waits for the vote. Where no vote is coming, and in one process
+on a CPU, a lookup of a guarded model raises at once. One that has no owner is left to torch.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from safestep import job
+from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError
 from safestep.runtime import owners
+from safestep.samples.messages import tell_origin
+from safestep.step.batches import rows_holding
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
 from safestep.step.indices.messages import Table, error_message
 from safestep.step.indices.records import IndexRecords, any_excess
@@ -28,28 +31,38 @@ from safestep.step.voters import Voters
 
 # Scores are a few operations away from some parameter of the model that made them.
 _MOST_NODES_SEARCHED = 256
+_OUTSIDE_A_STEP = "outside a training step"
 
 _table = functools.lru_cache(maxsize=2**15)(Table)
 
 
 def clamp_indices(
-    ids: Tensor, weight: Tensor, grad_enabled: bool, caller: Any = None, in_graph: bool = False
+    ids: Tensor,
+    weight: Tensor,
+    grad_enabled: bool,
+    caller: Any = None,
+    in_graph: bool = False,
+    kernel_raises: bool = False,
 ) -> Tensor:
+    """``kernel_raises``: a bad index makes the coming kernel raise, and the caller explains it."""
     if not _can_check(ids, in_graph):
         return ids
-    found = owners.place_of(caller) if isinstance(caller, nn.Module) else None
-    owner, path = found or _submodule(_holder_of(weight)) or (None, "")
-    model = owners.here.model or owner
-    name = path or (owner.name if owner else "an embedding table")
-    table = _table(name, False, model.tokenizer_length if model else None)
-    if (records := _records_for(owner, grad_enabled)) is not None:
+    owner, table = _table_of(weight, caller)
+    records = _records_for(owner, grad_enabled)
+    if records is not None and records.clamps:
         return records.clamp(ids, weight.shape[0], table, None, in_graph)
-    if owner is not None and not in_graph:
-        records = IndexRecords()
-        records.clamp(ids, weight.shape[0], table, None)
-        if fault := records.first_fault():
-            raise _error_without_a_vote(fault, is_training=grad_enabled and _is_training(owner))
+    if (owner is not None or (records is not None and ids.is_cpu)) and not (
+        in_graph or kernel_raises
+    ):
+        _raise_if_bad(ids, weight.shape[0], table, None, owner, grad_enabled)
     return ids
+
+
+def explain_indices(error: Exception, ids: Tensor, weight: Tensor, caller: Any) -> None:
+    """A CPU's kernel has raised ``error``. If that was for a guarded model's index, say so."""
+    owner, table = _table_of(weight, caller)
+    if (owner or owners.here.model) and _can_check(ids, in_graph=False):
+        _raise_if_bad(ids, weight.shape[0], table, None, owner, torch.is_grad_enabled(), error)
 
 
 def clamp_labels(
@@ -59,18 +72,33 @@ def clamp_labels(
     grad_enabled: bool,
     scores: Tensor | None = None,
     in_graph: bool = False,
+    kernel_raises: bool = False,
 ) -> Tensor:
     """Within a step, record ``labels`` and return them in range. Otherwise leave them to torch."""
     if classes == 0 or not _can_check(labels, in_graph):
         return labels
-    here = owners.here
-    model = here.model or (_maker_of(scores) if grad_enabled else None)
+    model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
     if (records := _records_for(model, grad_enabled)) is None:
         return labels
-    length = model.tokenizer_length if model else None
-    name = "the input of gather()" if ignore_index is None else "the model's output"
-    table = Table(name, True, length, is_gathered=ignore_index is None)
-    return records.clamp(labels, classes, table, ignore_index, in_graph)
+    table = _classes_of(model, ignore_index)
+    if records.clamps:
+        return records.clamp(labels, classes, table, ignore_index, in_graph)
+    if ignore_index is not None and not in_graph:
+        records.note_ignored(labels == ignore_index)
+    if labels.is_cpu and not kernel_raises:
+        _raise_if_bad(labels, classes, table, ignore_index, model, grad_enabled)
+    return labels
+
+
+def explain_labels(
+    error: Exception, labels: Tensor, classes: int, ignore_index: int | None, scores: Tensor
+) -> None:
+    """Like :func:`explain_indices`, for a loss's labels."""
+    grad_enabled = torch.is_grad_enabled()
+    model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
+    if model is not None and classes and _can_check(labels, in_graph=False):
+        table = _classes_of(model, ignore_index)
+        _raise_if_bad(labels, classes, table, ignore_index, model, grad_enabled, error)
 
 
 def is_outside_steps() -> bool:
@@ -93,6 +121,7 @@ def explain(error: Exception, records: IndexRecords) -> None:
 def checked_together(model: GuardedModel, voters: Voters, device: torch.device) -> Iterator[None]:
     """Around one evaluation batch: a bad index on any rank raises on all of them."""
     with _recording(model, device) as records:
+        records.clamps = device.type != "cpu" or job.world_size() > 1
         yield
     parts = records.excesses()
     alarm = any_excess(parts, device).float() if parts else torch.zeros((), device=device)
@@ -111,7 +140,7 @@ def checked_at_the_end(model: GuardedModel, device: torch.device) -> Iterator[No
         yield
     if fault := records.first_fault():
         records.clear()
-        raise _error_without_a_vote(fault, is_training=False)
+        raise BadIndexError(error_message(fault, f"rank {job.rank()}, {_OUTSIDE_A_STEP}"))
 
 
 @contextlib.contextmanager
@@ -128,13 +157,55 @@ def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecor
         here.records, here.model = outer
 
 
-def _error_without_a_vote(fault: dict[str, Any], is_training: bool) -> BadIndexError:
-    where = f"rank {job.rank()}" + ("" if is_training else ", outside a training step")
-    return BadIndexError(error_message(fault, where))
+def _table_of(weight: Tensor, caller: Any) -> tuple[GuardedModel | None, Table]:
+    owner, path = _submodule(caller) or _submodule(_holder_of(weight)) or (None, "")
+    model = owners.here.model or owner
+    name = path or (owner.name if owner else "an embedding table")
+    return owner, _table(name, False, model.tokenizer_length if model else None)
+
+
+def _classes_of(model: GuardedModel | None, ignore_index: int | None) -> Table:
+    name = "the input of gather()" if ignore_index is None else "the model's output"
+    length = model.tokenizer_length if model else None
+    return Table(name, True, length, is_gathered=ignore_index is None)
+
+
+def _raise_if_bad(
+    ids: Tensor,
+    size: int,
+    table: Table,
+    ignore_index: int | None,
+    owner: GuardedModel | None,
+    grad_enabled: bool,
+    error: Exception | None = None,
+) -> None:
+    """Raise at the lookup. A handler that would catch torch's ``error`` catches this one too."""
+    records = IndexRecords()
+    records.clamp(ids, size, table, ignore_index)
+    if (fault := records.first_fault()) is None:
+        return
+    here, where, origin = owners.here, _OUTSIDE_A_STEP, ""
+    model = here.model or owner
+    if here.records is not None:
+        where = "in evaluation"
+    elif model is not None and grad_enabled and _is_training(model):
+        guard = next(iter(model.guards), None)
+        where = "in a forward pass" if guard is None else f"step {guard.step_number()}"
+        if model.current is not None:
+            with quietly():
+                batch = model.current.batch
+                origin = tell_origin(batch.origin(rows_holding(batch.value, fault)), "that batch")
+    lines = [error_message(fault, f"rank {job.rank()}, {where}"), origin]
+    text = "\n  ".join(filter(None, [*lines, error and f"torch says: {error}"]))
+    raise (RuntimeBadIndexError if isinstance(error, RuntimeError) else BadIndexError)(text)
+
+
+class RuntimeBadIndexError(BadIndexError, RuntimeError):
+    """For ``gather`` and ``embedding_bag``, which raise a ``RuntimeError``."""
 
 
 def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
-    """Where the evidence goes, if somebody is sure to look at it."""
+    """Those of the step or the evaluation batch that this lookup is part of."""
     here = owners.here
     if here.records is not None:
         return here.records
@@ -144,8 +215,7 @@ def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords
         if owner is None or not (owner.guards and is_in_step and _is_training(owner)):
             return None
         model = owner
-    forward = model.open_forward()
-    return forward.indices if forward.clamps else None
+    return model.open_forward().indices
 
 
 def _is_training(model: GuardedModel) -> bool:

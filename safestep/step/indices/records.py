@@ -41,6 +41,8 @@ class IndexRecords:
 
     def __init__(self, cuda: CudaRecords | None = None, indices_before: int = 0) -> None:
         self.indices_seen = indices_before
+        # False where no vote will follow, or where the kernel's own error does no harm.
+        self.clamps = True
         self._cuda = cuda
         self._entries: list[_Entry] = []
         # For each of the first few losses, which of its labels were its ignore_index.
@@ -57,8 +59,8 @@ class IndexRecords:
         if ignored is not None:
             is_ignored = ids == ignored
             safe = torch.where(is_ignored, ids, safe)
-            if not in_graph and len(self._ignored) < _MOST_LOSSES:
-                self._ignored.append(_plain(is_ignored))
+            if not in_graph:
+                self.note_ignored(is_ignored)
         excess = ids.sub(safe) if type(ids) is Tensor else _plain(ids) - _plain(safe)
         shape, count = excess.shape, excess.numel()
         if not count:
@@ -72,6 +74,10 @@ class IndexRecords:
         self.indices_seen += count
         self._entries.append(entry if self.indices_seen <= _MOST_KEPT_WHOLE else entry.shrunk())
         return safe
+
+    def note_ignored(self, is_ignored: Tensor) -> None:
+        if len(self._ignored) < _MOST_LOSSES:
+            self._ignored.append(_plain(is_ignored))
 
     def excesses(self) -> list[Tensor]:
         """Flat tensors that are all zero, unless an index was out of range."""

@@ -55,9 +55,13 @@ def test_healthy_saves_leave_the_files_that_they_leave_without_safestep(tmp_path
     assert "passed over" not in job.output
     for name in ("0/checkpoint-6", "1/checkpoint-6", "2/step_6", "3/step_6", "5/global_step6"):
         assert marker.read_marks(tmp_path / "guarded" / name).missing == set(), name
-    written = (tmp_path / "guarded/0/checkpoint-6/.safestep-checkpoint-0.json").read_text()
-    expected = {"version": 1, "ranks": 2, "first_rank": 0, "host_ranks": 2, "step": 6}
-    assert json.loads(written) == expected
+    written = json.loads((tmp_path / "guarded/0/checkpoint-6/safestep-save-0.json").read_text())
+    expected = {"version": 2, "ranks": 2, "first_rank": 0, "host_ranks": 2, "step": 6}
+    assert written == {**expected, "global_step": 6, "time": written["time"]}
+    folder = tmp_path / "guarded/0/checkpoint-6"
+    sizes = json.loads((folder / "safestep-done-0.json").read_text())["sizes"]
+    for name in ("model.safetensors", "rng_state_1.pth"):
+        assert sizes[name] == (folder / name).stat().st_size
 
 
 def save_on_some_ranks():

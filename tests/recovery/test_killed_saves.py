@@ -18,7 +18,7 @@ WORST_POINTS = {
     jobs.trainer_on_zero2: [],
     jobs.accelerate_numbered: [(0, "write model.safetensors")],
     jobs.accelerate_named: [(1, 0)],
-    jobs.engine: [(0, "open .safestep-done-0.json")],
+    jobs.engine: [(0, "open safestep-done-0.json")],
     jobs.lightning: [],
     jobs.lightning_on_zero2: [(1, "write zero_pp_rank_1_mp_rank_00_optim_states.pt")],
     jobs.torch_save: [(0, "write step_4.pt")],

@@ -1,7 +1,6 @@
 """Which checkpoint is the latest, on folders as saves, copies and people leave them."""
 
 import contextlib
-import json
 import os
 import pickle
 import shutil
@@ -58,13 +57,19 @@ def latest():
     ("names", "expected"),
     [
         ("step_9.pt step_10.pt best.pt", "step_10.pt"),
-        ("loss=0.9-step=20.ckpt loss=1.5-step=10.ckpt", "loss=0.9-step=20.ckpt"),
-        ("epoch2_step5.pt epoch1_step90.pt", "epoch2_step5.pt"),
+        ("loss=1.5-step=10.ckpt loss=0.9-step=20.ckpt", "loss=0.9-step=20.ckpt"),
+        ("model_0.91_100.pt model_0.35_200.pt", "model_0.35_200.pt"),
+        ("epoch1_step90.pt epoch2_step5.pt", "epoch2_step5.pt"),
+        ("slot_1.pt slot_0.pt", "slot_0.pt"),
+        ("epoch_1.pt checkpoint.pt model_ema.pt", "checkpoint.pt"),
+        ("best.pt", "best.pt"),
+        ("temp_0.7_step_1.pt 2.pt.partial 3.temp/model.pt", "temp_0.7_step_1.pt"),
+        ("checkpoint-2/model.pt checkpoint-last/model.pt", "checkpoint-last"),
         ("step_1.pt last.pt", "last.pt"),
         ("last.pt step_1.pt", "step_1.pt"),
         ("model.pth.tar notes.txt logs/a.txt", "model.pth.tar"),
         ("1.pt 2.tmp.pt .3.pt tmp-4/model.pt", "1.pt"),
-        ("10/model.pt 9/model.pt", "10"),
+        ("9/model.pt 10/model.pt", "10"),
         ("step_10/model_10.pt step_20/model_20.pt", "step_20"),
         ("checkpoint-2/model.pt final/model.pt model.safetensors", "checkpoint-2"),
         ("1/model.pt 2/model.pt 2/export.pt 3/model.pt", "3"),
@@ -83,19 +88,18 @@ def test_the_newest_of_whole_ones(names, expected, caplog):
     ("whole", "torn", "why"),
     [
         (TRAINERS, "", "it is empty"),
-        (TRAINERS, "model.safetensors", "it lacks trainer_state.json"),
+        (TRAINERS, "training_args.bin optimizer.pt", "it lacks trainer_state.json"),
         (TRAINERS, TRAINERS + " checkpoint-is-incomplete.txt", "its save did not finish"),
-        (TRAINERS, TRAINERS.replace("rng_state_1.pth", ""), "it lacks rng_state_1.pth"),
-        (ACCELERATES, "model.safetensors optimizer.bin", "it lacks its random states"),
+        (ACCELERATES, "random_states_1.pkl", "it holds only random states"),
         ("__0_0.distcp .metadata", "__0_0.distcp", "it lacks .metadata"),
-        ("model.pt optimizer.pt", "model.pt", "it lacks optimizer.pt"),
     ],
 )
-def test_a_torn_folder_without_a_marker_is_passed_over(whole, torn, why, caplog, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+def test_a_torn_folder_without_a_marker_is_passed_over(whole, torn, why, caplog):
     write("out/checkpoint-2", whole)
     write("out/checkpoint-4", torn)
     os.makedirs("out/checkpoint-4", exist_ok=True)
+    for path in Path("out/checkpoint-2").iterdir():
+        os.utime(path, (1e9, 1e9))
     assert latest() == latest() == "checkpoint-2"
     assert caplog.messages == [
         f"safestep: passed over the checkpoint out/checkpoint-4 ({why}). "
@@ -104,18 +108,24 @@ def test_a_torn_folder_without_a_marker_is_passed_over(whole, torn, why, caplog,
     assert os.path.isdir("out/checkpoint-4")
 
 
-def test_a_job_that_has_shrunk_lacks_no_random_state(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    write("out/checkpoint-2", TRAINERS + " rng_state_2.pth rng_state_3.pth")
-    write("out/checkpoint-4", TRAINERS)
+@pytest.mark.parametrize(
+    ("before", "newest"),
+    [
+        (TRAINERS + " rng_state_2.pth rng_state_3.pth", TRAINERS),
+        (TRAINERS, "model.safetensors training_args.bin"),
+        ("model.pt optimizer.pt", "model.pt"),
+    ],
+)
+def test_without_a_marker_it_may_have_fewer_files_than_the_one_before(before, newest):
+    write("out/checkpoint-2", before)
+    write("out/checkpoint-4", newest)
     assert latest() == "checkpoint-4"
 
 
 def test_a_missing_shard_is_named():
-    write("out/1", "a.safetensors")
-    shards = {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}
-    Path("out/1/model.safetensors.index.json").write_text(json.dumps(shards))
-    assert flaw_of(Path("out/1")).text == "it lacks b.safetensors"
+    save("out/1", "model-1-of-2.safetensors model-2-of-2.safetensors")
+    os.remove("out/1/model-2-of-2.safetensors")
+    assert flaw_of(Path("out/1")).text == "it lacks model-2-of-2.safetensors"
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "trainer_state.json"])
@@ -187,7 +197,7 @@ def test_an_error_before_the_first_write_leaves_things_as_they_were(caplog):
     assert f"The newest whole checkpoint is {os.path.abspath('out/checkpoint-2')}." in caplog.text
 
 
-@pytest.mark.parametrize("left_out", ["", ".*", "optimizer.pt rng_state*"])
+@pytest.mark.parametrize("left_out", ["", "optimizer.pt rng_state*"])
 def test_a_copy_is_whole_even_if_pruned(left_out):
     for step in (2, 4):
         save(f"first/checkpoint-{step}")
@@ -205,14 +215,14 @@ def test_a_marker_does_not_vouch_for_a_copy_that_was_cut_short():
     assert latest() is None
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "ranks": "2"}', "\0"])
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 3}', '{"version": 1, "ranks": "2"}', "\0"])
 def test_a_damaged_or_later_marker_counts_as_none(text):
     die_in_save("out/checkpoint-2", TRAINERS)
-    Path("out/checkpoint-2/.safestep-checkpoint-0.json").write_text(text)
+    Path("out/checkpoint-2/safestep-save-0.json").write_text(text)
     assert latest() == "checkpoint-2"
 
 
-@pytest.mark.parametrize("name", [".safestep-checkpoint-0.json", ".safestep-done-0.json"])
+@pytest.mark.parametrize("name", ["safestep-save-0.json", "safestep-done-0.json"])
 def test_a_marker_that_cannot_be_written_fails_no_save(name):
     os.makedirs(f"out/checkpoint-2/{name}")
     save("out/checkpoint-2")
@@ -222,8 +232,8 @@ def test_a_marker_that_cannot_be_written_fails_no_save(name):
 def test_each_disk_answers_for_the_hosts_that_wrote_to_it():
     def host_saves(step, first_rank, done):
         folder = Path(f"out/checkpoint-{step}")
-        marker.write_marker(folder, marker.Marker(4, first_rank, 2))
         write(folder, TRAINERS)
+        marker.write_marker(folder, marker.Marker(4, first_rank, 2))
         for rank in done:
             marker.mark_done(folder, rank)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
 from pathlib import Path
@@ -18,7 +17,7 @@ from safestep.recovery.checkpoints import peers
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.hosts import PATIENCE_S, veto_of
 from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
-from safestep.recovery.checkpoints.listing import newest_first, older_than
+from safestep.recovery.checkpoints.listing import highest_first
 from safestep.recovery.saving.room import shortfall, size_of
 from safestep.recovery.saving.rotation import to_spare
 from safestep.recovery.saving.save import Writers, saving
@@ -90,12 +89,12 @@ def _numbered_in(folder: Path) -> list[Path]:
         paths = list(folder.iterdir())
     except OSError:
         return []
-    return newest_first(paths) if all(_NUMBERED.fullmatch(each.name) for each in paths) else []
+    return highest_first(paths) if all(_NUMBERED.fullmatch(each.name) for each in paths) else []
 
 
 def _set_aside_if_torn(path: Path) -> None:
     """Accelerate refuses to write over it, so a resumed job could not pass this number."""
-    if not os.path.isdir(path) or not (flaw := flaw_of(path, older_than(path)) or veto_of(path)):
+    if path not in _numbered_in(path.parent) or not (flaw := flaw_of(path) or veto_of(path)):
         return
     if job.rank() == peers.own_host()[0]:
         aside = path.parent.with_name("torn-checkpoints") / f"{path.name}-{job.new_run_name()}"
@@ -103,7 +102,7 @@ def _set_aside_if_torn(path: Path) -> None:
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
             warn(printable(f"moved {path} to {aside}, to save under its name: {flaw.text}."))
-    any(not path.exists() for _ in peers.polls(PATIENCE_S))
+    any(path not in _numbered_in(path.parent) for _ in peers.polls(PATIENCE_S))
 
 
 def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack) -> list[Path]:
@@ -117,7 +116,7 @@ def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack)
         spared = to_spare(oldest_first, kept=oldest_first[len(doomed) :]) if doomed else None
         if spared is None or path in (postponed := doomed[doomed.index(spared) :]):
             return []
-        if shortfall(path, lambda: size_of(spared)):
+        if shortfall(path, size_of(spared)):
             warn(printable(f"the disk has no room for {path} beside {spared}, which goes first."))
             return []
         undo.callback(setattr, config, "total_limit", config.total_limit)

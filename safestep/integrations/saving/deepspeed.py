@@ -11,7 +11,7 @@ from safestep.integrations.saving.calls import argument
 from safestep.recovery.checkpoints import marker
 from safestep.recovery.checkpoints.flaws import UNFINISHED
 from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
-from safestep.recovery.checkpoints.listing import checkpoints_in, older_than
+from safestep.recovery.checkpoints.listing import are_named_alike, checkpoints_in, newest_first
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
@@ -27,7 +27,8 @@ def save_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
     path = os.path.join(folder, f"global_step{engine.global_steps}" if tag is None else str(tag))
     # The other kinds may return before their files are written.
     blocks = type(engine.checkpoint_engine).__name__ == "TorchCheckpointEngine"
-    with saving(path, Writers.ANY_RANK, begin=blocks, least_bytes=lambda: bytes_in(engine.module)):
+    step = engine.global_steps
+    with saving(path, Writers.ANY_RANK, blocks, lambda: bytes_in(engine.module), step):
         return wrapped(*args, **kwargs)
 
 
@@ -43,9 +44,6 @@ def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
     if not candidates:
         return wrapped(*args, **kwargs)
     named, flaw = next(iter(choice.passed_over.items()), (candidates[0], None))
-    # The first rank writes its optimizer state before `latest`, so somebody has pruned these.
-    if flaw and not flaw.is_proven and not any(named.glob("*_optim_states.pt")):
-        return wrapped(*args, **kwargs)
     if path := choice.announce():
         rest = {key: value for key, value in kwargs.items() if key not in ("load_dir", "tag")}
         return wrapped(folder, path.name, *args[2:], **rest)
@@ -68,7 +66,9 @@ def _candidates(folder: Path) -> list[Path] | None:
         if tag == _LIGHTNING_TAG or (folder / "trainer_state.json").exists() or os.sep in tag:
             return None
         if tag:
-            return [folder / tag, *older_than(folder / tag)]
+            named = folder / tag
+            alike = newest_first(path for path in folder.iterdir() if are_named_alike(path, named))
+            return alike[alike.index(named) :] if named in alike else [named, *alike]
         # Old releases empty that file before they write it.
         return [path for path in checkpoints_in(folder) if path.is_dir()]
     except (OSError, ValueError):

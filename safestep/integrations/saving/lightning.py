@@ -28,7 +28,7 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         return bytes_in([trainer.model, *(getattr(each, "state", None) for each in optimizers)])
 
     # It is a folder only if DeepSpeed or torch.distributed.checkpoint begins a save within it.
-    with saving(path, Writers.ANY_RANK, begin=False, least_bytes=least_bytes):
+    with saving(path, Writers.ANY_RANK, False, least_bytes, trainer.global_step):
         return wrapped(*args, **kwargs)
 
 

@@ -34,6 +34,8 @@ _PATCHES = [
     Patch(module, attribute, _wrapper(name), reason, optional=True)
     for module, attribute, name, reason in [
         (_TRAINER_UTILS, "get_last_checkpoint", "trainer.get_last_checkpoint", _LATEST),
+        (_TRAINER_UTILS, "rotate_checkpoints", "trainer.rotate_checkpoints", _ROTATES),
+        (_TRAINER, "Trainer._rotate_checkpoints", "trainer.rotate_checkpoints", _ROTATES),
         (_TRAINER_UTILS, "sort_checkpoints", "trainer.sort_checkpoints", _ROTATES),
         (_TRAINER, "Trainer._sorted_checkpoints", "trainer.sort_checkpoints", _ROTATES),
         (_TRAINER, "Trainer._save_checkpoint", "trainer.save_checkpoint", _MARKS),
@@ -62,6 +64,7 @@ _PATCHES = [
             "pytorch.save_state_dict",
             _MARKS,
         ),
+        ("safetensors.torch", "serialize_file", "pytorch.write_file", "A save is no hang."),
     ]
 ]
 
@@ -70,11 +73,14 @@ def watch_saves() -> None:
     """Idempotent."""
     if _PATCHES[0].active:
         return
-    importers = _importers_of(_TRAINER_UTILS, "get_last_checkpoint")
-    for each in _PATCHES:
+    by_name = [
+        Patch(module, each.attribute, each.wrapper, each.reason)
+        for each in _PATCHES
+        if each.module == _TRAINER_UTILS
+        for module in _importers_of(each.module, each.attribute)
+    ]
+    for each in _PATCHES + by_name:
         each.apply()
-    for module in importers:
-        Patch(module, "get_last_checkpoint", _PATCHES[0].wrapper, _LATEST).apply()
 
 
 def _importers_of(home: str, name: str) -> list[str]:

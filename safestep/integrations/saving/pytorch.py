@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's saves."""
+"""The saves of torch.distributed.checkpoint and of safetensors."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from safestep.integrations.saving.calls import argument
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.stopping.stop_requests import requests
 
 
 def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -18,4 +19,9 @@ def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     writers = Writers.THIS_RANK if argument(args, kwargs, 4, "no_dist") else Writers.ANY_RANK
     state = argument(args, kwargs, 0, "state_dict")
     with saving(path, writers, least_bytes=lambda: bytes_in(state)):
+        return wrapped(*args, **kwargs)
+
+
+def write_file(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    with requests.saving():
         return wrapped(*args, **kwargs)

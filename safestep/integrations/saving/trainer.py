@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from safestep import job
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
+from safestep.recovery.checkpoints.file_formats import TRAINER_STATE
+from safestep.recovery.checkpoints.flaws import Flaw, flaw_of
 from safestep.recovery.checkpoints.latest import choose, is_local, own_save, warn_if_torn
 from safestep.recovery.checkpoints.listing import trainer_checkpoints_in
 from safestep.recovery.saving.rotation import to_spare
@@ -16,6 +19,9 @@ from safestep.recovery.saving.save import Writers, announce_folder, save_in_prog
 from safestep.recovery.saving.tensors import bytes_in
 
 _TRAINER = "transformers.trainer"
+
+# Within a rotation: its `save_total_limit`, and the best checkpoint.
+_rotation: contextvars.ContextVar[tuple[int, str | None]] = contextvars.ContextVar("rotation")
 
 
 def train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -32,9 +38,16 @@ def get_last_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     all_ranks_ask = is_in(caller(), _TRAINER, "train")
     if highest and not all_ranks_ask and _is_being_saved(Path(os.path.abspath(highest))):
         return highest
-    choice = choose(Path(folder), trainer_checkpoints_in(Path(folder)), all_ranks_ask)
+    judge = _flaw_for_resume if all_ranks_ask else flaw_of
+    choice = choose(Path(folder), trainer_checkpoints_in(Path(folder)), all_ranks_ask, judge)
     path = choice.or_unproven().announce()
     return None if path is None else os.path.join(folder, path.name)
+
+
+def _flaw_for_resume(path: Path) -> Flaw | None:
+    """``train()`` raises for a folder without this file, such as one from ``save_model()``."""
+    lack = None if (path / TRAINER_STATE).exists() else Flaw(f"it lacks {TRAINER_STATE}", False)
+    return flaw_of(path) or lack
 
 
 def _is_being_saved(path: Path) -> bool:
@@ -56,8 +69,9 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     else:
         writers = Writers.UNKNOWN
     state = None if options.save_only_model else getattr(trainer.optimizer, "state", None)
-    path = os.path.join(run_dir, f"checkpoint-{trainer.state.global_step}")
-    with saving(path, writers, writes, least_bytes=lambda: bytes_in([trainer.model, state])):
+    step = trainer.state.global_step
+    path = os.path.join(run_dir, f"checkpoint-{step}")
+    with saving(path, writers, writes, lambda: bytes_in([trainer.model, state]), step):
         return wrapped(*args, **kwargs)
 
 
@@ -74,14 +88,21 @@ def push_from_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def sort_checkpoints(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
-    """Rotation deletes from the start of this list, and cannot delete what is not in it."""
-    names, frame = wrapped(*args, **kwargs), caller()
-    if is_in(frame, "transformers.trainer_utils", "rotate_checkpoints"):
-        limit, best = (frame.f_locals[key] for key in ("save_total_limit", "best_model_checkpoint"))
-    elif is_in(frame, _TRAINER, "_rotate_checkpoints"):
-        limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
+def rotate_checkpoints(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    """A function in recent releases, and a method of the Trainer in older ones."""
+    if trainer is None:
+        limit = argument(args, kwargs, 1, "save_total_limit")
+        best = argument(args, kwargs, 2, "best_model_checkpoint")
     else:
+        limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
+    return _within((limit, best), wrapped, args, kwargs)
+
+
+def sort_checkpoints(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Rotation deletes from the start of this list, and cannot delete what is not in it."""
+    limit, best = _rotation.get((0, None))
+    names = _within((0, None), wrapped, args, kwargs)  # it may call itself
+    if not limit:
         return names
     paths, spared = list(map(Path, names)), None
     if len(paths) > limit:
@@ -90,3 +111,11 @@ def sort_checkpoints(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
             kept = paths[-max(1, limit - (best is not None)) :]
             spared = to_spare(paths, kept, save_in_progress())
     return [name for name in names if Path(name) != spared]
+
+
+def _within(rotation: tuple[int, str | None], wrapped: Any, args: Any, kwargs: Any) -> Any:
+    before = _rotation.set(rotation)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        _rotation.reset(before)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from safestep.recovery.checkpoints.flaws import judged
+from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.listing import checkpoints_in, folder_of_checkpoints
 
 
@@ -15,7 +15,7 @@ def describe_cut_save(path: Path) -> str:
 def what_to_use(torn: Path) -> str:
     folder = folder_of_checkpoints(torn)
     try:
-        whole = next((path for path, flaw in judged(checkpoints_in(folder)) if not flaw), None)
+        whole = next((path for path in checkpoints_in(folder) if not flaw_of(path)), None)
     except OSError:
         whole = None
     if whole is None:

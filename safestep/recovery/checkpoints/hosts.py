@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import weakref
@@ -17,7 +16,7 @@ from safestep.errors import SafeStepError
 from safestep.log import warn
 from safestep.machine import is_networked, mount_holding
 from safestep.recovery.checkpoints import marker, peers
-from safestep.recovery.checkpoints.flaws import UNFINISHED, Flaw, judged
+from safestep.recovery.checkpoints.flaws import UNFINISHED, Flaw, flaw_of
 from safestep.recovery.checkpoints.listing import written_at
 from safestep.text import printable
 
@@ -43,7 +42,7 @@ def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> No
     if is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True))):
         peers.decline(topic)  # to the host that serves the folder, it is a local one
         return
-    flaws = dict(judged(newest_first[:_MOST_COMPARED]))
+    flaws = {path: flaw_of(path) for path in newest_first[:_MOST_COMPARED]}
     view = {path.name: [flaw and flaw.text, _step_of(path)] for path, flaw in flaws.items()}
     patience_s = SURE_PATIENCE_S if all_ranks_ask else PATIENCE_S
     decision = peers.settle(topic, [str(folder), view], _decide, patience_s)
@@ -99,11 +98,8 @@ def _decide(answers: list[Any]) -> dict[str, Any]:
 
 
 def _step_of(path: Path) -> int | None:
-    with contextlib.suppress(OSError):
-        marks = marker.read_marks(path)
-        if marks and type(marks.marker.step) is int and not marker.is_untouched(path):
-            return marks.marker.step
-    return None
+    found = marker.marker_of_files(path)
+    return found.step if found else None
 
 
 def _known() -> dict[str, _Vetoes]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from safestep.log import warn
 from safestep.notices import TORN_CHECKPOINT
 from safestep.recovery.checkpoints import hosts, peers
 from safestep.recovery.checkpoints.advice import what_to_use
-from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished, judged
-from safestep.recovery.checkpoints.listing import checkpoints_in, older_than
+from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished
+from safestep.recovery.checkpoints.listing import checkpoints_in
 from safestep.runtime import job_options, notices_given
 from safestep.text import list_some, printable
 
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
     passed_over: dict[Path, Flaw]
 
     def or_unproven(self) -> Choice:
-        """For a framework's own request: with nothing whole, a mere doubt changes nothing."""
+        """With nothing whole, take one in doubt: a script may change each of its checkpoints."""
         doubted = [path for path, flaw in self.passed_over.items() if not flaw.is_proven]
         if self.path is not None or not doubted:
             return self
@@ -47,6 +47,8 @@ class Choice(NamedTuple):
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     """Find the newest whole checkpoint, and warn of newer ones that are torn.
+
+    The newest has the highest recorded step. Where no step is recorded, it is the last one written.
 
     One rank may call it alone. Where each host has a disk of its own, call it on every rank once
     the process group exists, and all get the same answer.
@@ -69,11 +71,16 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         found = checkpoints_in(Path(folder))
     except FileNotFoundError:
         found = []
-    path = choose(Path(folder), found).announce()
+    path = choose(Path(folder), found).or_unproven().announce()
     return None if path is None else os.path.join(folder, path.name)
 
 
-def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = False) -> Choice:
+def choose(
+    folder: Path,
+    newest_first: Sequence[Path],
+    all_ranks_ask: bool = False,
+    judge: Callable[[Path], Flaw | None] = flaw_of,
+) -> Choice:
     """The first whole one that every host has."""
     use_folder(folder)
     if newest_first and Path(os.path.abspath(newest_first[0])) in own_save:
@@ -81,13 +88,15 @@ def choose(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool = Fal
         patience_s = hosts.PATIENCE_S if all_ranks_ask else peers.PATIENCE_S
         any(not is_unfinished(newest_first[0]) for _ in peers.polls(patience_s))
     hosts.agree(folder, newest_first, all_ranks_ask)
-    return choose_on_this_disk(newest_first)
+    return choose_on_this_disk(newest_first, judge)
 
 
-def choose_on_this_disk(newest_first: Sequence[Path]) -> Choice:
+def choose_on_this_disk(
+    newest_first: Sequence[Path], judge: Callable[[Path], Flaw | None] = flaw_of
+) -> Choice:
     passed_over: dict[Path, Flaw] = {}
-    for path, own_flaw in judged(newest_first):
-        if not (flaw := own_flaw or hosts.veto_of(path)):
+    for path in newest_first:
+        if not (flaw := judge(path) or hosts.veto_of(path)):
             return Choice(path, passed_over)
         passed_over[path] = flaw
     return Choice(None, passed_over)
@@ -112,7 +121,7 @@ def warn_if_torn(named: Any) -> None:
     if job.rank() == 0 and is_local(named) and os.path.exists(named):
         with quietly():
             path = Path(named)
-            if (flaw := flaw_of(path, older_than(path))) and flaw.is_proven:
+            if (flaw := flaw_of(path)) and flaw.is_proven:
                 _warn_once(f"loading {path} as asked, though {flaw.text}. {what_to_use(path)}")
 
 

@@ -2,6 +2,9 @@
 
 One rank of each host writes a marker when the save begins, and each rank adds a file of its own
 when it has finished. So no rank waits for another. docs/formats.md describes them.
+
+The files are not hidden, so a script that empties the folder with ``glob("*")`` removes them too.
+Only names that a listing has shown are opened, because NFS remembers a lookup that failed.
 """
 
 from __future__ import annotations
@@ -14,16 +17,17 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safestep.watch.records import write_whole
 
-FORMAT_VERSION = 1
-PREFIX = ".safestep-"
+FORMAT_VERSION = 2
+# The names that start with a dot are those of version 1.
+PREFIXES = ("safestep-", ".safestep-")
 
-_MARKER = re.compile(r"\.safestep-checkpoint-(\d+)\.json")
-_DONE = re.compile(r"\.safestep-done-(\d+)\.json")
-_BEFORE = f"{PREFIX}before"
+_MARKER = re.compile(r"(?:safestep-save|\.safestep-checkpoint)-(\d+)\.json")
+_DONE = re.compile(r"\.?safestep-done-(\d+)\.json")
+_BEFORE = ("safestep-before.txt", ".safestep-before")
 _MOST_RANKS = 2**20
 # A script may save into a folder that also holds its dataset.
 _MOST_FOLDERS = 256
@@ -35,7 +39,11 @@ class Marker(NamedTuple):
     ranks: int
     first_rank: int = 0
     host_ranks: int = 1
+    # The guard's step, which may start again from 0 after a resume.
     step: int | None = None
+    # The framework's own count, which goes on after a resume.
+    global_step: int | None = None
+    time: float | None = None
 
 
 class Marks(NamedTuple):
@@ -50,38 +58,68 @@ class Marks(NamedTuple):
 
 
 def write_marker(folder: Path, marker: Marker) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     fields = {"version": FORMAT_VERSION, **marker._asdict()}
-    write_whole(_marker_path(folder, marker.first_rank), fields)
+    earlier = _names(folder, _MARKER).get(marker.first_rank)
+    write_whole(folder / f"safestep-save-{marker.first_rank}.json", fields)
+    if earlier and earlier.startswith("."):
+        (folder / earlier).unlink(missing_ok=True)
 
 
-def mark_done(folder: Path, rank: int) -> None:
-    # Not empty, and named like the marker, so that no filter of a copy takes only that.
-    _done_path(folder, rank).write_text("{}")
+def mark_done(folder: Path, rank: int) -> bool:
+    """False if the rank of another host has done it already."""
+    try:
+        # Not empty, and named like the marker, so that no filter of a copy takes only that.
+        with _done_path(folder, rank).open("x") as file:
+            file.write("{}")
+    except FileExistsError:
+        return False
+    return True
 
 
 def unmark_done(folder: Path, rank: int) -> None:
-    _done_path(folder, rank).unlink(missing_ok=True)
+    if name := _names(folder, _DONE).get(rank):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_sizes(folder: Path, rank: int, sizes: dict[str, int]) -> None:
+    """Into this rank's ``done`` file, which is not made anew: the script may be deleting it."""
+    with _done_path(folder, rank).open("r+") as file:
+        json.dump({"sizes": sizes}, file)
+
+
+def read_sizes(folder: Path, marks: Marks) -> dict[str, int] | None:
+    """Of the files that the save has left, if they were recorded."""
+    name = _names(folder, _DONE).get(marks.marker.first_rank)
+    sizes = _read(folder / name).get("sizes") if name else None
+    is_sound = isinstance(sizes, dict) and all(type(size) is int for size in sizes.values())
+    return sizes if is_sound else None
 
 
 def remove_markers(folder: Path) -> None:
-    """From now on the checkpoint is judged by its files alone."""
-    for path in folder.glob(f"{PREFIX}checkpoint-*"):
-        with contextlib.suppress(OSError):
-            path.unlink()
+    """From now on the checkpoint is like one that was written without safestep."""
+    with contextlib.suppress(OSError):
+        for name in _names(folder, _MARKER).values():
+            (folder / name).unlink()
 
 
 def read_marks(folder: Path) -> Marks | None:
-    """``None`` without a marker, or if it is damaged or of another version."""
-    names = os.listdir(folder)
-    leaders = _numbers(_MARKER, names)
-    marker = _read_marker(folder, min(leaders)) if leaders else None
-    return Marks(marker, _numbers(_DONE, names)) if marker else None
+    """``None`` without a marker, or if it is damaged or of a later version."""
+    leaders = _names(folder, _MARKER)
+    marker = _read_marker(folder / leaders[min(leaders)]) if leaders else None
+    return Marks(marker, set(_names(folder, _DONE))) if marker else None
+
+
+def marker_of_files(folder: Path) -> Marker | None:
+    """``None`` also if the marker is that of a save which never got to replace the files."""
+    with contextlib.suppress(OSError):
+        if (marks := read_marks(folder)) and not is_untouched(folder):
+            return marks.marker
+    return None
 
 
 def ranks_on_this_disk(folder: Path, ranks: int) -> set[int]:
     """The ranks of each host that has begun to save here."""
-    markers = (_read_marker(folder, leader) for leader in _numbers(_MARKER, os.listdir(folder)))
+    markers = (_read_marker(folder / name) for name in _names(folder, _MARKER).values())
     return {
         rank
         for marker in markers
@@ -99,16 +137,17 @@ def fingerprint(folder: Path) -> str:
 
 def remember_whole(folder: Path, its_fingerprint: str) -> None:
     """Before a save over a whole checkpoint, which may die without having touched it."""
-    (folder / _BEFORE).write_text(its_fingerprint)
+    (folder / _BEFORE[0]).write_text(its_fingerprint)
 
 
 def replaces_a_whole_one(folder: Path) -> bool:
-    return (folder / _BEFORE).exists()
+    return _before_path(folder) is not None
 
 
 def is_untouched(folder: Path) -> bool:
     try:
-        return (folder / _BEFORE).read_bytes() == fingerprint(folder).encode()
+        path = _before_path(folder)
+        return path is not None and path.read_bytes() == fingerprint(folder).encode()
     except OSError:
         return False
 
@@ -119,7 +158,7 @@ def files_in(folder: Path) -> list[Path]:
         parent / name
         for parent, names in walk(folder)
         for name in names
-        if not name.startswith(PREFIX)
+        if not name.startswith(PREFIXES)
     )
 
 
@@ -130,23 +169,35 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
         yield Path(parent), names
 
 
-def _read_marker(folder: Path, leader: int) -> Marker | None:
+def _read_marker(path: Path) -> Marker | None:
+    fields = _read(path)
+    values: list[Any] = [fields.get(name) for name in Marker._fields]
+    is_sound = (
+        all(type(count) is int and 0 <= count < _MOST_RANKS for count in values[:3])
+        and all(value is None or type(value) in (int, float) for value in values[3:])
+        and fields.get("version") in (1, FORMAT_VERSION)
+    )
+    return Marker(*values) if is_sound else None
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(_marker_path(folder, leader).read_bytes())
-        marker = Marker(*(fields[name] for name in Marker._fields))
-        is_sound = all(type(count) is int and 0 <= count < _MOST_RANKS for count in marker[:3])
-        return marker if fields["version"] == FORMAT_VERSION and is_sound else None
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return None
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
-def _numbers(pattern: re.Pattern[str], names: list[str]) -> set[int]:
-    return {int(match[1]) for match in map(pattern.fullmatch, names) if match}
+def _names(folder: Path, pattern: re.Pattern[str]) -> dict[int, str]:
+    """By rank. Where both versions have a file, the sorting lets the newer one win."""
+    matches = map(pattern.fullmatch, sorted(os.listdir(folder)))
+    return {int(match[1]): match[0] for match in matches if match}
 
 
-def _marker_path(folder: Path, leader: int) -> Path:
-    return folder / f"{PREFIX}checkpoint-{leader}.json"
+def _before_path(folder: Path) -> Path | None:
+    names = os.listdir(folder)
+    return next((folder / name for name in _BEFORE if name in names), None)
 
 
 def _done_path(folder: Path, rank: int) -> Path:
-    return folder / f"{PREFIX}done-{rank}.json"
+    return folder / f"safestep-done-{rank}.json"

@@ -49,6 +49,22 @@ def have_announced(event: str, ranks: Iterable[int]) -> bool:
     return False
 
 
+def announce_saving(has_begun: bool) -> None:
+    """That this rank has begun or ended a save. It waits for no answer from the store."""
+    if job.world_size() > 1:
+        with contextlib.suppress(RuntimeError):
+            _store().append(_key("any", "saving"), "+" if has_begun else "-")
+
+
+def is_any_saving() -> bool:
+    if job.world_size() > 1:
+        with contextlib.suppress(RuntimeError, ValueError):  # the store, or the group, has gone
+            key = _key("any", "saving")
+            signs = _store().get(key) if _store().check([key]) else b""
+            return signs.count(b"+") > signs.count(b"-")
+    return False
+
+
 def decline(topic: str) -> None:
     """Spare the ranks that would :func:`settle` this their wait for this one."""
     with contextlib.suppress(RuntimeError):

@@ -17,7 +17,6 @@ import filelock
 from safestep import job
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.latest import use_folder
-from safestep.recovery.checkpoints.listing import checkpoints_in
 from safestep.recovery.rescue.alone import as_the_only_rank
 from safestep.recovery.rescue.last_step import CannotSave, Mark
 
@@ -98,8 +97,7 @@ class Survivor:
             finally:
                 use_folder(self._folder)  # later messages must not look in the draft
             verify()
-            whole = [path for path in checkpoints_in(self._folder)[:4] if flaw_of(path) is None]
-            if flaw := flaw_of(written, whole):
+            if flaw := flaw_of(written):
                 raise CannotSave(f"one rank alone writes no whole checkpoint: {flaw.text}")
             if self.saved(mark.step):
                 return None  # on a file system without locks, another rank was quicker

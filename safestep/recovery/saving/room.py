@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from safestep import job
 from safestep.log import warn
 from safestep.notices import NO_ROOM
-from safestep.recovery.checkpoints.listing import older_than
 from safestep.recovery.checkpoints.marker import files_in
 from safestep.runtime import job_options
 from safestep.text import describe_bytes, printable
 
 
-def shortfall(path: Path, least_bytes: Callable[[], int] = int) -> tuple[int, int] | None:
-    """The bytes that a save to ``path`` needs and those that are free, if they are too few."""
+def shortfall(path: Path, size: int) -> tuple[int, int] | None:
+    """The further bytes that a save of ``size`` needs and those that are free, if too few."""
     try:
         if path.is_char_device() or path.is_fifo():
             return None
         disk = shutil.disk_usage(next(place for place in path.parents if place.exists()))
-        earlier = older_than(path)[:1]
-        needed = max([least_bytes(), *map(size_of, earlier)]) - size_of(path)
+        needed = size - size_of(path)
     except (OSError, StopIteration):
         return None
     # A bucket that is mounted as a folder may report no size at all.
     return (needed, disk.free) if disk.total and needed > disk.free else None
 
 
-def warn_if_no_room(path: Path, least_bytes: Callable[[], int]) -> None:
-    if NO_ROOM not in job_options().silence and (sizes := shortfall(path, least_bytes)):
+def warn_if_no_room(path: Path, size: int) -> None:
+    if NO_ROOM not in job_options().silence and (sizes := shortfall(path, size)):
         needed, free = map(describe_bytes, sizes)
         warn(
             printable(

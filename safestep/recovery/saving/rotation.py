@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from safestep.recovery.checkpoints.flaws import judged
+from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.hosts import veto_of
-from safestep.recovery.checkpoints.listing import newest_first
+from safestep.recovery.checkpoints.listing import highest_first
 from safestep.recovery.saving.save import Save
 
 
@@ -21,10 +21,10 @@ def to_spare(
     if save is not None:
         save.finish()
     newest, own = None, None
-    for path, flaw in judged(newest_first(paths)):
+    for path in highest_first(paths):
         if save is not None and path.absolute() == save.path:
             own = path
-        elif not flaw and not veto_of(path):
+        elif not flaw_of(path) and not veto_of(path):
             if path in kept:
                 return None
             newest = newest or path

@@ -7,6 +7,7 @@ import enum
 import hashlib
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,10 +18,11 @@ from safestep.errors import SafeStepError
 from safestep.log import warn, warn_once
 from safestep.recovery.checkpoints import hosts, marker, peers
 from safestep.recovery.checkpoints.advice import describe_cut_save
-from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished
+from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished, sizes_in
 from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
-from safestep.recovery.checkpoints.listing import folder_of_checkpoints
+from safestep.recovery.checkpoints.listing import are_named_alike, folder_of_checkpoints
 from safestep.recovery.saving.room import warn_if_no_room
+from safestep.recovery.stopping.stop_requests import requests
 from safestep.text import printable
 from safestep.watch.deaths import saves as deaths
 
@@ -42,6 +44,8 @@ class Writers(enum.Enum):
 
 class _InThisThread(threading.local):
     save: Save | None = None
+    # The one that has last returned without an error.
+    last: Save | None = None
 
 
 _here = _InThisThread()
@@ -50,8 +54,13 @@ _here = _InThisThread()
 class Save:
     """One rank's part in one save. No method raises ``OSError``."""
 
-    def __init__(self, path: Path, writers: Writers) -> None:
+    def __init__(self, path: Path, writers: Writers, global_step: int | None = None) -> None:
         self.path = path
+        # Of the files that the marker has recorded, on the rank that has recorded them.
+        self.size = 0
+        # The file or folder that had this path before, on the rank that writes.
+        self.replaced: tuple[int, int] | None = None
+        self._global_step = global_step if type(global_step) is int else None
         self._writers = writers
         self._host = peers.own_host()
         self._is_leader = writers is Writers.THIS_RANK or job.rank() == self._host[0]
@@ -60,6 +69,7 @@ class Save:
         self._signs_as = (0 if self._is_leader else None) if is_one_mark else job.rank()
         self._site = _call_site() if writers is Writers.UNKNOWN else None
         self._has_begun = self._has_finished = self._made_folder = self._needs_all = False
+        self._owes_sizes = False
         self._is_one_mark = is_one_mark
         self._patience_s = peers.PATIENCE_S
         if not is_one_mark:
@@ -70,9 +80,13 @@ class Save:
         if self._has_begun:
             return
         self._has_begun = True
+        if self._signs_as is None:
+            return
         with self._or_unmarked():
-            self._made_folder = not self.path.exists()
-            if self._signs_as is not None and not self._made_folder:
+            try:  # without a lookup first: another host may be about to make it
+                self.path.mkdir(parents=True)
+                self._made_folder = True
+            except FileExistsError:
                 self._remember_what_is_replaced()
                 marker.unmark_done(self.path, self._signs_as)
             if self._is_leader and (own_marker := self._marker()):
@@ -86,7 +100,7 @@ class Save:
         self._has_finished = True
         with self._or_unmarked():
             if self._signs_as is not None and self.path.is_dir():
-                marker.mark_done(self.path, self._signs_as)
+                self._owes_sizes = marker.mark_done(self.path, self._signs_as) and self._is_leader
         if not self._is_one_mark:
             peers.announce(f"saved {self.path.name}")
         if self._site is not None:
@@ -95,14 +109,16 @@ class Save:
     def wait_for_others(self) -> bool:
         """Finish, and give the other ranks a few seconds, once. Returns whether they are done."""
         self.finish()
-        if not self._needs_all:
-            return True
         patience_s, self._patience_s = self._patience_s, 0.0
-        return any(
+        are_done = not self._needs_all or any(
             peers.have_announced(f"saved {self.path.name}", range(job.world_size()))
             and not is_unfinished(self.path)
             for _ in peers.polls(patience_s)
         )
+        if are_done and self._owes_sizes:
+            self._owes_sizes = False
+            self._record_sizes()
+        return are_done
 
     def wait_until_whole(self) -> bool:
         return self.wait_for_others() and flaw_of(self.path) is None
@@ -115,19 +131,29 @@ class Save:
             if marker.is_untouched(self.path):
                 marker.mark_done(self.path, self._signs_as)
             elif self._is_leader and self._made_folder and not marker.files_in(self.path):
-                for path in self.path.glob(f"{marker.PREFIX}*"):
+                for path in self.path.glob("safestep-*"):
                     path.unlink()
                 self.path.rmdir()
 
     def _marker(self) -> marker.Marker | None:
         step = job.progress.step if type(job.progress.step) is int else None
+        when = step, self._global_step, time.time()
         ranks = job.world_size()
         has_company = self._site is not None and peers.have_announced(self._site, range(ranks))
         if self._writers is Writers.EVERY_RANK or has_company:
             # A time in the folder's name may have given each rank a folder of its own.
             is_shared = peers.have_announced(f"uses {self.path.parent}", self._host)
-            return marker.Marker(ranks, self._host[0], len(self._host) if is_shared else 1, step)
-        return marker.Marker(1, step=step) if self._signs_as == 0 else None
+            return marker.Marker(ranks, self._host[0], len(self._host) if is_shared else 1, *when)
+        return marker.Marker(1, 0, 1, *when) if self._signs_as == 0 else None
+
+    def _record_sizes(self) -> None:
+        """One rank does it for each disk. Without them, the marker still says who has finished."""
+        with contextlib.suppress(OSError):
+            marks = marker.read_marks(self.path)
+            if marks and marks.marker.first_rank == self._signs_as:
+                sizes = sizes_in(self.path)
+                marker.write_sizes(self.path, marks.marker.first_rank, sizes)
+                self.size = sum(sizes.values())
 
     def _remember_what_is_replaced(self) -> None:
         if self._is_leader or job.world_size() <= _MOST_RANKS_LOOKING:
@@ -156,6 +182,7 @@ def saving(
     writers: Writers,
     begin: bool = True,
     least_bytes: Callable[[], int] = int,
+    global_step: int | None = None,
 ) -> Iterator[Save]:
     """Put this around a save, on each rank that takes part. It has no collective.
 
@@ -163,33 +190,34 @@ def saving(
 
     A save within another, to the same place, belongs to the outer one. Pass ``begin=False`` if
     ``path`` may turn out to be a single file, which shows by itself whether it is whole.
-    ``least_bytes`` says how much room it needs, if there is no earlier checkpoint to go by.
+    ``least_bytes`` says how much room it needs at least. ``global_step`` is the framework's count.
     """
     place = Path(os.path.abspath(path))
     outer = _here.save
     if is_remote(path):
-        yield _RemoteSave(place, Writers.THIS_RANK)
+        with requests.saving():
+            yield _RemoteSave(place, Writers.THIS_RANK)
     elif outer is not None and place.is_relative_to(outer.path):
         if begin:
             outer.begin()
         yield outer
     else:
-        save = _here.save = Save(place, writers)
+        save = _here.save = Save(place, writers, global_step)
         try:
             with quietly():
                 use_folder(folder := folder_of_checkpoints(place))
                 hosts.note_save(folder)
                 deaths.note_save(str(place))
-                if writers is Writers.THIS_RANK or job.rank() == peers.own_host()[0]:
-                    is_writer = writers is Writers.THIS_RANK or job.rank() == 0
-                    warn_if_no_room(place, least_bytes if is_writer else int)
             if begin:
                 save.begin()
-            own_save.clear()
-            yield save
             with quietly():
-                save.wait_for_others()  # the script may copy the checkpoint next
-            own_save[:] = [place]
+                _look_ahead(save, writers is Writers.THIS_RANK or job.rank() == 0, least_bytes)
+            own_save.clear()
+            with requests.saving():
+                yield save
+                with quietly():
+                    save.wait_for_others()  # the script may copy the checkpoint next
+            own_save[:], _here.last = [place], save
         except BaseException as error:
             with quietly():
                 save.abandon()
@@ -198,6 +226,32 @@ def saving(
         finally:
             _here.save = outer
             deaths.note_save(str(outer.path) if outer else None)
+
+
+def why_not_saved(path: str | None) -> str | None:
+    """What keeps a save that all ranks have finished from being there and whole, if anything.
+
+    Call it on the first rank. A framework may return from a save that has failed.
+    """
+    if path is None:
+        return "no checkpoint was written"
+    try:
+        if is_remote(path):
+            from fsspec.core import url_to_fs
+
+            file_system, name = url_to_fs(path)
+            file_system.invalidate_cache()
+            return None if file_system.exists(name) else "it does not exist"
+        place, last = Path(os.path.abspath(path)), _here.last
+        written = _identity_of(place)
+        if last and last.path == place and last.replaced == written and place.is_file():
+            return "the file is still an earlier one"
+    except FileNotFoundError:
+        return "it does not exist"
+    except Exception as error:  # the other ranks wait for this answer
+        return f"it cannot be read ({error})"
+    flaw = flaw_of(place)
+    return flaw.text if flaw and flaw.is_proven else None
 
 
 def announce_folder(folder: str | os.PathLike[str]) -> None:
@@ -213,6 +267,23 @@ def save_in_progress() -> Save | None:
 class _RemoteSave(Save):
     def begin(self) -> None:
         """What is behind a URL gets no marker."""
+
+
+def _look_ahead(save: Save, is_writer: bool, least_bytes: Callable[[], int]) -> None:
+    """Only a rank that writes to the path looks at it, as NFS remembers a lookup that failed."""
+    last = _here.last
+    earlier_size = last.size if last and are_named_alike(last.path, save.path) else 0
+    if is_writer:
+        warn_if_no_room(save.path, max(earlier_size, least_bytes()))
+        with contextlib.suppress(OSError):
+            save.replaced = _identity_of(save.path)
+    elif earlier_size:  # this rank has recorded those files, so its host has a disk of its own
+        warn_if_no_room(save.path, earlier_size)
+
+
+def _identity_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _report(error: BaseException, path: Path) -> None:

@@ -10,6 +10,7 @@ from safestep.diagnostics import quietly
 from safestep.recovery.checkpoints.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in, warn_of_placeholders
+from safestep.recovery.stopping.stop_requests import requests
 
 
 def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.AbstractContextManager[Any]:
@@ -17,7 +18,7 @@ def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.Abstract
     with quietly():
         warn_of_placeholders(saved, lambda: _name_of(file))
     if not has_weights or not is_local(file):
-        return contextlib.nullcontext()
+        return requests.saving()
     return saving(file, Writers.THIS_RANK, begin=False, least_bytes=lambda: bytes_in(saved))
 
 

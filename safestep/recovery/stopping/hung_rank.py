@@ -1,4 +1,6 @@
-"""Ends a rank that got SIGTERM and gets nowhere, as SIGTERM would have without a handler.
+"""Ends a rank that got SIGTERM and gets nowhere, as SIGTERM would have without our handler.
+
+It never ends a script that has a handler of its own, nor a job in which some rank is saving.
 
 Python runs a handler only in the main thread, between two bytecodes. But it writes the signal's
 number to its wake-up descriptor at once, and a thread reads it there.
@@ -13,19 +15,22 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Callable
 
 from safestep import job
 from safestep.diagnostics import quietly
+from safestep.recovery.checkpoints import peers
 from safestep.recovery.stopping import last_resort
 from safestep.recovery.stopping.stop_requests import STOP_SIGNALS, requests
 from safestep.runtime import owners
 from safestep.watch import records
 from safestep.watch.hangs.termination import finish_last_work
 
-# Launchers follow SIGTERM with SIGKILL after 30 s. A save shows no progress on most ranks.
-PATIENCE_S, SAVE_PATIENCE_S = 20.0, 600.0
+# Launchers follow SIGTERM with SIGKILL after 30 s.
+PATIENCE_S = 20.0
 _LAST_RESORT_AFTER_S = 5.0
 _TICK_MS = 250
 
@@ -33,8 +38,13 @@ _TICK_MS = 250
 class HungRankTimer:
     """Make it, and close it, in the main thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, holds_back_a_kill: Callable[[], bool]) -> None:
+        self._holds_back_a_kill = holds_back_a_kill
         self._pid = os.getpid()
+        self._logs = last_resort.files_being_written(self._pid)
+        # The last resort reads this file, as no thread can answer it while the GIL is held.
+        self._flag = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._may_end = self._is_saving = False
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
@@ -43,25 +53,38 @@ class HungRankTimer:
         self._thread = threading.Thread(target=self._run, name="safestep-signals", daemon=True)
         self._is_closed = False
         self._thread.start()
+        requests.on_change = self._update
 
     def close(self) -> None:
+        requests.on_change = lambda: None
         if (present := signal.set_wakeup_fd(self._earlier_fd)) != self._writer:
             signal.set_wakeup_fd(present)  # an event loop has taken it over since
         if self._pid == os.getpid():
             self._is_closed = True
             os.write(self._writer, b"\0")
-            self._thread.join()
+            self._thread.join(PATIENCE_S)  # it may be waiting for a store whose host has gone
         os.close(self._writer)
         os.close(self._reader)
+        self._flag.close()
+
+    def _update(self) -> None:
+        if (is_saving := requests.saves_under_way > 0 or requests.is_exiting) != self._is_saving:
+            self._is_saving = is_saving
+            peers.announce_saving(is_saving)
+        if (may_end := not is_saving and self._holds_back_a_kill()) != self._may_end:
+            self._may_end = may_end
+            with contextlib.suppress(OSError, ValueError):  # a save's thread may outlive the timer
+                self._flag.truncate(may_end)
 
     def _start_last_resort(self) -> None:
-        words = [self._pid, self._reader, PATIENCE_S + _LAST_RESORT_AFTER_S, job.rank()]
+        fds = [self._reader, self._flag.fileno()]
+        words = [self._pid, *fds, PATIENCE_S + _LAST_RESORT_AFTER_S, job.rank()]
         with contextlib.suppress(OSError):  # the thread still covers all but a held GIL
             subprocess.run(
                 [sys.executable, "-I", "-S", last_resort.__file__, *map(str, words)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[self._reader],
+                pass_fds=fds,
                 start_new_session=True,
                 check=False,
             )
@@ -71,16 +94,29 @@ class HungRankTimer:
         poller.register(self._reader, select.POLLIN)
         seen: object = None
         since: float | None = None
+        was_writing = False
         while not self._is_closed:
             if poller.poll(None if since is None else _TICK_MS):
                 with contextlib.suppress(BlockingIOError):
                     self._note(os.read(self._reader, 256).replace(b"\0", b""))
-            if signal.SIGTERM.name not in requests.own:
+            has_signal = signal.SIGTERM.name in requests.own
+            # An open file shows a save that no patch sees, such as one with pickle.
+            is_writing = has_signal and bool(
+                last_resort.files_being_written(self._pid) - self._logs
+            )
+            if is_writing != was_writing:
+                peers.announce_saving(was_writing := is_writing)
+            if not has_signal:
                 since = None
-            elif (progress := _progress()) != seen or since is None:
+            elif (
+                (progress := _progress()) != seen or since is None or is_writing or self._is_saving
+            ):
                 seen, since = progress, time.monotonic()
             elif (waited_s := time.monotonic() - since) > _patience_s():
-                _die(waited_s)
+                # This rank may be waiting for another, which saves.
+                if self._holds_back_a_kill() and not peers.is_any_saving():
+                    _die(waited_s)
+                since = time.monotonic()
 
     def _note(self, numbers: bytes) -> None:
         requests.own.update(each.name for each in STOP_SIGNALS if each in numbers)
@@ -94,12 +130,10 @@ def _progress() -> object:
         return None  # nothing is going to save, whatever else the script does
     deliveries = owners.ledger.deliveries
     batch = id(deliveries[-1]) if deliveries else None
-    return requests.votes, job.progress.step, job.progress.phase, batch, requests.saves_under_way
+    return requests.votes, job.progress.step, job.progress.phase, batch
 
 
 def _patience_s() -> float:
-    if requests.saves_under_way or requests.is_exiting:
-        return max(SAVE_PATIENCE_S, 2 * requests.longest_save_s)
     return max(PATIENCE_S, 2 * requests.longest_gap_s if requests.polls else 0)
 
 

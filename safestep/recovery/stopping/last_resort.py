@@ -14,7 +14,24 @@ import sys
 import time
 
 
-def watch(pid: int, pipe: int, patience_s: float, rank: int) -> None:
+def files_being_written(pid: int) -> set[str]:
+    """The files that a process has open to write, but not to append as to a log. Linux only."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/fdinfo/{fd}") as info:
+                flags = int(info.read().partition("flags:")[2].split()[0], 8)
+                path = os.readlink(f"/proc/{pid}/fd/{fd}")
+                is_file = path.startswith("/") and not path.endswith(" (deleted)")
+                is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+                writes = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
+                if is_file and writes and not is_device:
+                    found.add(path)
+    return found
+
+
+def watch(pid: int, pipe: int, flag: int, patience_s: float, rank: int, logs: set[str]) -> None:
+    """The file ``flag`` is empty while the rank must not be ended. ``logs`` are no saves."""
     unread, closed = select.poll(), select.poll()
     unread.register(pipe, select.POLLIN)
     closed.register(pipe, 0)
@@ -22,11 +39,12 @@ def watch(pid: int, pipe: int, patience_s: float, rank: int) -> None:
         unread.poll()
         deadline = time.monotonic() + patience_s
         while not closed.poll(100) and unread.poll(0):
-            if time.monotonic() < deadline:
-                continue
-            with contextlib.suppress(BlockingIOError):
-                if signal.SIGTERM in os.read(pipe, 2**16):
-                    _kill(pid, rank, patience_s)
+            if not os.fstat(flag).st_size or files_being_written(pid) - logs:
+                deadline = time.monotonic() + patience_s
+            elif time.monotonic() >= deadline:
+                with contextlib.suppress(BlockingIOError):
+                    if signal.SIGTERM in os.read(pipe, 2**16):
+                        _kill(pid, rank, patience_s)
 
 
 def _kill(pid: int, rank: int, waited_s: float) -> None:
@@ -42,6 +60,8 @@ def _kill(pid: int, rank: int, waited_s: float) -> None:
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+    pid, pipe, flag = map(int, sys.argv[1:4])
+    logs = files_being_written(pid)
     # Out of the rank's tree of processes: DeepSpeed's launcher waits for all of that to be reaped.
     if os.fork() == 0:
-        watch(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))
+        watch(pid, pipe, flag, float(sys.argv[4]), int(sys.argv[5]), logs)

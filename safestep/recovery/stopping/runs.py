@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from safestep import incidents, job, log
+from safestep.errors import SafeStepError
 from safestep.notices import say_unguarded
 from safestep.patches import on_removal
 from safestep.policy import Policy, is_switched_off
+from safestep.recovery.saving.save import why_not_saved
 from safestep.recovery.stopping.deadline import deadline_of
 from safestep.recovery.stopping.signals import listener
 from safestep.recovery.stopping.stop_requests import DEADLINE, EXIT_CODE, requests
@@ -119,8 +121,15 @@ class FrameworkRun(_Run):
         """Every rank must call this, with ``step`` steps done and no other begun."""
         with requests.saving():
             path = save()
-            listener.stay_until_exit()
             voters.all_gather_json(None)
+            if why := voters.all_gather_json(why_not_saved(path) if voters.is_first else None)[0]:
+                raise SafeStepError(
+                    printable(
+                        f"safestep: {requests.describe()}, but step {step} was not saved to "
+                        f"{path}: {why}. Check that the folder can be written and has room."
+                    )
+                )
+            listener.stay_until_exit()
             if voters.is_first:
                 who = "All ranks saved" if voters.size > 1 else "Saved"
                 message = f"{requests.describe()}. {who} step {step} to {printable(str(path))}."

@@ -25,10 +25,11 @@ class Listener:
         """Idempotent. False where Python allows no handler, as outside the main thread."""
         if not STOP_SIGNALS or threading.current_thread() is not threading.main_thread():
             return False
-        self._timer = self._timer or HungRankTimer()
+        self._timer = self._timer or HungRankTimer(self._holds_back_a_kill)
         for number in STOP_SIGNALS:
             if (earlier := signal.signal(number, self._hear)) != self._hear:
                 self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
+        requests.on_change()
         return True
 
     def stop(self) -> None:
@@ -53,7 +54,13 @@ class Listener:
     def stay_until_exit(self) -> None:
         """The first rank to exit makes the launcher send SIGTERM to those that are about to."""
         requests.is_exiting = True
+        requests.on_change()
         exits.at_exit(self._ignore)
+
+    def _holds_back_a_kill(self) -> bool:
+        """Whether SIGTERM would end this process at once, but for our handler."""
+        is_ours = signal.getsignal(signal.SIGTERM) == self._hear
+        return is_ours and self._earlier.get(signal.SIGTERM) == signal.SIG_DFL
 
     def _ignore(self) -> None:
         # Python takes its own handlers down well before the process is gone.

@@ -36,6 +36,8 @@ class StopRequests:
         # The longest time between two votes, evaluations and saves included.
         self.longest_gap_s = self.longest_save_s = 0.0
         self.saves_under_way = 0
+        # Called at each vote, and when a save or the exit begins or ends.
+        self.on_change: Callable[[], None] = lambda: None
         # Whether the script has ever called should_stop(), and whether the stop is under way.
         self.is_asked_for = self.is_exiting = False
 
@@ -46,6 +48,7 @@ class StopRequests:
         self.last_vote_at = now
         for poll in self.polls:
             poll()
+        self.on_change()
         is_heard = voters is not None and self.quorum in (None, voters)
         return sorted(self.own.difference(self.agreed)) if is_heard else []
 
@@ -67,9 +70,11 @@ class StopRequests:
         started_at = time.monotonic()
         self.saves_under_way += 1
         try:
+            self.on_change()
             yield
         finally:
             self.saves_under_way -= 1
+            self.on_change()
             self.longest_save_s = max(self.longest_save_s, time.monotonic() - started_at)
 
     def describe(self) -> str:

@@ -149,7 +149,7 @@ class DataPosition:
 
     def _jump(self, done: int, count: int) -> int:
         """Take rows from the sampler and load none of them. Returns for how many batches."""
-        deliveries = owners.ledger.deliveries
+        deliveries = owners.ledger.deliveries()
         source = deliveries[-1].source if deliveries else None
         iterator: Any = source and source.iterator()
         if source is None or source.is_iterable or type(iterator) not in _TORCHS:

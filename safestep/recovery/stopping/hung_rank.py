@@ -128,7 +128,7 @@ class HungRankTimer:
 def _progress() -> object:
     if not requests.polls or (requests.quorum is None and not requests.is_asked_for):
         return None  # nothing is going to save, whatever else the script does
-    deliveries = owners.ledger.deliveries
+    deliveries = owners.ledger.deliveries()
     batch = id(deliveries[-1]) if deliveries else None
     return requests.votes, job.progress.step, job.progress.phase, batch
 

@@ -1,7 +1,8 @@
 """Gives the job's timeout to every process group that was made without one.
 
 The job's timeout is the first of: ``set_timeout()`` or ``Policy.timeout``; what a framework was
-asked for (``ddp_timeout``); the world group's own.
+asked for (``ddp_timeout``); the world group's own. In a script that never asked for safestep, only
+the first can make a timeout shorter.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import weakref
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from safestep import job
-from safestep.job import C10D, c10d_world, world_group
+from safestep import job, process_groups
+from safestep.asked import has_asked
+from safestep.job import C10D, world_group
 from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import checked_seconds, is_switched_off
@@ -32,7 +34,8 @@ class _Inherited(timedelta):
 
 _chosen: timedelta | None = None
 _declared: timedelta | None = None
-_follows_job: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary()
+# The timeout that each group had when we last saw it, or None if its maker has chosen one.
+_followers: weakref.WeakKeyDictionary[ProcessGroup, timedelta | None] = weakref.WeakKeyDictionary()
 
 
 def set_timeout(seconds: float | timedelta) -> None:
@@ -52,7 +55,7 @@ def set_timeout(seconds: float | timedelta) -> None:
         return
     _chosen = timedelta(seconds=checked_seconds("seconds", seconds))
     if (world := world_group()) is not None:
-        _follows_job[world] = True
+        _followers[world] = timeout_of(world)
     inherit_timeouts()
 
 
@@ -66,7 +69,7 @@ def group_timeouts() -> dict[str, float]:
     world = world_group()
     return {
         "default" if group is world else group.group_name: timeout.total_seconds()
-        for group in _groups()
+        for group in process_groups.all_groups()
         if (timeout := timeout_of(group)) is not None
     }
 
@@ -78,13 +81,13 @@ def inherit_timeouts(seconds: float | None = None) -> None:
         _chosen = timedelta(seconds=seconds)
     for timeout_patch in (_default_timeout, _new_group, _split_group):
         timeout_patch.apply()
-    timeout = job_timeout()
-    for group in _groups():
+    for group in process_groups.all_groups():
         current = timeout_of(group)
-        if group not in _follows_job:
-            _follows_job[group] = _is_stock(group, current)
-        if _follows_job[group] and timeout is not None and current != timeout:
-            _change_timeout(group, timeout)
+        expected = _followers.setdefault(group, current if _is_stock(group, current) else None)
+        # With another value than expected, the script has called dist.set_timeout on it.
+        if current is not None and current == expected and _in_place_of(current) != current:
+            _change_timeout(group, _in_place_of(current))
+            _followers[group] = timeout_of(group)
 
 
 def declare_timeout(timeout: timedelta) -> None:
@@ -108,9 +111,15 @@ def job_timeout() -> timedelta | None:
     return None if timeout_of(world) == _default_of(world) else timeout_of(world)
 
 
+def _in_place_of(stock: timedelta) -> timedelta:
+    """What a group gets that would otherwise have ``stock``."""
+    timeout = job_timeout() or stock
+    return timeout if _chosen or has_asked() else max(timeout, stock)
+
+
 @patch(C10D, "_get_default_timeout", "A group made without a timeout gets the job's.")
 def _default_timeout(wrapped: Any, _: Any, args: Any, kwargs: Any) -> timedelta:
-    return _Inherited(seconds=(job_timeout() or wrapped(*args, **kwargs)).total_seconds())
+    return _Inherited(seconds=_in_place_of(wrapped(*args, **kwargs)).total_seconds())
 
 
 @patch(C10D, "_new_process_group_helper", "Tells explicit timeouts from inherited ones.")
@@ -120,10 +129,10 @@ def _new_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     follows_job = isinstance(timeout, _Inherited)
     if world_group() is None and timeout in _FRAMEWORK_DEFAULTS:
         follows_job = True
-        call.arguments["timeout"] = job_timeout() or timeout
+        call.arguments["timeout"] = _in_place_of(timeout)
     group, store = wrapped(*call.args, **call.kwargs)
     if store is not None:  # None on a rank outside the group
-        _follows_job[group] = follows_job
+        _followers[group] = timeout_of(group) if follows_job else None
     return group, store
 
 
@@ -131,17 +140,14 @@ def _new_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def _split_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     group = wrapped(*args, **kwargs)
     if group is not None:
-        _follows_job[group] = isinstance(kwargs.get("timeout"), _Inherited)
+        follows_job = isinstance(kwargs.get("timeout"), _Inherited)
+        _followers[group] = timeout_of(group) if follows_job else None
     return group
 
 
-def _groups() -> list[ProcessGroup]:
-    return list(getattr(c10d_world(), "pg_map", ()))
-
-
 def timeout_of(group: ProcessGroup) -> timedelta | None:
-    options = [getattr(backend, "options", None) for backend in job.backends_of(group)]
-    return min(filter(None, (getattr(each, "_timeout", None) for each in options)), default=None)
+    timeouts = (backend.timeout for backend in process_groups.backends_of(group))
+    return min(filter(None, timeouts), default=None)
 
 
 def _is_stock(group: ProcessGroup, timeout: timedelta | None) -> bool:
@@ -150,18 +156,15 @@ def _is_stock(group: ProcessGroup, timeout: timedelta | None) -> bool:
 
 
 def _default_of(group: ProcessGroup) -> timedelta:
-    return _STOCK_NCCL_TIMEOUT if c10d_world().pg_map[group][0] == "nccl" else _STOCK_TIMEOUT
+    """torch goes by the name: "cuda:nccl" gets the longer one, and "nccl2" the shorter."""
+    is_nccl = process_groups.name_of(group).startswith("nccl")
+    return _STOCK_NCCL_TIMEOUT if is_nccl else _STOCK_TIMEOUT
 
 
 def _change_timeout(group: ProcessGroup, timeout: timedelta) -> None:
-    for backend in job.backends_of(group):
-        setter = getattr(backend, "_set_default_timeout", None)
-        if setter is not None:
-            setter(timeout)
-        # Before torch had ProcessGroup.set_timeout, gloo took the new value and went by the old.
-        is_old_gloo = "Gloo" in type(backend).__name__ and not hasattr(group, "set_timeout")
-        if (setter is None or is_old_gloo) and job.rank() == 0:
+    for backend in process_groups.backends_of(group):
+        if backend.library and not backend.set_timeout(timeout) and job.rank() == 0:
             warn_once(
-                f"this torch does not enforce a new timeout on a {type(backend).__name__} that "
+                f"this torch does not enforce a new timeout on a {backend.library} group that "
                 "exists already. Call safestep.set_timeout() before the group is made."
             )

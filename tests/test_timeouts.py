@@ -8,7 +8,11 @@ from torch.distributed import new_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import safestep
+from safestep import timeouts
 from safestep.patches import applied_patches
+from safestep.patching import patch_everything
+from safestep.policy import Policy
+from safestep.step import pairwise
 from tests.harness import run_job, run_ranks
 
 
@@ -34,8 +38,8 @@ def make_groups(patched):
 
 @pytest.mark.parametrize(("patched", "inherited"), [(False, 1800), (True, 613)])
 def test_groups_inherit_the_world_groups_timeout_only_when_patched(patched, inherited):
-    for timeouts in run_ranks(make_groups, patched):
-        assert timeouts == {
+    for found in run_ranks(make_groups, patched):
+        assert found == {
             "world": 613,
             "earlier": inherited,
             "earlier explicit": 77,
@@ -149,3 +153,74 @@ def set_a_timeout():
 def test_switched_off_it_changes_nothing():
     results = run_ranks(set_a_timeout, world=1, env={"SAFESTEP_ENABLE": "0"})
     assert results == [({"default": 613}, 0)]
+
+
+def short_timeouts(how):
+    """Under the switch, the script asks for 20 s in one of several ways."""
+    short = timedelta(seconds=20)
+    if how in ("before", "declared"):
+        patch_everything(Policy(), asked=False)
+    if how == "declared":  # Trainer's ddp_timeout, where it does not reach the world group
+        timeouts.declare_timeout(short)
+    dist.init_process_group("cpu:gloo", timeout=None if how == "declared" else short)
+    earlier = dist.new_group()
+    if how != "stock":
+        patch_everything(Policy(), asked=how == "asked")
+    groups = [dist.group.WORLD, earlier, dist.new_group()]
+    found = [timeouts.timeout_of(group) for group in groups]
+    found += [pairwise.timeout_for(earlier), dist.distributed_c10d._get_default_timeout("gloo")]
+    return [each.total_seconds() for each in found]
+
+
+@pytest.mark.parametrize(
+    ("how", "env", "world", "others"),
+    [
+        ("stock", {}, 20, 1800),
+        ("before", {}, 20, 1800),
+        ("after", {}, 20, 1800),
+        ("declared", {}, 1800, 1800),
+        ("asked", {}, 20, 20),
+        ("before", {"SAFESTEP_TIMEOUT": "30"}, 20, 30),
+    ],
+)
+def test_no_timeout_is_shortened_in_a_script_that_never_asked(how, env, world, others):
+    results = run_ranks(short_timeouts, how, world=1, backend=None, env=env)
+    assert results == [[world, *[others] * 4]]
+
+
+def wait_long_in_a_side_group(is_guarded):
+    if is_guarded:
+        patch_everything(Policy(), asked=False)
+    dist.init_process_group("gloo")
+    timeouts._change_timeout(dist.group.WORLD, timedelta(seconds=1))  # once the ranks have met
+    side = dist.new_group()
+    time.sleep(2 * dist.get_rank())
+    dist.barrier(side)
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_side_group_may_wait_longer_than_the_world_group(is_guarded):
+    assert run_ranks(wait_long_in_a_side_group, is_guarded, backend=None) == [None, None]
+
+
+def lengthen_under_the_switch():
+    patch_everything(Policy(), asked=False)
+    dist.init_process_group("gloo", timeout=timedelta(hours=2))
+    return timeouts.timeout_of(dist.new_group())
+
+
+def test_a_longer_timeout_is_inherited_in_a_script_that_never_asked():
+    assert run_ranks(lengthen_under_the_switch, world=1, backend=None) == [timedelta(hours=2)]
+
+
+def choose_one_later():
+    safestep.patch_all()
+    group = dist.new_group()
+    group.set_timeout(timedelta(hours=5))
+    safestep.patch_all()
+    return timeout_of(group)
+
+
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="needs a newer torch")
+def test_a_timeout_that_the_script_sets_on_a_group_stays():
+    assert run_ranks(choose_one_later, world=1) == [5 * 3600]

@@ -14,7 +14,7 @@ from safestep.doctor.job_setup import Setup
 
 # Oldest first. The oldest is also the package's lower bound.
 TESTED = {
-    "torch": ("2.3.1", "2.13.0", "2.14.1"),
+    "torch": ("2.3.1", "2.13.0", "2.14.1", "2.16.0"),
     "transformers": ("4.42.3", "4.57.6", "5.27.1"),
     "accelerate": ("0.31.0", "1.10.1", "1.16.0"),
     "deepspeed": ("0.14.4", "0.16.9", "0.20.3"),

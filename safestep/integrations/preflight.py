@@ -7,10 +7,9 @@ import socket
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from safestep import job, timeouts
+from safestep import job, process_groups, timeouts
 from safestep.doctor import layerdrop
 from safestep.doctor.agreement import Gather, check_agreement, digests
 from safestep.doctor.checks import CHECKS
@@ -136,14 +135,19 @@ def _split(loader: Any) -> dict[str, Any]:
     """By name. Lightning may train on a list or a dict of loaders."""
     from torch.utils.data import DataLoader
 
-    parts = dict(enumerate(loader)) if isinstance(loader, list | tuple) else loader
-    if isinstance(parts, dict) and all(isinstance(part, DataLoader) for part in parts.values()):
+    from safestep.trees import has_type
+
+    parts = dict(enumerate(loader)) if type(loader) in (list, tuple) else loader
+    if type(parts) is dict and all(has_type(part, DataLoader) for part in parts.values()):
         return {f"loader[{key!r}]": part for key, part in parts.items()}
     return {} if loader is None else {"loader": loader}
 
 
 def _lengths(loaders: dict[str, Any]) -> dict[str, str]:
-    return {f"len({name})": str(len(loader)) for name, loader in loaders.items()}
+    from safestep.samples import datasets
+
+    lengths = {f"len({name})": datasets.known_length(each) for name, each in loaders.items()}
+    return {} if None in lengths.values() else {name: str(n) for name, n in lengths.items()}
 
 
 def _shapes(model: nn.Module, sharded: bool) -> dict[str, str]:
@@ -175,25 +179,17 @@ def _transformers_knows_zero3() -> bool:
 
 
 def _uses_nccl() -> bool:
-    import torch.distributed as dist
-
-    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+    return any(each.library == process_groups.NCCL for each in process_groups.known_backends())
 
 
 def _batches_in_flight(loaders: dict[str, Any]) -> int:
-    return sum(
-        loader.num_workers * loader.prefetch_factor
-        for loader in loaders.values()
-        if getattr(loader, "num_workers", 0)
-    )
+    from safestep.samples import datasets
+
+    return sum(map(datasets.batches_in_flight, loaders.values()))
 
 
 def _dataset_folders(loaders: dict[str, Any]) -> tuple[str, ...]:
     """Where the files lie that datasets of the datasets library have mapped into memory."""
-    folders = set()
-    for loader in loaders.values():
-        dataset = getattr(loader, "dataset", None)
-        dataset = getattr(dataset, "dataset", dataset)  # the one behind a Subset
-        for file in getattr(dataset, "cache_files", ()):
-            folders.add(str(Path(file["filename"]).parent))
-    return tuple(sorted(folders))
+    from safestep.samples import datasets
+
+    return tuple(sorted(set().union(*map(datasets.mapped_folders, loaders.values()))))

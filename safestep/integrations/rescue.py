@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safestep import process_groups
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.optimizers import parameters_of
@@ -56,6 +57,8 @@ def _why_ranks_differ(chain: list[nn.Module], optimizers: list[Any], voters: Vot
     ddp = next((each for each in chain if isinstance(each, DistributedDataParallel)), None)
     if ddp is None or ddp.process_group.size() != voters.size:
         return "the model is not under DDP on all ranks"
+    if process_groups.unknown_backends([ddp.process_group]):
+        return "this backend does not tell safestep whether a collective has failed"
     if any(hasattr(each, "consolidate_state_dict") for each in optimizers):
         return "each rank holds only a shard of the optimizer"
     if any(is_a(state, "PostLocalSGDState") for _, state in ddp._comm_hooks):

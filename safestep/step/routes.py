@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from safestep import job
+from safestep import job, process_groups
 
 
 @dataclass(slots=True)
@@ -32,21 +32,19 @@ _routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
 
 def route_of(group: Any) -> Route:
     if (route := _routes.get(group)) is None:
-        backends = {kind: type(each).__name__ for kind, each in _backends(group).items()}
+        backends = {kind: each.library for kind, each in _backends(group).items()}
         route = _routes[group] = Route(
             device_type="cpu" if "cpu" in backends else next(iter(backends), "cpu"),
-            has_gloo=backends.get("cpu") == "ProcessGroupGloo",
-            has_nccl=backends.get("cuda") == "ProcessGroupNCCL",
+            has_gloo=backends.get("cpu") == process_groups.GLOO,
+            has_nccl=backends.get("cuda") == process_groups.NCCL,
         )
     return route
 
 
 def uses_nccl(group: Any) -> bool:
     """Whether the script runs NCCL in this group. If not, ranks may share a GPU or have none."""
-    return torch.cuda.is_initialized() and bool(
-        getattr(group, "bound_device_id", None)
-        or _backends(group)["cuda"]._get_sequence_number_for_group()
-    )
+    # A bound device is no sign of it: from torch 2.15, each NCCL group binds one by itself.
+    return torch.cuda.is_initialized() and bool(_backends(group)["cuda"].count())
 
 
 def accelerator_for(group: Any, *hints: torch.device | None) -> torch.device:
@@ -80,16 +78,15 @@ def _likely_gpus() -> list[int]:
     used.sort(key=lambda index: (index != by_launcher, -reserved[index]))
     if current:
         return [current, *used]
-    was_set = torch._C._cuda_hasPrimaryContext(0)  # type: ignore[attr-defined]
+    was_set = getattr(torch._C, "_cuda_hasPrimaryContext", lambda _: False)(0)
     return used or [0 if was_set else by_launcher]
 
 
 def _has_communicator(group: Any, index: int) -> bool:
     """False where torch is too old to tell."""
     with torch.cuda.device(index):
-        return bool(getattr(_backends(group)["cuda"], "_comm_ptr", lambda: 0)())
+        return bool(getattr(_backends(group)["cuda"].impl, "_comm_ptr", lambda: 0)())
 
 
-def _backends(group: Any) -> dict[str, Any]:
-    pairs = zip(group._device_types, job.backends_of(group), strict=True)
-    return {device.type: backend for device, backend in pairs}
+def _backends(group: Any) -> dict[str, process_groups.Backend]:
+    return {each.device_type: each for each in process_groups.backends_of(group)}

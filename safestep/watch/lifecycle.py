@@ -12,13 +12,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from safestep import job
+from safestep import job, process_groups
+from safestep.alerts import hooks
 from safestep.diagnostics import note_swallowed_error
 from safestep.job import C10D, world_group
 from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import Policy
-from safestep.watch.hangs import recorder
+from safestep.watch.hangs import own_record, recorder
 
 if TYPE_CHECKING:
     from safestep.watch.session import Session
@@ -42,15 +43,18 @@ def start_watching(policy: Policy) -> None:
     _policy = policy
     _world_changes.apply()
     recorder.before_new_group.apply()
+    recorder.record_what_torch_does_not()
     _watch_world()
     if policy.stall_limit is not None and C10D in sys.modules and not _forked_in_training:
         watch_lone_process()
 
 
 def watch_lone_process() -> None:
-    """Call when training starts. With no world group, only two options need watching."""
+    """Call when training starts. With no world group, only alerts and a limit need watching."""
     global _session
-    if _policy and (_policy.alert_command or _policy.stall_limit) and world_group() is None:
+    if _policy is None or world_group() is not None:
+        return
+    if _policy.alert_command or _policy.stall_limit or hooks.functions:
         with _quietly():
             from safestep.watch.session import Session
 
@@ -62,8 +66,10 @@ def watch_lone_process() -> None:
 def stop_watching() -> None:
     global _policy, _session
     session, _session, _policy = _session, None, None
-    if session is not None:
-        with _quietly():
+    with _quietly():
+        own_record.stop()
+        process_groups.stop_noting_calls()
+        if session is not None:
             session.stop()
 
 

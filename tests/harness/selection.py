@@ -1,5 +1,7 @@
 """Which tests run on the CPU, on the stand-in and on a GPU. conftest.py takes these hooks."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,6 +17,25 @@ ALSO_ON_A_GPU = ("plain-ddp-fp16", "engine-zero0-fp32", "engine-zero3-bf16")
 ALSO_ON_THE_STAND_IN = ("trainer-ddp-bf16", "engine-zero2-fp16-offload")
 # The rest of the contract runs on these.
 FOR_OTHER_TESTS = ("lightning-ddp-fp32", "trainer-zero3-fp32", "plain-ddp-fp16")
+# torch 2.16 has only ProcessGroupNCCL2. These files and rows meet what differs in the older class,
+# so they get the marker `old_nccl`, and also run on a torch that has it.
+FILES_FOR_OLD_NCCL = (
+    *("nccl/test_votes.py", "nccl/test_timeouts.py", "nccl/test_dead_peers.py"),
+    *("watch/test_nccl.py", "watch/test_nccl_proofs.py"),
+)
+ROWS_FOR_OLD_NCCL = ("plain-ddp-fp16", "lightning-ddp-fp32")
+
+
+def has_old_nccl():
+    """Whether "nccl" means ProcessGroupNCCL, which takes its GPU from the first collective."""
+    return torch.__version__ < "2.15" and os.environ.get("TORCH_DIST_USE_NCCL2") != "1"
+
+
+def _is_for_old_nccl(item):
+    setup = item.callspec.params.get("setup") if hasattr(item, "callspec") else None
+    is_row = item.originalname in MAIN_TESTS and str(setup) in ROWS_FOR_OLD_NCCL
+    is_on_nccl = item.get_closest_marker("nccl") or item.get_closest_marker("stand_in")
+    return is_on_nccl and (is_row or item.path.as_posix().endswith(FILES_FOR_OLD_NCCL))
 
 
 def _marker_for_row(item):
@@ -48,10 +69,13 @@ def _why_not_here(item):
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    config.addinivalue_line("markers", "old_nccl: also runs under `make test-nccl-old`")
     for item in items:
         if reason := _why_not_here(item):
             item.add_marker(pytest.mark.skip(reason))
         # These marks only select: the contract runs on any device.
         elif ON_CUDA and (marker := _marker_for_row(item)):
             item.add_marker(marker)
+        if _is_for_old_nccl(item):
+            item.add_marker("old_nccl")

@@ -1,6 +1,7 @@
 """NCCL groups inherit the world group's timeout, and NCCL's watchdog enforces it."""
 
 import os
+import re
 from datetime import timedelta
 
 import psutil
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import safestep
 from tests.harness import run_job, run_ranks
 from tests.harness.cpu_shims import deepspeed_config
+from tests.harness.selection import has_old_nccl
 from tests.watch.support import wait_until
 
 pytestmark = pytest.mark.nccl
@@ -82,4 +84,6 @@ def test_the_timeout_is_enforced(is_made_first):
     job = run_job(wait_for_an_absent_peer, is_made_first, backend="nccl", env=quick)
     assert not job.timed_out, job.output
     assert job.exit_codes[0] != 0
-    assert "Timeout(ms)=8000" in job.outputs[0], job.output
+    # The new class prints the time that has passed, and not its limit.
+    words = r"Timeout\(ms\)=8000" if has_old_nccl() else r"timed out after (8|9|1\d)\d{3} ms"
+    assert re.search(words, job.outputs[0]), job.output

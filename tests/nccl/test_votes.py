@@ -1,5 +1,6 @@
 """Which back end and which GPU carry a vote, and what roll calls add beside NCCL."""
 
+import contextlib
 import os
 
 import psutil
@@ -9,12 +10,16 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
+from safestep.backends.ddp import collectives_of
 from safestep.step.side_channel import side_channel
 from safestep.step.voters import Voters
 from tests.harness import run_ranks
 
 # They need a GPU for each rank, and some to spare.
 pytestmark = pytest.mark.stand_in
+on_a_gpu_of_its_choice = pytest.mark.skipif(
+    torch.__version__ >= "2.15", reason="without device_id, this torch binds NCCL to LOCAL_RANK"
+)
 
 
 def gpus_in_use():
@@ -42,7 +47,14 @@ def skip_after(script):
 
 
 @pytest.mark.parametrize(
-    "script", ["nothing", "device_id", "set_device", "tensor", "stray tensor", "all_reduce"]
+    "script",
+    [
+        *("nothing", "device_id", "stray tensor"),
+        *(
+            pytest.param(script, marks=on_a_gpu_of_its_choice)
+            for script in ("set_device", "tensor", "all_reduce")
+        ),
+    ],
 )
 def test_should_skip_finds_the_ranks_own_gpu(script):
     assert run_ranks(skip_after, script, backend=None) == [([False, True], 2)] * 2
@@ -57,6 +69,7 @@ def vote_on_the_given_gpu():
     return first, voters.all_gather_json("x" * dist.get_rank()), gpus_in_use()
 
 
+@on_a_gpu_of_its_choice
 def test_a_vote_stays_on_the_gpu_that_the_caller_gave():
     assert run_ranks(vote_on_the_given_gpu, backend=None) == [(2, ["", "x"], [n]) for n in (4, 5)]
 
@@ -64,6 +77,22 @@ def test_a_vote_stays_on_the_gpu_that_the_caller_gave():
 def issued(device_type):
     backend = dist.group.WORLD._get_backend(torch.device(device_type))
     return backend._get_sequence_number_for_group()
+
+
+def count_a_backward_pass():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).cuda())
+    counts = []
+    for context in (model.no_sync, contextlib.nullcontext):
+        with context():
+            loss = model(torch.ones(1, 2, device="cuda")).sum()
+            before = collectives_of(model.process_group)
+            loss.backward()
+        counts.append(collectives_of(model.process_group) - before)
+    return counts
+
+
+def test_ddps_reduction_shows_in_the_groups_count():
+    assert run_ranks(count_a_backward_pass, backend="nccl") == [[0, 1]] * 2
 
 
 def train_in_a_group_with_both(device_type):
@@ -103,6 +132,7 @@ def vote_where_ranks_share_a_gpu():
     return [Voters().all_reduce_sum(torch.ones((), device=own)) for _ in range(3)], issued("cuda")
 
 
+@on_a_gpu_of_its_choice
 def test_a_vote_starts_no_communicator_in_a_group_that_the_script_keeps_on_gloo():
     assert run_ranks(vote_where_ranks_share_a_gpu, world=4, backend=None) == [([4] * 3, 0)] * 4
 

@@ -1,5 +1,7 @@
 """What only NCCL's back end can show: graphs, coalesced calls, a host that runs ahead, destroy."""
 
+import ctypes
+import os
 import threading
 import time
 
@@ -13,6 +15,7 @@ from safestep.step.side_channel import side_channel
 from safestep.step.voters import Voters
 from safestep.watch.hangs import collectives
 from tests.harness import run_job, run_ranks
+from tests.harness.selection import has_old_nccl
 from tests.watch.support import (
     IMPATIENT,
     incidents,
@@ -37,7 +40,7 @@ def ones(*shape):
 
 def total(size=1, group=None):
     values = ones(size)
-    dist.all_reduce(values, group=group)
+    dist.all_reduce(values, group=group)  # reduces
     return values[0].item()  # reads
 
 
@@ -179,6 +182,75 @@ def test_an_asynchronous_call_may_straddle_a_roll_call(tmp_path):
     assert_only_warned(run(one_metric_more, False, pace=IMPATIENT, cwd=tmp_path), tmp_path)
 
 
+def read_behind_a_long_kernel():
+    roll_call = RollCall(side_channel(Voters(), ones(1).device))
+    metric = ones(1)
+    if dist.get_rank() == 0:
+        dist.all_reduce(metric, async_op=True)
+        native, stream = ctypes.CDLL(None), torch.cuda.current_stream().cuda_stream
+        native.cudaLaunchHostFunc(ctypes.c_void_p(stream), native.sleep, ctypes.c_void_p(4))
+        ones(1).item()
+    roll_call.tally(False)
+    if dist.get_rank() == 1:
+        dist.all_reduce(metric, async_op=True)
+    total(1000)
+
+
+@pytest.mark.stand_in
+def test_a_read_that_waits_for_a_long_kernel_is_no_deadlock(tmp_path):
+    assert_only_warned(run(read_behind_a_long_kernel, pace=IMPATIENT, cwd=tmp_path), tmp_path)
+
+
+def catch_a_refused_call():
+    total()
+    if dist.get_rank() == 0:
+        with pytest.raises(ValueError, match="contiguous"):
+            dist.broadcast(ones(4, 4)[:, :2], 0)
+        outlast_a_false_verdict()
+    total()
+
+
+def test_a_call_that_raised_on_one_rank_is_no_mismatch(tmp_path):
+    assert_only_warned(run(catch_a_refused_call, pace=IMPATIENT, cwd=tmp_path), tmp_path)
+
+
+def mismatch_after_a_probe():
+    with pytest.raises(RuntimeError, match="No backend type"):
+        dist.all_reduce(torch.ones(1))
+    total()
+    total(1 + dist.get_rank())
+
+
+def test_a_mismatch_is_still_proven_after_a_call_that_raised(tmp_path):
+    report = verdict_of(run(mismatch_after_a_probe, cwd=tmp_path), tmp_path)
+    assert "deadlock at collective 2 of" in report
+
+
+def gloo_and_nccl_in_different_orders(then):
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    total()
+    tensors = [ones(8), torch.ones(3)][:: 1 if dist.get_rank() else -1]
+    works = [dist.all_reduce(tensors[0], async_op=True)]
+    if then == "wait":
+        outlast_a_false_verdict()
+    works.append(dist.all_reduce(tensors[1], async_op=True))
+    for work in works:
+        work.wait()
+    total(1 + dist.get_rank() * (then == "mismatch"))
+
+
+def test_gloo_and_nccl_of_one_group_are_numbered_apart(tmp_path):
+    for then in ("wait", "mismatch"):
+        (folder := tmp_path / then).mkdir()
+        setup = {"backend": None, "pace": IMPATIENT, "cwd": folder}
+        job = run_watched(gloo_and_nccl_in_different_orders, then, **setup)
+        if then == "wait":
+            assert_only_warned(job, folder)
+        else:
+            assert "deadlock at collective 3 of" in verdict_of(job, folder)
+
+
 def leave_early(how):
     total()
     try:
@@ -244,7 +316,10 @@ def test_a_recorder_that_cannot_be_read_is_told_of_and_waits_are_still_named(tmp
     assert "no live event" not in job.output
     warning = incidents(tmp_path)[-1]
     assert warning["ranks"] == [0]
-    assert place(total, "reads") in row(warning["message"], "rank 1")
+    blocks_at_once = cause == "BLOCKING_WAIT" and not has_old_nccl()
+    assert place(total, "reduces" if blocks_at_once else "reads") in row(
+        warning["message"], "rank 1"
+    )
 
 
 def crossed_barriers_in_a_thread():

@@ -1,11 +1,14 @@
 """Each premise of a proof: a job in which it fails goes on, and one in which it holds is ended."""
 
+import ctypes
 import functools
 import os
+import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -166,3 +169,53 @@ def last_rank_with_a_stray_collective(how):
 def test_a_rank_that_has_left_is_not_missed_by_a_call_that_nobody_waits_for(tmp_path, how):
     job = run_watched(last_rank_with_a_stray_collective, how, pace=IMPATIENT, cwd=tmp_path)
     assert_only_warned(job, tmp_path)
+
+
+def work_in_native_code():
+    """Three seconds at one instruction, in a function that is not the standard library's."""
+    ctypes.CDLL(None).sleep(3)
+
+
+def last_rank_computes():
+    kept = dist.new_group()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.destroy_process_group()
+        wait_until(lambda: os.path.exists("computed"))
+    else:
+        dist.barrier(kept, async_op=True)
+        work_in_native_code()
+        Path("computed").touch()
+    os._exit(0)
+
+
+@needs_recorder
+def test_a_long_native_call_is_not_taken_for_a_wait_on_a_rank_that_has_left(tmp_path):
+    assert run_watched(last_rank_computes, cwd=tmp_path).exit_codes == [0, 0]
+
+
+def save_by_itself_after_a_peers_death():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1))
+    work_in_native_code()
+
+
+def test_a_script_that_catches_a_peers_death_on_gloo_may_finish_its_work(tmp_path):
+    job = run_watched(save_by_itself_after_a_peers_death, cwd=tmp_path)
+    assert job.exit_codes == [0, -signal.SIGKILL], job.output
+
+
+def retry_on_one_rank():
+    dist.barrier()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError):
+            dist.all_gather([torch.ones(3)] * 2, torch.ones(2))
+        outlast_a_false_verdict()
+    dist.all_reduce(torch.ones(1))
+
+
+def test_a_call_that_raised_on_one_rank_is_no_mismatch(tmp_path):
+    assert_only_warned(run_watched(retry_on_one_rank, pace=IMPATIENT, cwd=tmp_path), tmp_path)

@@ -86,5 +86,8 @@ def test_an_unknown_backend_is_named_and_its_stalls_are_still_told(tmp_path, sil
     setup = {"backend": None, "pace": IMPATIENT, "options": {"silence": silence}}
     job = run_watched(on_a_backend_of_its_own, cwd=tmp_path, **setup)
     assert job.exit_codes == [0, 0], job.output
-    assert sum("does not know the backend 'own'" in each for each in reports(job.output)) == count
+    notices = [each for each in reports(job.output) if "does not know the backend 'own'" in each]
+    assert len(notices) == count
+    for part in ("verdicts", "timeout", "surviving rank's save", "vote", "[unknown-backend]"):
+        assert all(part in notice for notice in notices)
     assert incidents(tmp_path)[0]["cause"] == "stall"

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safestep import job
 from safestep.step.buffers import BufferSnapshot
 
 # For an update that is under way, on the host and then on the device.
@@ -44,6 +43,8 @@ class LastStep:
         """``module`` is None if it is sharded. ``schedule`` tells where the schedulers stand."""
         self.is_updating = False
         self.device = device
+        # Runs while the state is still the last step's. Returns why no later one may be saved.
+        self.before_update: Callable[[], str | None] = lambda: None
         self._schedule = schedule
         self._tensors = None if module is None else _Tensors(module)
         self._changed = threading.Condition()
@@ -55,12 +56,11 @@ class LastStep:
 
     def update_begins(self) -> None:
         """Call it on the training thread. It waits for a save that another thread is making."""
+        doubt = self.before_update()
         with self._changed:
             self._changed.wait_for(lambda: self.is_updating or not self._holders)
             self.is_updating = True
-            # An aborted collective ends with whatever its buffer held, and the host cannot tell.
-            if self.device.type == "cuda" and _nccl_has_failed():
-                self._doubt = "an update has followed an error in NCCL"
+            self._doubt = self._doubt or doubt
 
     @torch._disable_dynamo
     def step_is_complete(self, step: int, counters: Any) -> None:
@@ -208,13 +208,3 @@ def _middle(tensor: Tensor) -> Tensor:
 def _bits(values: Tensor) -> list[int]:
     """So that a NaN equals itself."""
     return values.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()
-
-
-def _nccl_has_failed() -> bool:
-    world = job.world_group()
-    backends = [] if world is None else job.backends_of(world)
-    return any(
-        backend.get_error().name != "SUCCESS"
-        for backend in backends
-        if type(backend).__name__ == "ProcessGroupNCCL" and hasattr(backend, "get_error")
-    )

@@ -10,16 +10,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safestep import incidents, job
+from safestep import incidents, job, process_groups
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
 from safestep.policy import Policy
 from safestep.recovery.checkpoints.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.rescue import repeats
+from safestep.recovery.rescue.abort_hooks import AbortHooks
 from safestep.recovery.rescue.alone import on_a_free_stream
 from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
 from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
 from safestep.recovery.resuming import random_states
+from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for
 from safestep.step.voters import Voters
 from safestep.text import printable
@@ -59,6 +61,8 @@ class Rescue:
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
         self._deadline = 0.0
+        self._abort_hooks = AbortHooks(self.save_alone)
+        last_step.before_update = self._before_update
 
     def start(self, step: int, undo: contextlib.ExitStack) -> None:
         """A collective. Raises if the job keeps failing at one step."""
@@ -73,7 +77,9 @@ class Rescue:
                 self._record("repeated_failure", refusal, step=None, action="raise")
             raise SafeStepError(f"safestep: {printable(refusal)}")
         undo.callback(add_last_work(self.save_alone))
+        undo.callback(self._abort_hooks.remove)
         undo.callback(self._await_worker)  # the framework is about to take the model apart
+        self._abort_hooks.cover_new_groups()
 
     def compare_random_states(self) -> None:
         """Every rank must call this after a batch. Only the first call is a collective."""
@@ -94,9 +100,10 @@ class Rescue:
         ending = ending_at_destroy(error)
         has_lost_a_process = ending.kind in (CUT_OFF, TIMED_OUT) or ending.worker is not None
         self._note_failure()
-        if isinstance(error, SafeStepError) and error._voters == self._voters.size:
+        is_on_all_ranks = isinstance(error, SafeStepError) and error._voters == self._voters.size
+        if is_on_all_ranks and not self._nccl_has_failed():
             self._save_together()
-        elif has_lost_a_process or isinstance(error, BadIndexError):
+        elif has_lost_a_process or isinstance(error, BadIndexError) or self._nccl_has_failed():
             self.save_alone(can_go_on=False)
 
     def save_alone(self, can_go_on: bool = True) -> None:
@@ -110,6 +117,18 @@ class Rescue:
                 worker.start()
                 self._worker = worker
         self._await_worker()
+
+    def _before_update(self) -> str | None:
+        """An aborted collective ends with whatever its buffer held, and the host goes on."""
+        self._abort_hooks.cover_new_groups()
+        if not self._nccl_has_failed():
+            return None
+        self.save_alone(can_go_on=False)
+        return "an update has followed an error in NCCL"
+
+    def _nccl_has_failed(self) -> bool:
+        groups = self._voters.process_groups() if self.last_step.device.type == "cuda" else []
+        return any(each.has_failed() for on in groups for each in process_groups.backends_of(on))
 
     def _await_worker(self) -> None:
         if self._worker is None:
@@ -162,7 +181,12 @@ class Rescue:
                 path: Path | str | None = self._survivor.saved(mark.step)
                 if not all(self._gather(path is not None)):
                     path = self._saver.save_together(mark)
-            self._gather(None)  # the first rank to exit would bring the launcher down on the rest
+            self._gather(None)  # every rank has written its part
+            flaw = why_not_saved(path and str(path)) if self._voters.is_first else None
+            # The first rank to exit would bring the launcher down on the rest.
+            if flaw := self._gather(flaw)[0]:
+                self._tell_of_failure(f"the save has failed: {flaw}", "nothing was saved")
+                return
         except Exception as error:
             self._tell_of_failure(_reason(error))
             return

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -61,7 +62,10 @@ class Survivor:
 
     def saved(self, step: int) -> Path | None:
         """The whole checkpoint that this run has written of that step."""
-        own = (path for path in self._paths(step) if self._earlier.get(path) != _written_at(path))
+        # NFS remembers a failed lookup, and another host may be about to write this name.
+        names = os.listdir(self._folder) if self._folder.is_dir() else []
+        there = (path for path in self._paths(step) if path.name in names)
+        own = (path for path in there if self._earlier.get(path) != _written_at(path))
         return next((p for p in own if flaw_of(p) is None and self._saver.is_resumable(p)), None)
 
     def save(
@@ -137,6 +141,9 @@ def _turn(folder: Path) -> Iterator[bool]:
     try:
         yield is_mine
     finally:
+        if is_mine:  # scripts take each name in this folder for a checkpoint's
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)
         lock.release()
 
 

@@ -1,52 +1,30 @@
-"""The back ends of this rank's process groups, and how many operations each has issued."""
+"""Names for the back ends of this rank's groups, and how many operations each has issued."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from torch.distributed import distributed_c10d as c10d
+from safestep import job, process_groups
+from safestep.process_groups import Backend
 
-from safestep.job import backends_of
-
-_KNOWN = {"ProcessGroupGloo": "gloo", "ProcessGroupNCCL": "nccl"}
-
-# (group, backend)
+# (group, library)
 Name = tuple[str, str]
 
 
 def group_label(group: Any) -> str:
-    return "default" if group is None or group is c10d._world.default_pg else group.group_name
+    return "default" if group is None or group is job.world_group() else group.group_name
 
 
-def known_backends() -> Iterator[tuple[Any, str, Any]]:
-    """(group, "gloo" or "nccl", backend)"""
-    for group in list(c10d._world.pg_map):
-        for name, backend in {type(each).__name__: each for each in backends_of(group)}.items():
-            if name in _KNOWN:
-                yield group, _KNOWN[name], backend
+def name_of(backend: Backend) -> Name:
+    return group_label(backend.group), backend.library or process_groups.name_of(backend.group)
 
 
 def sequence_numbers() -> dict[Name, int]:
     """On gloo, sends and receives count too. Under NCCL, captures do, and replays do not."""
-    return {
-        (group_label(group), kind): backend._get_sequence_number_for_group()
-        for group, kind, backend in known_backends()
-    }
+    return {name_of(each): each.count() or 0 for each in process_groups.known_backends()}
 
 
 def unknown_backends() -> dict[Name, int | None]:
     """With their counters, where they have one. No more is assumed than that work raises it."""
-    found = {}
-    for group, (name, _) in list(c10d._world.pg_map.items()):
-        for backend in backends_of(group) or [group]:
-            if type(backend).__name__ not in _KNOWN:
-                found[group_label(group), str(name)] = _counter_of(backend)
-    return found
-
-
-def _counter_of(backend: Any) -> int | None:
-    try:
-        return backend._get_sequence_number_for_group()
-    except (RuntimeError, AttributeError):
-        return None
+    unknown = process_groups.unknown_backends(process_groups.all_groups())
+    return {name_of(each): each.count() for each in unknown}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from safestep import process_groups
 from safestep.log import warn_once
 from safestep.watch.hangs import collectives, graphs, recorder
 from safestep.watch.hangs.observer import Observer
@@ -19,6 +20,8 @@ class BlindSpots:
         self._numbers_at_loss: Any = None
 
     def tell(self, silence: tuple[str, ...]) -> None:
+        if self._observer.unknown_backends:
+            process_groups.tell_of_unknown_backends(silence)
         if self._observer.identity.rank == 0:
             for name, message in self._found():
                 if name not in silence:
@@ -41,12 +44,6 @@ class BlindSpots:
 
     def _found(self) -> Iterator[tuple[str, str]]:
         observer = self._observer
-        if unknown := sorted({backend for _, backend in observer.unknown_backends}):
-            names = ", ".join(map(repr, unknown))
-            yield (
-                "unknown-backend",
-                f"the watchdog does not know the backend {names}, {_ONLY_WARNINGS}",
-            )
         # The first collective is numbered before it is recorded, while NCCL connects.
         if not any(n > 1 and kind == "nccl" for (_, kind), n in observer.sequence_numbers.items()):
             return

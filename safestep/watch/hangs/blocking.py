@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from safestep import process_groups
 from safestep.step import pairwise
 from safestep.step.voters import Voters
 from safestep.watch import frameworks
@@ -152,8 +153,14 @@ def wait_of(channels: list[Channel], stack: Stack, motion: Motion, is_partial: b
     if on_nccl and _reads_a_tensor(native, frame):
         if _reads_vote(frame):
             return Wait(on_nccl)
-        return Wait(reads_device=not is_partial)
+        return Wait(reads_device=not is_partial and _holds_up_the_stream(channels, on_nccl))
     return Wait(elsewhere=in_standard_library(frame) or _is_on_the_host(native))
+
+
+def _holds_up_the_stream(channels: list[Channel], pending: tuple[tuple[int, int], ...]) -> bool:
+    """Whether one was issued without ``async_op``. If not, a read may wait for a long kernel."""
+    last = {group_label(group): n for group, n in process_groups.last_blocking_calls().items()}
+    return any(number <= last.get(channels[index].group, 0) for index, number in pending)
 
 
 def _awaited_in(

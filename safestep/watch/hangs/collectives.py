@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from safestep import process_groups
 from safestep.step import pairwise
-from safestep.watch.hangs import graphs, recorder
-from safestep.watch.hangs.backends import Name, group_label, known_backends
+from safestep.watch.hangs import graphs, hook_entries, recorder
+from safestep.watch.hangs.backends import Name, name_of
+from safestep.watch.hangs.hook_entries import Entry
 from safestep.watch.hangs.snapshot import Channel, Collective, spans_of
 
 # Kept around the oldest pending collective. Under NCCL the host may be far ahead of it.
@@ -47,8 +49,6 @@ _DTYPES = {
     "Bool": torch.bool,
 }
 
-Entry = dict[str, Any]
-
 
 class Recording(NamedTuple):
     channels: list[Channel]
@@ -58,6 +58,17 @@ class Recording(NamedTuple):
     issued_by_thread: Counter[int]
     # Some operation that `channels` does not show may be unfinished: a receive, say.
     is_partial: bool
+    # The channels on which a call that has raised looks like one that is pending.
+    hooked: frozenset[Name] = frozenset()
+
+
+class Entries(NamedTuple):
+    # By torch's name for the group, with the numbers of the back end's own counter.
+    by_channel: dict[Name, list[Entry]]
+    # For each library that has entries: whether its ring still holds the first one.
+    from_the_first: dict[str, bool]
+    # The channels that torch's hook records, and whether their numbers are accounted for.
+    hooked: dict[Name, bool]
 
 
 def bare_channels() -> list[Channel]:
@@ -67,14 +78,7 @@ def bare_channels() -> list[Channel]:
 
 def read_recording(since_ns: int) -> Recording:
     """``since_ns``: when the world group was made."""
-    by_channel: dict[Name, list[Entry]] = defaultdict(list)
-    recorded: dict[str, bool] = {}  # whether the ring still holds the first entry
-    for backend in recorder.DUMPS:
-        for entry in recorder.entries(backend) if can_read_entries(backend) else ():
-            recorded.setdefault(backend, entry["record_id"] == 0)
-            if entry["time_created_ns"] >= since_ns:
-                _append(by_channel[entry["process_group"][0], backend], entry)
-
+    by_channel, recorded, hooked = read_entries(since_ns)
     recording = Recording([], [], Counter(), graphs.log.has_collectives)
     ours, is_partial = _pairwise_channels(), recording.is_partial
     for bare in _torch_channels():
@@ -83,7 +87,10 @@ def read_recording(since_ns: int) -> Recording:
         channel, is_whole = bare._replace(recorded=bare.backend in recorded), not bare.issued
         calls = _one_for_each_number(entries) if bare.issued else []
         if calls:
-            channel = _with_calls(channel, calls, from_the_first=recorded[bare.backend])
+            name = bare.group, bare.backend
+            from_the_first = recorded[bare.backend] and name not in hooked
+            channel = channel._replace(numbered=channel.numbered and hooked.get(name, True))
+            channel = _with_calls(channel, calls, from_the_first)
             is_whole = _shows_all(channel, bare.issued, entries)
         is_partial |= not is_whole
         recording.channels.append(channel)
@@ -93,7 +100,40 @@ def read_recording(since_ns: int) -> Recording:
     is_partial |= any(_is_pending(each) for entries in by_channel.values() for each in entries)
     recording.channels.extend(ours)
     recording.pending_threads.extend(set() for _ in ours)
-    return recording._replace(is_partial=is_partial)
+    return recording._replace(is_partial=is_partial, hooked=frozenset(hooked))
+
+
+def read_entries(since_ns: int, with_stacks: bool = False) -> Entries:
+    found = Entries(defaultdict(list), {}, {})
+    for library in filter(can_read_entries, recorder.DUMPS):
+        for entry in recorder.entries(library, with_stacks):
+            found.from_the_first.setdefault(library, entry["record_id"] == 0)
+            if entry["time_created_ns"] >= since_ns:
+                _append(found.by_channel[entry["process_group"][0], library], entry)
+    hooked = [each for each in process_groups.known_backends() if each.is_recorded_by_torchs_hook]
+    for group in {each.group for each in hooked}:
+        _renumber([each for each in hooked if each.group is group], found)
+    return found
+
+
+def _renumber(backends: list[process_groups.Backend], found: Entries) -> None:
+    """``backends``: those of one group that share the hook's count."""
+    keys = {each: (each.group.group_name, str(each.library)) for each in backends}
+    newest = [entry for key in keys.values() for entry in found.by_channel[key][-1:]]
+    total = max((entry["collective_seq_id"] for entry in newest), default=0)
+    for backend in sorted(backends, key=lambda each: each.library != "nccl"):
+        key, name, counter = keys[backend], name_of(backend), backend.count() or 0
+        entries = found.by_channel[key]
+        if backend.library == "nccl":
+            history = graphs.log.history(name)
+            found.by_channel[key] = hook_entries.as_on_nccl(entries, counter, history)
+            found.hooked[name] = True
+            total -= counter - history.captured
+        else:
+            found.by_channel[key] = hook_entries.as_on_gloo(entries, total)
+            # With more calls than gloo has counted, one has raised, perhaps on this rank alone.
+            sends = sum(bool(entry.get("is_p2p")) for entry in entries)
+            found.hooked[name] = total + sends <= counter
 
 
 def can_read_entries(backend: str) -> bool:
@@ -116,10 +156,10 @@ def collective(
 
 def _torch_channels() -> list[Channel]:
     channels = []
-    for group, kind, backend in known_backends():
-        name = group_label(group), kind
+    for backend in process_groups.known_backends():
+        group, name = backend.group, name_of(backend)
         members = spans_of(c10d._world.pg_group_ranks.get(group) or range(group.size()))
-        issued = graphs.log.launched(name, backend._get_sequence_number_for_group())
+        issued = graphs.log.launched(name, backend.count() or 0)
         numbered = name not in graphs.log.uncounted
         channels.append(Channel(*name, members, issued, recorded=False, numbered=numbered))
     return channels
@@ -212,10 +252,19 @@ def _shows_all(channel: Channel, counter: int, entries: list[Entry]) -> bool:
 
 def _from_entry(entry: Entry, number: int) -> Collective:
     head = (number, entry["profiling_name"].partition(":")[2], _is_pending(entry))
+    if head[1] == "barrier" and entry["profiling_name"].startswith("nccl"):
+        return collective(*head, torch.float32, [1])  # the hook does not see its tensor
+    if head[1] in ("all_gather", "reduce_scatter") and _has_uneven_parts(entry):
+        return collective(number, "coalesced", head[2])  # NCCL runs a call for each part
     if len(entry["input_sizes"]) != 1:
         return collective(*head)
     dtype = entry["input_dtypes"][0]
     return collective(*head, _DTYPES.get(dtype, dtype), entry["input_sizes"][0])
+
+
+def _has_uneven_parts(entry: Entry) -> bool:
+    sides = (entry["input_sizes"], entry.get("output_sizes", ()))
+    return any(len(set(map(math.prod, sizes))) > 1 for sizes in sides)
 
 
 def _is_pending(entry: Entry) -> bool:

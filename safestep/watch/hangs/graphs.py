@@ -36,6 +36,10 @@ class History:
         self._changes = changes or [Change()]
         self._ends = [change.end for change in self._changes]
 
+    @property
+    def captured(self) -> int:
+        return self._changes[-1].captured
+
     def before(self, number: int) -> Change | None:
         """The totals when torch gave out ``number``. ``None`` if that is too long ago."""
         index = bisect.bisect_left(self._ends, number)

@@ -12,7 +12,7 @@ from safestep.step import pairwise
 from safestep.watch import frameworks
 from safestep.watch.hangs import backends, blocking, collectives, graphs, recorder
 from safestep.watch.hangs.neighbours import identity_of
-from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT, Position, Snapshot
+from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT, Channel, Position, Snapshot
 from safestep.watch.hangs.stacks import Stack
 from safestep.watch.hangs.threads import TrainingThread
 from safestep.watch.source import Line, user_line
@@ -112,6 +112,10 @@ class Observer:
             self.look()
             if not self.idle_s:  # then the stack and the collectives may not belong together
                 wait = blocking.Wait(elsewhere=True)
+            if wait.elsewhere:
+                channels = [
+                    _doubted(on) if on.key[:2] in recording.hooked else on for on in channels
+                ]
         may_be_stuck = wait.blocked_on or wait.reads_device
         return self.brief_snapshot(stack)._replace(
             idle_s=self.idle_s,
@@ -162,6 +166,12 @@ class Observer:
         # torch updates its counters and its entries one after the other.
         calls = (call for channel in recording.channels for call in channel.recent)
         return not self._unfinished and any(call.pending for call in calls)
+
+
+def _doubted(channel: Channel) -> Channel:
+    """For a rank that is not blocked: a call whose error the script has caught looks pending."""
+    is_in_doubt = channel.backend == "nccl" and any(call.pending for call in channel.recent)
+    return channel._replace(numbered=False) if is_in_doubt else channel
 
 
 def position_of(stack: Stack) -> Position:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 import sys
 from typing import Any
 
+from safestep import process_groups
 from safestep.diagnostics import quietly
 from safestep.job import C10D, c10d_world
 from safestep.patches import patch
+from safestep.process_groups import GLOO, NCCL
+from safestep.watch.hangs import own_record
 
-DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+DUMPS = {GLOO: "_dump_fr_trace", NCCL: "_dump_nccl_trace"}
 SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 _DEFAULT_SIZE = 2000  # torch's own, where it has one
@@ -26,7 +30,16 @@ def before_new_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         has_blocking_wait()  # a group keeps the setting that it was made with
         if not c10d_world().pg_map and "2.6" <= torch_version() < "2.11":
             turn_on(_DEFAULT_SIZE)
-    return wrapped(*args, **kwargs)
+    result = wrapped(*args, **kwargs)
+    record_what_torch_does_not()
+    return result
+
+
+def record_what_torch_does_not() -> None:
+    size = next(filter(None, map(os.environ.get, SIZE_VARIABLES)), None)
+    if size != "0":
+        with quietly():
+            own_record.cover_new_groups()
 
 
 def turn_on(size: int) -> None:
@@ -36,7 +49,7 @@ def turn_on(size: int) -> None:
     os.environ.update(dict.fromkeys(SIZE_VARIABLES, str(size)))
     try:
         for backend in DUMPS:
-            _dump(backend, with_entries=False)
+            _dumps(backend, with_entries=False)
     finally:
         # Left set, they would also make NCCL's watchdog write dumps, and reach child processes.
         for name in SIZE_VARIABLES:
@@ -57,17 +70,21 @@ def frees_events() -> bool:
     return os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", default).lower() not in _TRUE
 
 
-def progress(backend: str) -> list[tuple[str, str]]:
+def progress(library: str) -> list[tuple[Any, Any]]:
     """The last issued and the last finished number of each recorded group. Takes microseconds."""
-    return [
+    recorded = [
         (status["last_enqueued_collective"], status["last_completed_collective"])
-        for status in _dump(backend, with_entries=False).get("pg_status", {}).values()
+        for dump in _dumps(library, with_entries=False)
+        for status in dump.get("pg_status", {}).values()
     ]
+    return recorded + (own_record.progress() if _has_own_record(library) else [])
 
 
-def entries(backend: str) -> list[dict[str, Any]]:
-    """Oldest first. Under NCCL this queries the event of each entry that is not retired."""
-    return _dump(backend, with_entries=True).get("entries", [])
+def entries(library: str, with_stacks: bool = False) -> list[dict[str, Any]]:
+    """Oldest first. Under NCCL this may query the event of each entry that is not retired."""
+    dumps = _dumps(library, with_entries=True, with_stacks=with_stacks)
+    recorded = [entry for dump in dumps for entry in dump.get("entries", [])]
+    return recorded + (own_record.entries() if _has_own_record(library) else [])
 
 
 def torch_version() -> Any:
@@ -75,8 +92,25 @@ def torch_version() -> Any:
     return sys.modules["torch"].__version__
 
 
-def _dump(backend: str, with_entries: bool) -> dict[str, Any]:
-    dump = getattr(sys.modules["torch"]._C._distributed_c10d, DUMPS[backend], None)
-    if dump is None or (backend == "nccl" and has_blocking_wait()):
-        return {}
-    return json.loads(dump(with_entries, False))
+def _has_own_record(library: str) -> bool:
+    return library == NCCL and not has_blocking_wait()
+
+
+def _dumps(library: str, with_entries: bool, with_stacks: bool = False) -> list[dict[str, Any]]:
+    """The library's own recorder, and those that torch's hook keeps under a back end's name."""
+
+    def read(function: str, **which: str) -> dict[str, Any]:
+        native = sys.modules["torch"]._C._distributed_c10d
+        if not hasattr(native, f"{function}_json"):
+            return {}
+        if with_stacks:
+            return pickle.loads(getattr(native, function)(True, True, False, **which))
+        return json.loads(getattr(native, f"{function}_json")(with_entries, False, **which))
+
+    if library == GLOO:  # torch's hook writes to the same one
+        return [read(DUMPS[GLOO])]
+    if has_blocking_wait():
+        return []
+    backends = [each for each in process_groups.known_backends() if each.library == NCCL]
+    names = {each.impl.name() for each in backends if each.is_recorded_by_torchs_hook}
+    return [read(DUMPS[NCCL]), *(read(DUMPS[GLOO], backend=name) for name in sorted(names))]

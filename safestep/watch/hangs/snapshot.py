@@ -94,7 +94,7 @@ class Snapshot(NamedTuple):
     neighbours: tuple[tuple[int, str], ...] = ()
     # For the advice alone. No verdict may rest on it.
     evidence: Evidence = Evidence()
-    # The training thread reads a tensor, and so waits for a collective or for a kernel.
+    # The training thread reads a tensor, behind a pending collective without `async_op`.
     reads_device: bool = False
     # The training thread runs, sleeps or writes a file: its pending collectives do not hold it.
     elsewhere: bool = False

@@ -192,7 +192,8 @@ def _departure(job: _Job) -> Verdict | None:
         if not missed or not (meeting.needs_everyone or len(missed) == len(meeting.absent)):
             continue
         # A process that has vanished with no record of a signal may have finished its work.
-        has_crashed = any(
+        # On gloo the script gets an error for it, and may be saving its own checkpoint.
+        has_crashed = meeting.channel.backend == "nccl" and any(
             job.snapshots[r].ending == DIED and job.snapshots[r].cause for r in missed
         )
         if has_crashed or (_was_never_joined(meeting) and _is_needed(meeting, job)):
@@ -222,7 +223,8 @@ def _is_needed(meeting: _Meeting, job: _Job) -> bool:
             return False
         if snapshot.blocked_on:
             return (meeting.channel.key, meeting.number) in job.blocked_on(rank)
-        return not snapshot.elsewhere
+        # gloo raises by itself in a rank that needs a departed one, unless it is seen to block.
+        return bool(snapshot.call) or (meeting.channel.backend == "nccl" and not snapshot.elsewhere)
 
     return any(map(needs_it, meeting.waiters))
 
@@ -232,8 +234,8 @@ def _awaited_by(rank: int, job: _Job, missing_from_ours: set[int]) -> list[tuple
     snapshot = job.snapshots[rank]
     if snapshot.free_threads:
         return []
-    # A read may be waiting for a long kernel, past an asynchronous collective. But the ranks reach
-    # a roll call in step, so a collective that only this rank has issued before it is at fault.
+    # The ranks reach a roll call in step, so a blocking collective that only this rank has issued
+    # before it is at fault.
     if snapshot.reads_device and rank in missing_from_ours:
         return [(on.key, call.number) for on, call in snapshot.pending() if on.backend == "nccl"]
     return job.blocked_on(rank)

@@ -35,6 +35,23 @@ bool receive(const std::vector<std::string>& paths, Messages& received) {
   return true;
 }
 
+bool has_died(int pid) {
+  std::string stat;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat);
+  return stat.empty() || stat[stat.rfind(')') + 2] == 'Z';
+}
+
+// NCCL notices a closed connection only while it waits for data. The call still does not end.
+void look_for_dead_peers(ncclComm_t comm, const Exchange& exchange,
+                         const std::vector<std::string>& paths, size_t first_missing) {
+  for (size_t index = first_missing; index < paths.size(); index++) {
+    auto peer = comm->remote_pids.find(exchange.sources[index]);
+    if (peer != comm->remote_pids.end() && has_died(peer->second) && !std::ifstream(paths[index])) {
+      comm->async_error = ncclRemoteError;
+    }
+  }
+}
+
 struct Inbox {
   std::vector<std::string> paths;
   Messages received;
@@ -70,8 +87,11 @@ Attempt attempt_exchanges(ncclComm_t comm, std::vector<Exchange> exchanges) {
     if (inboxes.empty()) {
       for (const auto& exchange : exchanges) inboxes.push_back(start(comm, exchange));
     }
-    for (auto& inbox : inboxes) {
-      if (!receive(inbox.paths, inbox.received)) return false;
+    for (size_t index = 0; index < exchanges.size(); index++) {
+      auto& [paths, received] = inboxes[index];
+      if (receive(paths, received)) continue;
+      look_for_dead_peers(comm, exchanges[index], paths, received.size());
+      return false;
     }
     for (size_t index = 0; index < exchanges.size(); index++) {
       if (exchanges[index].deliver) exchanges[index].deliver(inboxes[index].received);

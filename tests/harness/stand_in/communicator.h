@@ -19,6 +19,8 @@ struct ncclComm {
   int rank, size;
   int splits = 0;
   std::atomic<bool> is_aborted = false;
+  std::atomic<ncclResult_t> async_error = ncclSuccess;
+  std::map<int, int> remote_pids;       // of the ranks that NCCL would reach over the network
   stand_in::WorkPtr last;               // its calls run in order, whatever their streams
   std::map<std::string, long> counts;   // of the messages so far on each route
 };

@@ -23,10 +23,21 @@ Messages gather_on_host(ncclComm_t comm, std::string purpose, const std::string&
   return all;
 }
 
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
 ncclResult_t join(ncclComm_t* comm, std::string name, int rank, int size) {
   *comm = new ncclComm{name, rank, size};
-  const char* host = std::getenv("NCCL_HOSTID");
-  auto gpu = std::to_string(current_device) + " of " + (host ? host : "this host");
+  auto host = "host:" + variable("NCCL_HOSTID");
+  bool has_only_network = variable("NCCL_P2P_DISABLE") == "1" && variable("NCCL_SHM_DISABLE") == "1";
+  auto places = gather_on_host(*comm, "place", std::to_string(getpid()) + " " + host);
+  for (int peer = 0; peer < size; peer++) {
+    bool is_remote = has_only_network || !places[peer].ends_with(" " + host);
+    if (is_remote) (*comm)->remote_pids[peer] = std::stoi(places[peer]);
+  }
+  auto gpu = std::to_string(current_device) + " of " + host;
   auto gpus = gather_on_host(*comm, "init", gpu);
   std::sort(gpus.begin(), gpus.end());
   if (std::adjacent_find(gpus.begin(), gpus.end()) == gpus.end()) return ncclSuccess;
@@ -88,8 +99,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-// A dead peer is no error, as between the GPUs of one host.
-ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
+// A dead peer is an error only across the network, and not between the GPUs of one host.
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  *error = comm ? comm->async_error.load() : ncclSuccess;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {
   *size = comm->size;

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch.distributed import distributed_c10d as c10d
 
 from safestep.step.pairwise import NAME_PREFIX
 from safestep.text import list_some
 from safestep.watch import frameworks, source
-from safestep.watch.hangs import graphs
+from safestep.watch.hangs import collectives, graphs
 from safestep.watch.hangs.evidence import control_flow
 from safestep.watch.hangs.evidence.model import (
     BUFFERS,
@@ -28,7 +26,6 @@ from safestep.watch.hangs.evidence.model import (
 from safestep.watch.hangs.snapshot import Channel, Collective, Snapshot
 from safestep.watch.source import Line
 
-_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _OUR_COLLECTIVES = ("all_reduce_sum", "all_gather_json")
 _MOST_BUFFERS_NAMED = 2
 
@@ -130,15 +127,13 @@ def _recorded_stacks(snapshot: Snapshot) -> dict[tuple[str, str, int], Sequence[
     default_name = getattr(c10d._world.default_pg, "group_name", None)
     stacks: dict[tuple[str, str, int], Sequence[Line]] = {}
     histories = functools.cache(graphs.log.history)
-    for backend in {on.backend for on in channels}:
-        dump = getattr(torch._C._distributed_c10d, _DUMPS.get(backend, ""), None)
-        entries = pickle.loads(dump(True, True, False)).get("entries", ()) if dump else ()
-        # Later entries win: a group's name may have been used before.
+    by_channel = collectives.read_entries(0, with_stacks=True).by_channel if wanted else {}
+    for (name, backend), entries in by_channel.items():
+        channel = "default" if name == default_name else name, backend
         for entry in entries:
-            name = entry["process_group"][0]
-            channel = "default" if name == default_name else name, backend
             key = *channel, histories(channel).launch_number(entry["collective_seq_id"])
-            if key in wanted and not entry.get("is_p2p"):
+            # Only our own record has no ids, and no stacks.
+            if key in wanted and entry["record_id"] is not None and not entry.get("is_p2p"):
                 frames = entry.get("frames", ())
                 stacks[key] = [Line(at["filename"], at["line"], at["name"]) for at in frames]
     return stacks

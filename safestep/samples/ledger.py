@@ -49,11 +49,11 @@ class Ledger:
         self._deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)
 
     def add(self, delivery: Delivery) -> None:
-        """Forgets the oldest, as far as that is needed to stay within both limits."""
+        """Forgets the oldest to stay within both limits. The latest is always kept."""
         self._deliveries.append(delivery)
         # Summed anew, as a running total would need a lock: several threads may load batches.
         excess = sum(map(operator.attrgetter("nbytes"), self.deliveries())) - MOST_BYTES
-        while excess > 0 and self._deliveries:
+        while excess > 0 and len(self._deliveries) > 1:
             excess -= self._deliveries.popleft().nbytes
 
     def deliveries(self) -> list[Delivery]:

@@ -68,8 +68,8 @@ def begin(wrapped: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -
 
 
 @keep_out_of_dynamo
-def ask(wrapped: Any, iterator: Any) -> Any:
-    index = wrapped()
+def ask(wrapped: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    index = wrapped(*args, **kwargs)
     _note_request(iterator, index)
     return index
 
@@ -186,9 +186,8 @@ def _note_request(iterator: Any, index: Any) -> None:
 def _note_delivery(feed: Feed, keys: list[Any] | None, batch: Any) -> None:
     with quietly():
         sketch = Sketch.of(batch, is_routine=True)
-        if sketch.probes:  # or it could never be recognized
-            nbytes = sketch.nbytes() + bytes_of(keys or [])
-            owners.ledger.add(Delivery(feed.source, keys, sketch, nbytes))
+        nbytes = sketch.nbytes() + bytes_of(keys or [])
+        owners.ledger.add(Delivery(feed.source, keys, sketch, nbytes))
 
 
 def _keys_in(index: Any, is_batch: bool, most: int) -> list[Any] | None:

@@ -131,18 +131,25 @@ def _why_unguarded(accelerator: Any, optimizers: list[Any]) -> str | None:
     return None
 
 
+class _StateHook:
+    """For ``save_state`` and ``load_state``, which give a hook the folder as its last argument."""
+
+    def __init__(self, function: Callable[[Handle, str], None], handle: Handle) -> None:
+        self._function, self._handle = function, weakref.ref(handle)
+
+    def __call__(self, *args: Any) -> None:
+        if handle := self._handle():
+            self._function(handle, args[-1])
+
+    def __reduce__(self) -> Any:
+        """A copy of the Accelerator needs no safestep: it gets a built-in that has no effect."""
+        return getattr, ("", "format")
+
+
 def _new_handle(accelerator: Any) -> Handle:
     handle = owners.handles[accelerator] = Handle(AcceleratorAdapter(accelerator))
-    is_main, live = accelerator.is_main_process, weakref.ref(handle)
-
-    def save(models: Any, weights: Any, folder: str) -> None:
-        if is_main and (handle := live()):
-            save_state(handle, folder)
-
-    def load(models: Any, folder: str) -> None:
-        if handle := live():
-            load_state(handle, folder)
-
-    handle.undo.enter_context(accelerator.register_save_state_pre_hook(save))
+    save, load = _StateHook(save_state, handle), _StateHook(load_state, handle)
+    if accelerator.is_main_process:
+        handle.undo.enter_context(accelerator.register_save_state_pre_hook(save))
     handle.undo.enter_context(accelerator.register_load_state_pre_hook(load))
     return handle

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import multiprocessing
 import multiprocessing.util
@@ -14,25 +15,40 @@ from collections.abc import Callable
 
 from safestep.diagnostics import quietly
 
-_pending: set[tuple[int, Callable[[], None]]] = set()
+# In the order of asking, each with its process's id.
+_pending: dict[tuple[int, Callable[[], None]], None] = {}
 _RUNNERS = ("unittest.", "doctest", "IPython.", "marimo.")
 
 
 def at_exit(callback: Callable[[], None]) -> None:
-    """Call it once, and not in a forked child. Asking again changes nothing."""
-    entry = (os.getpid(), callback)
+    """Call it once, and not in a forked child. Asking again changes nothing.
 
-    def call() -> None:
-        if entry in _pending and entry[0] == os.getpid():
-            _pending.remove(entry)
+    It runs before other libraries' exit handlers, which may close what an alert needs.
+    """
+    entry = (os.getpid(), callback)
+    if entry in _pending:
+        return
+    _pending[entry] = None
+    atexit.register(_call_pending)
+    # The last handler to be registered runs first. Python calls this hook just before them all,
+    # unless it is shutting down already.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(atexit.register, _call_pending)  # type: ignore[attr-defined]
+    if multiprocessing.parent_process() is not None:  # such a process may skip atexit
+        multiprocessing.util.Finalize(None, _call_pending, exitpriority=0)
+
+
+def cancel(callback: Callable[[], None]) -> None:
+    _pending.pop((os.getpid(), callback), None)
+
+
+def _call_pending() -> None:
+    """The latest first, as atexit does. A callback may add others."""
+    while _pending:
+        (pid, callback), _ = _pending.popitem()
+        if pid == os.getpid():
             with quietly():
                 callback()
-
-    if entry not in _pending:
-        _pending.add(entry)
-        atexit.register(call)
-        if multiprocessing.parent_process() is not None:  # such a process may skip atexit
-            multiprocessing.util.Finalize(None, call, exitpriority=0)
 
 
 def is_in_a_script() -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import incidents, log
+from safestep import exits, incidents, log
+from safestep.alerts.hooks import has_listeners
 from safestep.policy import Policy
 from safestep.watch import records
 from safestep.watch.deaths.endings import Ending, current_ending, ending_at_destroy, failure_record
@@ -33,6 +34,8 @@ class Session:
         self._is_alone = False
         # Of an error that was in flight when the world group was destroyed.
         self._held_error_is_first = False
+        self._has_alerted = False
+        exits.at_exit(self._alert_before_exit_handlers)
         if sys.platform == "linux":
             try:
                 self._sidecar = SidecarClient()
@@ -99,7 +102,7 @@ class Session:
             stack = [] if exiting else list(traceback.walk_stack(sys._getframe(1)))
         watchdog, self._watchdog = self._watchdog, None
         self._tell(watched=False)
-        if not exiting and ending.kind == FAILED and not ending.expected and not ending.worker:
+        if not exiting and _is_own_failure(ending):
             self._hold(ending, stack, watchdog)
         elif ending.kind != LEFT:
             self._tell(erred=True)
@@ -113,6 +116,7 @@ class Session:
                 incidents.hear_of_hang(self._log_dir)
 
     def stop(self) -> None:
+        exits.cancel(self._alert_before_exit_handlers)
         if self._watchdog is not None:
             self._watchdog.stop()
         if self._sidecar is not None:
@@ -122,6 +126,21 @@ class Session:
         """In a forked child, which has neither the threads nor a part in the job."""
         if self._sidecar is not None:
             self._sidecar.disown()
+
+    def _alert_before_exit_handlers(self) -> None:
+        """They may close a tracker that a hook uses. The watchdog stays on, as they may hang."""
+        ending = current_ending()
+        if ending.error is None or not _is_own_failure(ending) or not has_listeners():
+            return
+        is_obeying = self._watchdog is not None and self._watchdog.is_ending_process
+        if not is_obeying and not records.is_claimed(incidents.run_dir(self._log_dir), "report"):
+            position = position_of(stack_of(ending.error))
+            self._alert(failure_record(ending, position, self._rank, self._world_size))
+
+    def _alert(self, failure: dict[str, Any]) -> None:
+        if not self._has_alerted:
+            self._has_alerted = True
+            incidents.alert_of_failure(self._log_dir, failure)
 
     def _hold(self, ending: Ending, stack: Stack, watchdog: Watchdog | None) -> None:
         """The script may be handling this error. It counts only if the process ends badly."""
@@ -149,9 +168,14 @@ class Session:
         elif first:
             records.say(f"{failure['message']}\n  {records.FIRST_TO_FAIL}")
         has_no_peers = watchdog is None or self._world_size == 1
-        if ending.kind == FAILED and ending.worker is None and (first or has_no_peers):
-            incidents.alert_of_failure(self._log_dir, failure)
+        if _is_own_failure(ending) and (first or has_no_peers):
+            self._alert(failure)
 
     def _tell(self, **news: Any) -> None:
         if self._sidecar is not None:
             self._sidecar.tell(**news)
+
+
+def _is_own_failure(ending: Ending) -> bool:
+    """An error of the script's, which neither a peer nor a loader worker has caused."""
+    return ending.kind == FAILED and not ending.expected and ending.worker is None

@@ -6,15 +6,18 @@ raising an error wherever the rank is, be it in the middle of a save.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import signal
+import threading
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
-from safestep.patches import on_removal, patch
+from safestep.patches import on_removal, patch, wrap_method
 from safestep.recovery.stopping.stop_requests import STOP_SIGNALS
 
 _shielded_from: list[signal.Signals] = []
@@ -48,19 +51,23 @@ def shield_workers(numbers: Iterable[signal.Signals]) -> Callable[[], None]:
     optional=True,
 )
 def _start_workers(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
-    if not (numbers := set(_shielded_from)) or not args:
+    if not (numbers := frozenset(_shielded_from)) or not args:
         return wrapped(*args, **kwargs)
     loader, given = args[0], args[0].worker_init_fn
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    # A worker inherits the mask, and is safe until it has its handlers. A fork server would
-    # pass the mask on to every later process.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else numbers)
-    loader.worker_init_fn = functools.partial(_begin_worker, numbers, given)
-    try:
+    with contextlib.ExitStack() as undo:
+        # A worker inherits the mask, and is safe until it has its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        if method != "fork":
+            # Python unblocks SIGTERM when it starts this helper, which the workers' queues need.
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        if method == "forkserver":
+            undo.callback(_use_own_fork_server(numbers))
+        undo.callback(setattr, loader, "worker_init_fn", given)
+        loader.worker_init_fn = functools.partial(_begin_worker, numbers, method, given)
         wrapped(*args, **kwargs)
-    finally:
-        loader.worker_init_fn = given
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for worker in iterator._workers:
         # torch and multiprocessing end a worker that does not leave by itself with SIGTERM.
         worker._popen.terminate = functools.partial(
@@ -69,7 +76,33 @@ def _start_workers(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
     return None
 
 
-def _begin_worker(numbers: set[signal.Signals], given: Any, worker_id: int) -> None:
+def _use_own_fork_server(numbers: frozenset[signal.Signals]) -> Callable[[], None]:
+    """For this thread. Returns the undo.
+
+    Workers end with their fork server, so that must block the signals too. It passes its mask on to
+    every process that it starts, and so cannot be the one that the script shares.
+    """
+    thread, server = threading.get_ident(), _fork_server(os.getpid(), numbers)
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+
+    def connect(shared: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return (server.connect_to_new_process if is_ours else shared)(*args, **kwargs)
+
+    return wrap_method(forkserver, "connect_to_new_process", connect)
+
+
+@functools.cache
+def _fork_server(pid: int, numbers: frozenset[signal.Signals]) -> Any:
+    """One for each process and mask. It starts at its first use, and ends with its last client."""
+    return forkserver.ForkServer()
+
+
+def _begin_worker(
+    numbers: frozenset[signal.Signals], method: str, given: Any, worker_id: int
+) -> None:
+    if method == "forkserver":  # torch watches only the worker's parent, which is the server
+        threading.Thread(target=_end_with_the_rank, daemon=True).start()
     for number in numbers:
         # Not SIG_IGN, which the programs that a dataset starts would inherit.
         signal.signal(number, lambda *_: None)
@@ -77,6 +110,12 @@ def _begin_worker(numbers: set[signal.Signals], given: Any, worker_id: int) -> N
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
     if given is not None:
         given(worker_id)
+
+
+def _end_with_the_rank() -> None:
+    if (rank := multiprocessing.parent_process()) is not None:
+        rank.join()
+        os._exit(1)
 
 
 def _kill(worker: weakref.ref[Any], owner: weakref.ref[Any]) -> None:

@@ -19,9 +19,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from safestep import job, timeouts
+from safestep.step import addresses
 
-# The ranks have just met, so a longer wait means that gloo cannot reach them.
-_CONNECT_TIMEOUT = timedelta(seconds=120)
+# For a trial connection, counted from when both partners are ready. gloo's listening side waits
+# five times as long. It grows with the group, as all members use one store at the same time.
+_CONNECT_TIMEOUT = timedelta(seconds=2)
+_MEMBERS_PER_DOUBLED_TIMEOUT = 512
 # Besides a socket for each partner: gloo's listener and poller, and a few left for the script.
 _OTHER_DESCRIPTORS = 5
 
@@ -124,41 +127,50 @@ def _connect(name: str, group: Any, store: Any, gather: Gather) -> Connection:
     partners = list(dict.fromkeys(partner for partner, _ in exchanges))
     failures: list[str] = []
 
+    # A store may outlive a restart of the job, and still hold the addresses of the last one.
+    nonce = "" if member else os.urandom(8).hex()
+    nonces, known = zip(*gather([nonce, addresses.towards_store(store)]), strict=True)
+    keys = dist.PrefixStore(f"safestep/{nonces[0]}", store)
+
     # Agreed on first, so that nobody waits for a partner that cannot even try.
     with _noting(failures):
         _check_descriptors(len(partners) + _OTHER_DESCRIPTORS)
-        device = _gloo_device()
-    # A store may outlive a restart of the job, and still hold the addresses of the last one.
-    nonces, reported = zip(*gather(["" if member else os.urandom(8).hex(), failures]), strict=True)
-    if failure := _first(reported):
+        address = addresses.for_peers(known[member], known)
+        device = _create_device(hostname=address) if address else _gloo_device()
+    if failure := _first(gather(failures)):
         return Connection(None, failure)
-
-    def connect_pairs(attempt: str, timeout: timedelta) -> dict[int, Any]:
-        keys = dist.PrefixStore(f"safestep/{nonces[0]}/{attempt}", store)
-        return {each: _connect_pair(keys, member, each, device, timeout) for each in partners}
 
     # A trial first: the real pairs need the job's timeout, and old gloo cannot change its own.
     # The trial must end before ranks that wait for its outcome run into the group's own timeout.
-    timeout, trial = timeout_for(group), {}
-    patience = min(_CONNECT_TIMEOUT, (timeouts.timeout_of(group) or timeout) / 2)
-    with _noting(failures):
-        trial = connect_pairs("trial", patience)
+    timeout, trial = timeout_for(group), []
+    patience = _CONNECT_TIMEOUT * (1 + group.size() / _MEMBERS_PER_DOUBLED_TIMEOUT)
+    patience = min(patience, (timeouts.timeout_of(group) or timeout) / 10)
+    trial_keys = dist.PrefixStore("trial", keys)
+    for partner in partners:
+        with _noting(failures):
+            # Waiting for a partner that is slow, or busy with another pair, uses up no patience.
+            keys.set(f"ready/{member}-{partner}", "no" if failures else "yes")
+            if not failures and keys.get(f"ready/{partner}-{member}") == b"yes":
+                trial.append(_connect_pair(trial_keys, member, partner, device, patience))
+            else:
+                failures.append("")  # its cause is reported already
     if failure := _first(gather(failures)):
         return Connection(None, failure)
     trial.clear()  # only now, when no partner is still using them
-    pairs = connect_pairs("pairs", timeout)
+    keys = dist.PrefixStore("pairs", keys)
+    pairs = {each: _connect_pair(keys, member, each, device, timeout) for each in partners}
     return Connection(PairwiseChannel(name, dist.get_process_group_ranks(group), exchanges, pairs))
 
 
 def _first(failures_by_member: Iterable[list[str]]) -> str:
-    return next((theirs[0] for theirs in failures_by_member if theirs), "")
+    return next((each for theirs in failures_by_member for each in theirs if each), "")
 
 
 @contextlib.contextmanager
 def _noting(failures: list[str]) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError, OSError) as error:
+    except (RuntimeError, ValueError, OSError, AttributeError) as error:  # gloo's names are private
         failures.append(f"rank {job.rank()}: {str(error)[:200]}")
 
 
@@ -170,15 +182,19 @@ def _check_descriptors(count: int) -> None:
 
 
 def _gloo_device() -> Any:
-    """The interface that torch would pick. All pairs share its listening socket and thread."""
+    """The interface that torch would pick."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    return _create_device(interface=interface) if interface else _create_device()
+
+
+def _create_device(**where: str) -> Any:
+    """All pairs share its listening socket and thread."""
     if not dist.is_gloo_available():
         raise RuntimeError("this build of torch has no gloo")
     gloo: Any = dist.ProcessGroupGloo
     # A device that connects lazily (TORCH_GLOO_LAZY_INIT) can serve one group only.
     eager = {"lazy_init": False} if "lazy_init" in gloo.create_device.__doc__ else {}
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        return gloo.create_device(interface=interface, **eager)
-    return gloo.create_default_device(**eager)
+    return (gloo.create_device if where else gloo.create_default_device)(**where, **eager)
 
 
 def _connect_pair(store: Any, member: int, partner: int, device: Any, timeout: timedelta) -> Any:

@@ -13,16 +13,11 @@ class Table(NamedTuple):
     is_labels: bool = False
     tokenizer_length: int | None = None
     is_gathered: bool = False
-    is_subscripted: bool = False
-
-    def lowest(self, size: int) -> int:
-        """In ``weight[ids]``, a negative index counts from the end."""
-        return -size if self.is_subscripted else 0
 
 
 def describe(table: Table, size: int, excess: int, position: list[int] | None) -> dict[str, Any]:
     """The fault as JSON. ``excess`` is how far outside the table the index lay."""
-    value = excess + (size - 1 if excess > 0 else table.lowest(size))
+    value = excess + (size - 1 if excess > 0 else 0)
     return {
         "kind": "label" if table.is_labels else "index",
         "table": table.name,
@@ -58,8 +53,6 @@ def _likely_fix(table: Table, value: int, size: int) -> str:
         return "To leave a label out of the loss, set it to the loss's ignore_index (usually -100)."
     if value == -100:
         return "-100 marks ignored labels: give the model inputs with the pad token in its place."
-    if value < 0 and table.is_subscripted:
-        return f"A negative index counts from the end, down to {-size}: check this input's padding."
     if value < 0:
         return "Indices cannot be negative: check how this input is padded."
     if re.search(r"position|pos_emb|\bwpe\b", table.name):

@@ -57,7 +57,7 @@ def test_healthy_saves_leave_the_files_that_they_leave_without_safestep(tmp_path
         assert marker.read_marks(tmp_path / "guarded" / name).missing == set(), name
     written = json.loads((tmp_path / "guarded/0/checkpoint-6/safestep-save-0.json").read_text())
     expected = {"version": 2, "ranks": 2, "first_rank": 0, "host_ranks": 2, "step": 6}
-    assert written == {**expected, "global_step": 6, "time": written["time"]}
+    assert written == {**expected, "global_step": 6, "time": written["time"], "is_ruined": None}
     folder = tmp_path / "guarded/0/checkpoint-6"
     sizes = json.loads((folder / "safestep-done-0.json").read_text())["sizes"]
     for name in ("model.safetensors", "rng_state_1.pth"):

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import safestep
+from safestep import patching, runtime
 from safestep.recovery.checkpoints import marker, peers
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.listing import checkpoints_in
@@ -336,3 +337,38 @@ def test_a_stop_whose_save_has_written_nothing_is_an_error(front, why, tmp_path)
     assert "saved step" not in job.output.lower()
     lines = [line for path in tmp_path.rglob("*.jsonl") for line in path.read_text().splitlines()]
     assert "stop" not in [json.loads(line)["kind"] for line in lines]
+
+
+def save_beside_higher_numbers():
+    for step in (8, 9):
+        write(f"out/checkpoint-{step}", TRAINERS)
+    os.utime("out/checkpoint-9", (4e9, 4e9))  # some releases rotate by time
+    safestep.patch_all()
+    jobs.make_trainer("out", ignore, max_steps=2, save_total_limit=1).train()
+    return os.listdir("out")
+
+
+def test_rotation_keeps_the_new_checkpoint_beside_higher_numbers():
+    assert "checkpoint-2" in run_ranks(save_beside_higher_numbers, world=1)[0]
+
+
+def save_ruined_weights(front):
+    def ruin_in_step_3(step):
+        runtime.owners.weights_are_ruined = step >= 3
+
+    patching.patch_everything(safestep.Policy(), asked=False)
+    front("out", ruin_in_step_3)
+    return sorted(os.listdir("out/checkpoints" if front is jobs.accelerate_numbered else "out"))
+
+
+@pytest.mark.parametrize(
+    ("front", "left"),
+    [
+        (jobs.trainer, ["checkpoint-2", "checkpoint-6"]),
+        (jobs.accelerate_numbered, ["checkpoint_2", "checkpoint_6"]),
+        (jobs.lightning, ["epoch=0-step=2.ckpt", "epoch=2-step=6.ckpt", "last.ckpt"]),
+    ],
+    ids=["trainer", "accelerate", "lightning"],
+)
+def test_rotation_spares_the_last_checkpoint_from_before_the_weights_were_ruined(front, left):
+    assert run_ranks(save_ruined_weights, front, world=1) == [left]

@@ -20,7 +20,7 @@ from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
 from safestep.recovery.checkpoints.listing import highest_first
 from safestep.recovery.saving.room import shortfall, size_of
 from safestep.recovery.saving.rotation import to_spare
-from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.save import Writers, has_ruined_weights, saving
 from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
 
@@ -62,7 +62,8 @@ def save_state(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
         undo.callback(wrap_method(accelerator, "wait_for_everyone", wait_then_begin))
         result = wrapped(*args, **kwargs)
         if postponed and save.wait_until_whole():
-            for each in postponed:
+            is_last_good = has_ruined_weights(path) and not has_ruined_weights(postponed[0])
+            for each in postponed[is_last_good:]:
                 shutil.rmtree(each)
     return result
 
@@ -101,12 +102,15 @@ def _set_aside_if_torn(path: Path) -> None:
         with contextlib.suppress(OSError):  # another host that shares the disk was quicker
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
-            warn(printable(f"moved {path} to {aside}, to save under its name: {flaw.text}."))
+            warn(f"moved {path} to {aside}, to save under its name: {flaw.text}.")
     any(path not in _numbered_in(path.parent) for _ in peers.polls(PATIENCE_S))
 
 
 def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack) -> list[Path]:
-    """Accelerate deletes first and saves second. Returns what must wait until the save is whole."""
+    """Accelerate deletes first and saves second. Returns what must wait until the save is whole.
+
+    The first of those is the one to go back to.
+    """
     config = accelerator.project_configuration
     if config.total_limit is None or not accelerator.is_main_process:
         return []
@@ -117,7 +121,7 @@ def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack)
         if spared is None or path in (postponed := doomed[doomed.index(spared) :]):
             return []
         if shortfall(path, size_of(spared)):
-            warn(printable(f"the disk has no room for {path} beside {spared}, which goes first."))
+            warn(f"the disk has no room for {path} beside {spared}, which goes first.")
             return []
         undo.callback(setattr, config, "total_limit", config.total_limit)
         config.total_limit += len(postponed)

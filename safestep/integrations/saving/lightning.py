@@ -1,4 +1,4 @@
-"""Lightning's ``save_checkpoint``, and its ``ckpt_path="last"``."""
+"""Lightning's ``save_checkpoint``, its rotation, and its ``ckpt_path="last"``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from safestep.recovery.checkpoints.file_formats import mentions
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.latest import Choice, is_local, use_folder, warn_if_torn
 from safestep.recovery.checkpoints.listing import newest_first
-from safestep.recovery.saving.save import Writers, saving
+from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, weights_are_ruined
 from safestep.recovery.saving.tensors import bytes_in
 from safestep.text import printable
 
@@ -30,6 +30,14 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     # It is a folder only if DeepSpeed or torch.distributed.checkpoint begins a save within it.
     with saving(path, Writers.ANY_RANK, False, least_bytes, trainer.global_step):
         return wrapped(*args, **kwargs)
+
+
+def remove_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """``ModelCheckpoint`` forgets what is spared, so that leaves ``save_top_k`` more at most."""
+    path = argument(args, kwargs, 1, "filepath")
+    if weights_are_ruined() and is_local(path) and not has_ruined_weights(Path(path)):
+        return None
+    return wrapped(*args, **kwargs)
 
 
 def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:

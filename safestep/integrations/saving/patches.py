@@ -11,8 +11,8 @@ from safestep.patches import Patch, Wrapper
 _HERE = __name__.rpartition(".")[0]
 _TRAINER, _TRAINER_UTILS = "transformers.trainer", "transformers.trainer_utils"
 _ACCELERATOR, _ENGINE = "accelerate.accelerator", "deepspeed.runtime.engine"
-_LIGHTNING = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
-_CONNECTOR = "connectors.checkpoint_connector"
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_CONNECTOR, _CALLBACK = "trainer.connectors.checkpoint_connector", "callbacks.model_checkpoint"
 
 _MARKS = "A checkpoint gets a marker."
 _LATEST = "The latest checkpoint is the newest whole one."
@@ -46,17 +46,13 @@ _PATCHES = [
         (_ENGINE, "DeepSpeedEngine.save_checkpoint", "deepspeed.save_checkpoint", _MARKS),
         (_ENGINE, "DeepSpeedEngine.load_checkpoint", "deepspeed.load_checkpoint", _LATEST),
         *(
-            (f"{package}.trainer", "Trainer.save_checkpoint", "lightning.save_checkpoint", _MARKS)
+            (f"{package}.{module}", attribute, f"lightning.{name}", reason)
             for package in _LIGHTNING
-        ),
-        *(
-            (
-                f"{package}.{_CONNECTOR}",
-                "_CheckpointConnector._parse_ckpt_path",
-                "lightning.parse_ckpt_path",
-                _LATEST,
-            )
-            for package in _LIGHTNING
+            for module, attribute, name, reason in [
+                ("trainer.trainer", "Trainer.save_checkpoint", "save_checkpoint", _MARKS),
+                (_CONNECTOR, "_CheckpointConnector._parse_ckpt_path", "parse_ckpt_path", _LATEST),
+                (_CALLBACK, "ModelCheckpoint._remove_checkpoint", "remove_checkpoint", _ROTATES),
+            ]
         ),
         (
             "torch.distributed.checkpoint.state_dict_saver",

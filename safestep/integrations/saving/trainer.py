@@ -104,13 +104,16 @@ def sort_checkpoints(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     names = _within((0, None), wrapped, args, kwargs)  # it may call itself
     if not limit:
         return names
-    paths, spared = list(map(Path, names)), None
+    paths, spared = list(map(Path, names)), []
     if len(paths) > limit:
         with quietly():
             # The best one may take the place of a newer one.
             kept = paths[-max(1, limit - (best is not None)) :]
-            spared = to_spare(paths, kept, save_in_progress())
-    return [name for name in names if Path(name) != spared]
+            spared.append(to_spare(paths, kept, save := save_in_progress()))
+            # Another job's higher numbers must not push out the one that a resume needs.
+            if save:
+                spared += [p for p in paths if p.absolute() == save.path and p not in kept]
+    return [name for name in names if Path(name) not in spared]
 
 
 def _within(rotation: tuple[int, str | None], wrapped: Any, args: Any, kwargs: Any) -> Any:

@@ -48,10 +48,8 @@ def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> No
     decision = peers.settle(topic, [str(folder), view], _decide, patience_s)
     if decision is None and None in flaws.values() and not peers.is_declined(topic):
         warn(
-            printable(
-                f"not all ranks asked for the latest checkpoint in {folder} within "
-                f"{patience_s:.0f} s, so rank {job.rank()} goes by what its own disk holds."
-            )
+            f"not all ranks asked for the latest checkpoint in {folder} within "
+            f"{patience_s:.0f} s, so rank {job.rank()} goes by what its own disk holds."
         )
     if decision and decision["error"]:
         raise SafeStepError(

@@ -16,7 +16,7 @@ from safestep.recovery.checkpoints.advice import what_to_use
 from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished
 from safestep.recovery.checkpoints.listing import checkpoints_in
 from safestep.runtime import job_options, notices_given
-from safestep.text import list_some, printable
+from safestep.text import list_some
 
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []
@@ -142,4 +142,4 @@ def _warn_once(message: str) -> None:
     is_wanted = job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence
     if is_wanted and message not in notices_given:
         notices_given.add(message)
-        warn(printable(message))
+        warn(message)

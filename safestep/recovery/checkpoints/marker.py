@@ -44,6 +44,8 @@ class Marker(NamedTuple):
     # The framework's own count, which goes on after a resume.
     global_step: int | None = None
     time: float | None = None
+    # Whether the weights were known not to be finite.
+    is_ruined: bool | None = None
 
 
 class Marks(NamedTuple):
@@ -174,7 +176,7 @@ def _read_marker(path: Path) -> Marker | None:
     values: list[Any] = [fields.get(name) for name in Marker._fields]
     is_sound = (
         all(type(count) is int and 0 <= count < _MOST_RANKS for count in values[:3])
-        and all(value is None or type(value) in (int, float) for value in values[3:])
+        and all(value is None or type(value) in (int, float, bool) for value in values[3:])
         and fields.get("version") in (1, FORMAT_VERSION)
     )
     return Marker(*values) if is_sound else None

@@ -10,7 +10,7 @@ from safestep.log import warn
 from safestep.notices import NO_ROOM
 from safestep.recovery.checkpoints.marker import files_in
 from safestep.runtime import job_options
-from safestep.text import describe_bytes, printable
+from safestep.text import describe_bytes
 
 
 def shortfall(path: Path, size: int) -> tuple[int, int] | None:
@@ -30,10 +30,8 @@ def warn_if_no_room(path: Path, size: int) -> None:
     if NO_ROOM not in job_options().silence and (sizes := shortfall(path, size)):
         needed, free = map(describe_bytes, sizes)
         warn(
-            printable(
-                f"the save to {path} needs about {needed}, and its disk on "
-                f"{job.identity()['host']} has {free} free. Make room now, or it is likely to fail."
-            )
+            f"the save to {path} needs about {needed}, and its disk on "
+            f"{job.identity()['host']} has {free} free. Make room now, or it is likely to fail."
         )
 
 

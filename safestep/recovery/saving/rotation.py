@@ -8,7 +8,7 @@ from pathlib import Path
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.hosts import veto_of
 from safestep.recovery.checkpoints.listing import highest_first
-from safestep.recovery.saving.save import Save
+from safestep.recovery.saving.save import Save, has_ruined_weights
 
 
 def to_spare(
@@ -16,10 +16,15 @@ def to_spare(
 ) -> Path | None:
     """The newest whole one of ``paths``, unless one of those that are ``kept`` is whole.
 
+    Those whose weights are not finite count only if no other is whole.
+
     ``save`` is the one that this rank has just written, and other ranks may still be writing.
     """
     if save is not None:
         save.finish()
+    finite = [path for path in paths if not has_ruined_weights(path)]
+    if len(finite) < len(paths) and not all(map(flaw_of, finite)):
+        paths = finite
     newest, own = None, None
     for path in highest_first(paths):
         if save is not None and path.absolute() == save.path:

@@ -23,7 +23,7 @@ from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
 from safestep.recovery.checkpoints.listing import are_named_alike, folder_of_checkpoints
 from safestep.recovery.saving.room import warn_if_no_room
 from safestep.recovery.stopping.stop_requests import requests
-from safestep.text import printable
+from safestep.runtime import owners
 from safestep.watch.deaths import saves as deaths
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
@@ -46,6 +46,10 @@ class _InThisThread(threading.local):
     save: Save | None = None
     # The one that has last returned without an error.
     last: Save | None = None
+
+    def __init__(self) -> None:
+        # What was saved while the weights were not finite. A single file has no marker to say so.
+        self.ruined: set[Path] = set()
 
 
 _here = _InThisThread()
@@ -100,6 +104,8 @@ class Save:
         self._has_finished = True
         with self._or_unmarked():
             if self._signs_as is not None and self.path.is_dir():
+                if weights_are_ruined() and (marks := marker.read_marks(self.path)):
+                    marker.write_marker(self.path, marks.marker._replace(is_ruined=True))
                 self._owes_sizes = marker.mark_done(self.path, self._signs_as) and self._is_leader
         if not self._is_one_mark:
             peers.announce(f"saved {self.path.name}")
@@ -173,7 +179,7 @@ class Save:
             except OSError as error:
                 marker.remove_markers(self.path)
                 message = f"cannot mark {self.path} ({error}). It will be judged by its files."
-                warn_once(printable(message), "marker")
+                warn_once(message, "marker")
 
 
 @contextlib.contextmanager
@@ -218,6 +224,7 @@ def saving(
                 with quietly():
                     save.wait_for_others()  # the script may copy the checkpoint next
             own_save[:], _here.last = [place], save
+            (_here.ruined.add if weights_are_ruined() else _here.ruined.discard)(place)
         except BaseException as error:
             with quietly():
                 save.abandon()
@@ -252,6 +259,16 @@ def why_not_saved(path: str | None) -> str | None:
         return f"it cannot be read ({error})"
     flaw = flaw_of(place)
     return flaw.text if flaw and flaw.is_proven else None
+
+
+def weights_are_ruined() -> bool:
+    """A single process that never asked for safestep goes on saving when they are not finite."""
+    return getattr(owners, "weights_are_ruined", False)
+
+
+def has_ruined_weights(checkpoint: Path) -> bool:
+    found = marker.marker_of_files(checkpoint)
+    return bool(found.is_ruined) if found else Path(os.path.abspath(checkpoint)) in _here.ruined
 
 
 def announce_folder(folder: str | os.PathLike[str]) -> None:
@@ -290,7 +307,7 @@ def _report(error: BaseException, path: Path) -> None:
     if job.world_group() is not None:
         deaths.note_error(error, str(path))  # only the first rank to fail speaks
     elif not isinstance(error, SafeStepError):
-        warn(printable(f"{type(error).__name__} ended a save. {describe_cut_save(path)}"))
+        warn(f"{type(error).__name__} ended a save. {describe_cut_save(path)}")
 
 
 def _call_site() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from safestep.log import warn
 from safestep.notices import EMPTY_WEIGHTS
 from safestep.runtime import job_options
-from safestep.text import printable
+from safestep.trees import has_type, leaves_of, value_in
 
-_DEPTH, _MOST_ITEMS = 5, 10_000
+_MOST_NODES = 2**18
 
 
 def bytes_in(saved: Any) -> int:
@@ -34,7 +33,11 @@ def warn_of_placeholders(saved: Any, where: Callable[[], str]) -> None:
     zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     has_partitioned = getattr(getattr(zero, "Init", None), "param_id", 0) > 0
     # DeepSpeed's own checkpoints hold placeholders by design, and the weights elsewhere.
-    if not has_partitioned or not isinstance(saved, dict) or "ds_version" in saved:
+    if (
+        not has_partitioned
+        or not has_type(saved, dict)
+        or value_in(saved, "ds_version") is not None
+    ):
         return
     weights = [
         (name, each) for name, each in _tensors_in(saved) if name.endswith(("weight", "bias"))
@@ -42,27 +45,20 @@ def warn_of_placeholders(saved: Any, where: Callable[[], str]) -> None:
     empty = [name for name, each in weights if not each.is_nested and each.shape == (0,)]
     if empty and EMPTY_WEIGHTS not in job_options().silence:
         warn(
-            printable(
-                f"{len(empty)} of the {len(weights)} weights being saved to {where()} are empty, "
-                f"such as {empty[0]}. Under ZeRO-3 a parameter is a placeholder until it is "
-                "gathered.\n  On every rank, call trainer.save_model() or "
-                "engine.save_16bit_model() with stage3_gather_16bit_weights_on_model_save set, "
-                "or save within "
-                "deepspeed.zero.GatheredParameters."
-            )
+            f"{len(empty)} of the {len(weights)} weights being saved to {where()} are empty, "
+            f"such as {empty[0]}. Under ZeRO-3 a parameter is a placeholder until it is "
+            "gathered.\n  On every rank, call trainer.save_model() or "
+            "engine.save_16bit_model() with stage3_gather_16bit_weights_on_model_save set, "
+            "or save within "
+            "deepspeed.zero.GatheredParameters."
         )
 
 
-def _tensors_in(value: Any, name: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
-    parts: Any = ()
-    if isinstance(value, Tensor):
-        if not nn.parameter.is_lazy(value):
-            yield name, value
-    elif isinstance(value, nn.Module):  # frozen weights are left out of an adapter's checkpoint
-        parts = ((key, each) for key, each in value.named_parameters() if each.requires_grad)
-    elif isinstance(value, dict):  # any other Mapping may load its values as they are read
-        parts = dict.items(value)
-    elif isinstance(value, list | tuple):
-        parts = enumerate(value)
-    for key, part in itertools.islice(parts, _MOST_ITEMS if depth else 0):
-        yield from _tensors_in(part, key if isinstance(key, str) else "", depth - 1)
+def _tensors_in(saved: Any) -> Iterator[tuple[str, Tensor]]:
+    for _, key, value, _ in leaves_of(saved, _MOST_NODES):
+        parts = [(key, value)]
+        if has_type(value, nn.Module):  # frozen weights are left out of an adapter's checkpoint
+            parts = [(name, each) for name, each in value.named_parameters() if each.requires_grad]
+        for name, each in parts:
+            if has_type(each, Tensor) and not nn.parameter.is_lazy(each):
+                yield name, each

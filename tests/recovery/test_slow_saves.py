@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import safestep
+from safestep.recovery.checkpoints import peers
 from safestep.recovery.stopping import hung_rank
 from tests.harness import run_job
 from tests.recovery.test_signals import guarded_step
@@ -84,7 +85,9 @@ def save_periodically(save, sleep):
     safestep.should_stop()
     if dist.get_rank() == 0:
         save(sleep)
+        hung_rank.PATIENCE_S = 600
     else:
+        assert any(peers.saves_announced()[0] for _ in peers.polls(100))
         signal.raise_signal(signal.SIGTERM)
     dist.barrier()
     hung_rank.PATIENCE_S = 600

@@ -56,13 +56,13 @@ def announce_saving(has_begun: bool) -> None:
             _store().append(_key("any", "saving"), "+" if has_begun else "-")
 
 
-def is_any_saving() -> bool:
+def saves_announced() -> tuple[int, int]:
+    """How many saves the ranks have begun, and how many of those they have ended."""
+    signs, key = b"", _key("any", "saving")
     if job.world_size() > 1:
         with contextlib.suppress(RuntimeError, ValueError):  # the store, or the group, has gone
-            key = _key("any", "saving")
             signs = _store().get(key) if _store().check([key]) else b""
-            return signs.count(b"+") > signs.count(b"-")
-    return False
+    return signs.count(b"+"), signs.count(b"-")
 
 
 def decline(topic: str) -> None:

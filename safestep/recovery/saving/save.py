@@ -244,7 +244,7 @@ def why_not_saved(path: str | None) -> str | None:
         return "no checkpoint was written"
     try:
         if is_remote(path):
-            from fsspec.core import url_to_fs
+            from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
             file_system, name = url_to_fs(path)
             file_system.invalidate_cache()

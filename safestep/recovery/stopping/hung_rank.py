@@ -15,7 +15,6 @@ import select
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -42,12 +41,13 @@ class HungRankTimer:
         self._holds_back_a_kill = holds_back_a_kill
         self._pid = os.getpid()
         self._logs = last_resort.files_being_written(self._pid)
-        # The last resort reads this file, as no thread can answer it while the GIL is held.
-        self._flag = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        # It holds a byte while the last resort may act: no thread can say so with the GIL held.
+        self._flag_reader, self._flag_writer = os.pipe()
+        self._flag_lock = threading.RLock()
         self._may_end = self._is_saving = False
         self._reader, self._writer = os.pipe()
-        os.set_blocking(self._reader, False)
-        os.set_blocking(self._writer, False)
+        for fd in (self._reader, self._writer, self._flag_reader):
+            os.set_blocking(fd, False)
         self._earlier_fd = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         self._start_last_resort()
         self._thread = threading.Thread(target=self._run, name="safestep-signals", daemon=True)
@@ -63,21 +63,22 @@ class HungRankTimer:
             self._is_closed = True
             os.write(self._writer, b"\0")
             self._thread.join(PATIENCE_S)  # it may be waiting for a store whose host has gone
-        os.close(self._writer)
-        os.close(self._reader)
-        self._flag.close()
+        for fd in (self._writer, self._reader, self._flag_writer, self._flag_reader):
+            os.close(fd)
 
     def _update(self) -> None:
-        if (is_saving := requests.saves_under_way > 0 or requests.is_exiting) != self._is_saving:
-            self._is_saving = is_saving
-            peers.announce_saving(is_saving)
-        if (may_end := not is_saving and self._holds_back_a_kill()) != self._may_end:
-            self._may_end = may_end
-            with contextlib.suppress(OSError, ValueError):  # a save's thread may outlive the timer
-                self._flag.truncate(may_end)
+        with self._flag_lock:  # a script may save in a thread
+            is_saving = requests.saves_under_way > 0 or requests.is_exiting
+            if is_saving != self._is_saving:
+                self._is_saving = is_saving
+                peers.announce_saving(is_saving)
+            if (may_end := not is_saving and self._holds_back_a_kill()) != self._may_end:
+                self._may_end = may_end
+                with contextlib.suppress(OSError):
+                    os.write(self._flag_writer, b"1") if may_end else os.read(self._flag_reader, 1)
 
     def _start_last_resort(self) -> None:
-        fds = [self._reader, self._flag.fileno()]
+        fds = [self._reader, self._flag_reader]
         words = [self._pid, *fds, PATIENCE_S + _LAST_RESORT_AFTER_S, job.rank()]
         with contextlib.suppress(OSError):  # the thread still covers all but a held GIL
             subprocess.run(
@@ -94,29 +95,28 @@ class HungRankTimer:
         poller.register(self._reader, select.POLLIN)
         seen: object = None
         since: float | None = None
-        was_writing = False
+        was_writing, saves_ended = False, 0
         while not self._is_closed:
             if poller.poll(None if since is None else _TICK_MS):
                 with contextlib.suppress(BlockingIOError):
                     self._note(os.read(self._reader, 256).replace(b"\0", b""))
             has_signal = signal.SIGTERM.name in requests.own
             # An open file shows a save that no patch sees, such as one with pickle.
-            is_writing = has_signal and bool(
-                last_resort.files_being_written(self._pid) - self._logs
-            )
+            is_writing = has_signal and last_resort.is_writing(self._pid, self._logs)
             if is_writing != was_writing:
                 peers.announce_saving(was_writing := is_writing)
             if not has_signal:
                 since = None
-            elif (
-                (progress := _progress()) != seen or since is None or is_writing or self._is_saving
-            ):
+            elif since is None:
+                seen, since, saves_ended = _progress(), time.monotonic(), peers.saves_announced()[1]
+            elif (progress := _progress()) != seen or is_writing or self._is_saving:
                 seen, since = progress, time.monotonic()
             elif (waited_s := time.monotonic() - since) > _patience_s():
-                # This rank may be waiting for another, which saves.
-                if self._holds_back_a_kill() and not peers.is_any_saving():
+                # This rank may have been waiting for another one's save.
+                begun, ended = peers.saves_announced()
+                if begun <= saves_ended and self._holds_back_a_kill():
                     _die(waited_s)
-                since = time.monotonic()
+                since, saves_ended = time.monotonic(), ended
 
     def _note(self, numbers: bytes) -> None:
         requests.own.update(each.name for each in STOP_SIGNALS if each in numbers)

@@ -30,16 +30,22 @@ def files_being_written(pid: int) -> set[str]:
     return found
 
 
+def is_writing(pid: int, logs: set[str]) -> bool:
+    """``logs`` were open before training began."""
+    return bool(files_being_written(pid) - logs)
+
+
 def watch(pid: int, pipe: int, flag: int, patience_s: float, rank: int, logs: set[str]) -> None:
-    """The file ``flag`` is empty while the rank must not be ended. ``logs`` are no saves."""
-    unread, closed = select.poll(), select.poll()
+    """The pipe ``flag`` is empty while the rank must not be ended."""
+    unread, closed, may_end = select.poll(), select.poll(), select.poll()
+    may_end.register(flag, select.POLLIN)
     unread.register(pipe, select.POLLIN)
     closed.register(pipe, 0)
     while not closed.poll(0):
         unread.poll()
         deadline = time.monotonic() + patience_s
         while not closed.poll(100) and unread.poll(0):
-            if not os.fstat(flag).st_size or files_being_written(pid) - logs:
+            if not may_end.poll(0) or is_writing(pid, logs):
                 deadline = time.monotonic() + patience_s
             elif time.monotonic() >= deadline:
                 with contextlib.suppress(BlockingIOError):

@@ -90,6 +90,8 @@ if not TYPE_CHECKING:
         if autostart := sys.modules.get("safestep.autostart"):
             autostart.start_if_armed()
         importlib.import_module("safestep.asked").set_asked(True)
+        if _HOMES[name].startswith("integrations."):  # importing these needs torch's names
+            importlib.import_module("safestep.patching").require_steps()
         value = getattr(importlib.import_module(f"safestep.{_HOMES[name]}"), name)
         globals()[name] = value
         return value

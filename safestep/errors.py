@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 
+from safestep.text import as_message
+
 
 class SafeStepError(Exception):
     """Base class of all of safestep's errors."""
 
     # How many ranks raise it together, in a step that has left their state as it was.
     _voters: int | None = None
+
+    def __str__(self) -> str:
+        return as_message(super().__str__())
 
 
 class PolicyError(SafeStepError, ValueError):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
@@ -13,8 +12,9 @@ from typing import Any, TypeVar
 import wrapt
 
 from safestep.errors import SetupError
-from safestep.log import warn_once
-from safestep.policy import switch
+from safestep.parts.names import is_being_imported, lack_of
+from safestep.parts.part import ADVICE, Part
+from safestep.parts.table import STEPS, part_of
 
 # wrapt's convention: (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -30,9 +30,9 @@ _on_removal: list[Callable[[], object]] = []
 class Patch:
     """A wrapper around ``module.attribute``, put in place as soon as that module is imported.
 
-    ``attribute`` may be dotted, as in ``"Trainer.train"``. If it is missing, :meth:`apply` (or
-    the module's import) raises :class:`SetupError`, unless the patch is ``optional``. Under
-    ``SAFESTEP_ENABLE=1`` it is a warning.
+    ``attribute`` may be dotted, as in ``"Trainer.train"``. The patch belongs to the part whose
+    home has ``wrapper`` (see ``parts/table.py``), and does nothing while that part is off. If
+    ``attribute`` is missing, the part goes off, unless the patch is ``optional``.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Patch:
         self.wrapper = wrapper
         self.reason = reason
         self.optional = optional
+        self.part = part_of(wrapper.__module__, module) or Part(f"the patch of {self.target}")
         self.active = False
         self._awaiting_import = False
         # The owner, what its __dict__ held before, and what it holds now.
@@ -81,20 +82,22 @@ class Patch:
             owner = functools.reduce(getattr, path, module)
             original = inspect.getattr_static(owner, name)
         except AttributeError:
-            if self.optional:
-                return
-            self.remove()
-            if not switch():
-                raise unsupported(self.module, self.target) from None
-            # This script never asked for safestep, so its import must not fail.
-            return warn_once(f"part of the guard is off, as {_lacking(self.module, self.target)}")
+            return self._note_absence()
         self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(owner, original))
         setattr(owner, name, self._site[2])
+
+    def _note_absence(self) -> None:
+        if not self.optional:
+            self.remove()
+            self.part.switch_off(lack_of(self.module, self.target))
+        # No call of this patch will check its part. Launchers import torch too, and say nothing.
+        if not is_being_imported("torch") and self.part.find_lack(finished=self.module):
+            self.part.check()
 
     def _wrap(self, owner: Any, original: Any) -> Any:
         @keep_out_of_dynamo
         def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-            if not self.active:
+            if not (self.active and self.part.is_on):
                 return wrapped(*args, **kwargs)
             return self.wrapper(wrapped, instance, args, kwargs)
 
@@ -125,9 +128,14 @@ def keep_out_of_dynamo(function: _F) -> _F:
 
     All patches share a few frames, which would soon use up dynamo's cache for each frame.
     """
-    wrapt.register_post_import_hook(
-        lambda module: module.skip_code(function.__code__), "torch._dynamo.eval_frame"
-    )
+
+    def skip(eval_frame: Any) -> None:
+        if hasattr(eval_frame, "skip_code"):
+            eval_frame.skip_code(function.__code__)
+        else:  # the first optimizer imports dynamo, after the part's check
+            STEPS.switch_off(lack_of("torch", f"{eval_frame.__name__}.skip_code"))
+
+    wrapt.register_post_import_hook(skip, "torch._dynamo.eval_frame")
     return function
 
 
@@ -231,13 +239,4 @@ def _restore(name: str, owner: Any, before: Any, installed: Any) -> bool:
 
 
 def unsupported(module: str, target: str) -> SetupError:
-    return SetupError(f"safestep: cannot guard this run: {_lacking(module, target)}")
-
-
-def _lacking(module: str, target: str) -> str:
-    package = module.partition(".")[0]
-    version = getattr(sys.modules.get(package), "__version__", "(version unknown)")
-    return (
-        f"it needs {target}, which {package} {version} does not have. "
-        "Use a release from safestep's support table (docs/support.md), or update safestep."
-    )
+    return SetupError(f"safestep: cannot guard this run: {lack_of(module, target)}. {ADVICE}")

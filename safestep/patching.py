@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from safestep.asked import set_asked
 from safestep.integrations import children, framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
 from safestep.integrations.saving.patches import watch_saves
+from safestep.job import world_group
+from safestep.parts.agreement import WORLD_PATCH, join_world
+from safestep.parts.table import PARTS, STEPS
 from safestep.patches import remove_all_patches
 from safestep.policy import Policy, is_switched_off, job_policy, policy_from_options, set_job_policy
 from safestep.runtime import start_job, stop_job
@@ -34,12 +38,21 @@ def patch_everything(policy: Policy, asked: bool) -> None:
     set_asked(asked)
     was_on = job_policy() is not None
     set_job_policy(policy)
+    if not was_on and world_group() is not None:
+        join_world()
     start_job(policy, replaces=was_on)
-    for patch in (*framework_hooks.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
+    for patch in (WORLD_PATCH, *framework_hooks.PATCHES, *children.PATCHES, *zero3_loading.PATCHES):
         patch.apply()
     watch_saves()
     if not was_on:
         framework_hooks.watch_plain_loops()
+
+
+def require_steps() -> None:
+    """Raise :class:`SetupError` if this release of torch lacks what every entry point needs."""
+    if not is_switched_off():
+        importlib.import_module("torch")
+        STEPS.check()
 
 
 def unpatch_all() -> None:
@@ -53,5 +66,7 @@ def unpatch_all() -> None:
     """
     stop_job()
     remove_all_patches()
+    for part in PARTS:
+        part.forget()
     set_job_policy(None)
     set_asked(True)

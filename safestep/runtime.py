@@ -10,7 +10,9 @@ import os
 from typing import Any
 
 from safestep import timeouts
+from safestep.job import world_group
 from safestep.owners import Owners
+from safestep.parts.table import STEPS, TIMEOUTS, WATCHDOG
 from safestep.policy import Policy, job_options_set_by
 from safestep.recovery.stopping.loader_workers import shield_workers_for_the_job
 from safestep.samples.patches import follow_loaders
@@ -21,6 +23,7 @@ notices_given: set[str] = set()
 owners = Owners()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=owners.after_fork)
+STEPS.undo, WATCHDOG.undo = owners.close_all, stop_watching
 
 
 def start_job(policy: Policy, replaces: bool = False) -> None:
@@ -31,11 +34,15 @@ def start_job(policy: Policy, replaces: bool = False) -> None:
     global _options
     changes: dict[str, Any] = job_options_set_by(policy)
     _options = policy if _options is None or replaces else dataclasses.replace(_options, **changes)
-    timeouts.inherit_timeouts(_options.timeout)
+    # With no world group these only apply their patches, which check their parts when called.
+    is_early = world_group() is None
+    if is_early or TIMEOUTS.check():
+        timeouts.inherit_timeouts(_options.timeout)
     follow_loaders()
     if policy.recover:
         shield_workers_for_the_job()
-    start_watching(_options)
+    if is_early or WATCHDOG.check():
+        start_watching(_options)
 
 
 def job_has_started() -> bool:

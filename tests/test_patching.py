@@ -121,10 +121,10 @@ def test_a_missing_private_name_is_reported_with_the_version(library):
         Patch("some_library", "_gone", lambda *_: None, "To test.").apply()
 
 
-def test_under_the_switch_a_missing_name_is_only_a_warning(library, monkeypatch, caplog):
-    monkeypatch.setenv("SAFESTEP_ENABLE", "1")
+def test_in_a_script_that_never_asked_a_missing_name_is_a_warning(library, monkeypatch, caplog):
+    monkeypatch.setattr("safestep.asked._has_asked", False)
     Patch("some_library", "_gone", lambda *_: None, "To test.").apply()
-    assert "part of the guard is off, as it needs some_library._gone" in caplog.text
+    assert "is off, as it needs some_library._gone" in caplog.text
 
 
 SCRIPT = """

@@ -98,6 +98,8 @@ _RERUN_PATCHES = tuple(
         function,
         _rerun_command,
         "Lightning starts the other ranks by running the script again.",
+        # Without the switch, the other ranks would run unguarded, and this one must too.
+        optional=autostart.is_installed(),
     )
     for namespace in (
         "lightning.pytorch",

@@ -6,17 +6,19 @@ a script has set the variables that torch reads on import.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import sys
 from typing import Any
 
 import wrapt
 
+from safestep.parts.agreement import tell_peers
+from safestep.parts.table import ACCELERATE, BASE, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import Patch
 from safestep.policy import job_policy
 from safestep.runtime import owners
-
-LIGHTNING_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -40,8 +42,20 @@ def _training_arguments(wrapped: Any, arguments: Any, args: Any, kwargs: Any) ->
 
 def _prepare(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
     from safestep.integrations.accelerate import prepare_guarded
+    from safestep.integrations.unguarded import leave_unguarded, unguarded
 
-    return prepare_guarded(accelerator, functools.partial(wrapped, *args, **kwargs))
+    prepare = functools.partial(wrapped, *args, **kwargs)
+    if ACCELERATE.check():
+        prepared = prepare_guarded(accelerator, prepare)
+        if ACCELERATE.check():  # wrapping the model has given the other ranks time to tell
+            return prepared
+        if handle := owners.handles.get(accelerator):
+            handle.close()
+    else:
+        with unguarded():
+            prepared = prepare()
+    leave_unguarded(*prepared if isinstance(prepared, tuple) else [prepared])
+    return prepared
 
 
 def _new_scheduler(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> None:
@@ -71,12 +85,16 @@ def watch_plain_loops() -> None:
     is_late = "torch" in sys.modules
 
     def watch(_: Any) -> None:
-        if job_policy() is not None:
-            from safestep.backends.wrappers import watch_new_modules
-            from safestep.integrations.plain_loops import watch_optimizers
+        if job_policy() is None:
+            return
+        if BASE.find_lack(finished="torch"):
+            return _first_optimizer.apply()
+        from safestep.backends.wrappers import watch_new_modules
+        from safestep.integrations.plain_loops import watch_optimizers
 
-            watch_new_modules(and_existing=is_late)
-            watch_optimizers(and_existing=is_late)
+        watch_new_modules(and_existing=is_late)
+        # Making an optimizer imports dynamo.
+        watch_optimizers(and_existing=is_late and "torch._dynamo" in sys.modules and STEPS.check())
 
     wrapt.register_post_import_hook(watch, "torch")
 
@@ -84,6 +102,9 @@ def watch_plain_loops() -> None:
 def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
     from safestep.integrations.deepspeed.engine import guard_engine
 
+    with contextlib.suppress(ImportError):  # or the engine would, too late for the other ranks
+        importlib.import_module("deepspeed.runtime.zero.stage3")
+    tell_peers()
     # Old releases step the optimizer once here, to make its state.
     with owners.here.updating():
         wrapped(*args, **kwargs)
@@ -91,11 +112,11 @@ def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
 
 
 def _run_lightning(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
-    from safestep.integrations.lightning.callback import SafeStepCallback
+    from safestep.integrations.lightning.callback import SafeStepCallback, implicit_callback
 
     if any(isinstance(callback, SafeStepCallback) for callback in trainer.callbacks):
         return wrapped(*args, **kwargs)
-    ours = SafeStepCallback()
+    ours = implicit_callback(trainer)
     trainer.callbacks = [ours, *trainer.callbacks]
     try:
         return wrapped(*args, **kwargs)
@@ -103,6 +124,12 @@ def _run_lightning(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ours]
 
 
+_first_optimizer = Patch(
+    "torch.optim.optimizer",
+    "Optimizer.__init__",
+    lambda wrapped, _, args, kwargs: wrapped(*args, **kwargs),
+    "Says that safestep is off, if this torch lacks what its modules import.",
+)
 PATCHES = (
     Patch("transformers.trainer", "Trainer.train", _train, "Guards every Trainer's steps."),
     Patch(
@@ -110,6 +137,7 @@ PATCHES = (
         "Trainer.evaluation_loop",
         _evaluate,
         "A bad index in evaluation raises on all ranks.",
+        optional=True,
     ),
     Patch(
         "transformers.training_args",
@@ -122,10 +150,22 @@ PATCHES = (
         for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler")
     ),
     *(
-        Patch("accelerate.accelerator", f"Accelerator.{name}", _save, "Checks the weights first.")
+        Patch(
+            "accelerate.accelerator",
+            f"Accelerator.{name}",
+            _save,
+            "Checks the weights first.",
+            optional=True,
+        )
         for name in ("save_state", "save_model")
     ),
-    Patch("accelerate.accelerator", "Accelerator.log", _log, "Trackers get the skip counters."),
+    Patch(
+        "accelerate.accelerator",
+        "Accelerator.log",
+        _log,
+        "Trackers get the skip counters.",
+        optional=True,
+    ),
     Patch(
         "torch.optim.lr_scheduler",
         "LRScheduler.__init__",

@@ -6,11 +6,15 @@ import weakref
 from typing import Any, TypeVar
 
 from safestep.backends.deepspeed_engine import config_of, is_engine, trains, unguardable_kind
+from safestep.backends.deepspeed_gradients import gradients_kind
 from safestep.errors import SetupError
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
+from safestep.integrations.unguarded import leave_unguarded
 from safestep.notices import say_unguarded
+from safestep.parts.names import lack_of
+from safestep.parts.table import DEEPSPEED
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import owners, start_job
 from safestep.step.voters import Voters
@@ -22,14 +26,14 @@ class _EngineAdapter(Adapter):
     name = "DeepSpeed"
 
     def __init__(self, engine: Any) -> None:
-        self._engine = weakref.proxy(engine)
-        self._config = config_of(engine)
+        self._engine = weakref.ref(engine)
 
     def facts(self) -> Facts:
-        return Facts(deepspeed_config=self._config)
+        return Facts(deepspeed_config=config_of(self._engine()))
 
     def step_number(self) -> int:
-        return self._engine.global_steps + 1
+        engine: Any = self._engine()
+        return engine.global_steps + 1
 
 
 def wrap_engine(engine: _Engine, *, policy: Policy | None = None) -> _Engine:
@@ -88,6 +92,16 @@ def add_engine(handle: Handle, engine: Any) -> bool:
         )
         leave_alone(engine)
         return False
+    if not _has_what_is_needed(engine.optimizer):
+        leave_unguarded(engine)
+        return False
     handle.add_model(engine)
     handle.add_optimizer(engine, Voters())
     return True
+
+
+def _has_what_is_needed(optimizer: Any) -> bool:
+    for name in gradients_kind(optimizer).needs:
+        if not hasattr(optimizer, name):
+            DEEPSPEED.switch_off(lack_of("deepspeed", f"{type(optimizer).__name__}.{name}"))
+    return DEEPSPEED.check()

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import sys
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
 import wrapt
 
 from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
-from safestep.integrations.framework_hooks import LIGHTNING_NAMESPACES
 from safestep.integrations.lightning.exception_saves import check_saves_after
 from safestep.integrations.lightning.fit import GuardedFit
 from safestep.integrations.lightning.stops import Stops, pass_on_exit_code
 from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.patches import watch_saves
+from safestep.integrations.unguarded import unguarded
+from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import start_job
@@ -58,16 +62,28 @@ class SafeStepCallback(_Callback):
         self._stops: Stops | None = None
         self._validation: Validation | None = None
         self._saved_state: Any = None
+        self._unguarded = contextlib.ExitStack()
+        # Lightning's own Callback, if the script has not made this one.
+        self._plain: type | None = None
 
     def __reduce__(self) -> Any:
-        return type(self), (self._policy,)
+        # One that patch_all() has added goes only to spawned ranks. Other copies need no safestep.
+        if self._plain is not None and get_spawning_popen() is None:
+            return self._plain, ()
+        return type(self), (self._policy,), {"_plain": self._plain}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_on and self._policy is not None:
             start_job(self._policy)
             self._close_stops()
-            is_needed = self._policy.recover or trainer.world_size > 1
-            if stage == "fit" and is_needed and self._is_first(trainer):
+            if stage != "fit" or not self._is_first(trainer):
+                return
+            parts = LIGHTNING[_namespace_of(trainer)]
+            if self._policy.recover:
+                parts.recovery.check()
+            if not parts.steps.check():
+                self._unguarded.enter_context(unguarded(pl_module))
+            elif (self._policy.recover or trainer.world_size > 1) and parts.stops.check():
                 self._stops = Stops(trainer, self._policy)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -87,6 +103,8 @@ class SafeStepCallback(_Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not (self._is_on and self._is_first(trainer)) or self._policy is None:
+            return
+        if not LIGHTNING[_namespace_of(trainer)].steps.is_on:
             return
         watch_optimizers()
         self._fit = GuardedFit(trainer, self._policy, self._policy_is_chosen)
@@ -114,7 +132,7 @@ class SafeStepCallback(_Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         phase.enter("evaluation")
-        if self._is_on and not self._fit:
+        if self._is_on and not self._fit and STEPS.is_on:
             guarded_model(pl_module)
         if self._is_on and not trainer.sanity_checking and not trainer.predicting:
             self._validation = Validation()
@@ -137,6 +155,7 @@ class SafeStepCallback(_Callback):
     on_test_end = on_validation_end
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._unguarded.close()
         if self._fit:
             self._saved_state = self._fit.handle.state_dict()
             self._fit.handle.close()
@@ -159,6 +178,18 @@ class SafeStepCallback(_Callback):
 
     def _is_first(self, trainer: Any) -> bool:
         return self is next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback))
+
+
+def implicit_callback(trainer: Any) -> SafeStepCallback:
+    """The one that ``patch_all()`` adds."""
+    callback = SafeStepCallback()
+    callback._plain = sys.modules[_namespace_of(trainer)].Callback
+    return callback
+
+
+def _namespace_of(trainer: Any) -> str:
+    is_old = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
+    return LIGHTNING_NAMESPACES[is_old]
 
 
 def _inherit_from(module: Any) -> None:

@@ -12,7 +12,7 @@ import signal
 import time
 from typing import Any
 
-from safestep.patches import require_attributes, wrap_method
+from safestep.patches import wrap_method
 from safestep.recovery.stopping.loader_workers import shield_workers
 from safestep.recovery.stopping.signals import listener
 from safestep.recovery.stopping.stop_requests import requests
@@ -34,7 +34,6 @@ class DeferredHandlers:
         environment = trainer._accelerator_connector.cluster_environment
         requeues = getattr(environment, "auto_requeue", False) and environment.requeue_signal
         self._requeue_signal = signal.Signals(requeues) if requeues else None
-        require_attributes(connector, "_sigterm_notifier_fn")
         undo.callback(wrap_method(connector, "register_signal_handlers", self._register))
         undo.callback(shield_workers(filter(None, [signal.SIGTERM, self._requeue_signal])))
 

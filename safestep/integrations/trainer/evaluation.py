@@ -9,6 +9,7 @@ from typing import Any
 
 from safestep.backends.wrappers import guarded_model
 from safestep.integrations import accelerate
+from safestep.parts.table import TRAINER
 from safestep.patches import wrap_method
 from safestep.policy import is_switched_off
 from safestep.samples.evaluation import Evaluation
@@ -19,7 +20,7 @@ _evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
-    if trainer in _evaluating or is_switched_off():
+    if trainer in _evaluating or is_switched_off() or not TRAINER.is_on:
         return evaluate()
     model = guarded_model(trainer.model)
     model.note_tokenizer(tokenizer_of(trainer))

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from safestep.integrations.handle import Handle
-from safestep.patches import require_attributes
 
 
 class LoggedLoss:
@@ -19,7 +18,6 @@ class LoggedLoss:
         self._sum_before_step: Tensor | float = 0.0
 
     def install(self) -> None:
-        require_attributes(self._trainer, "_globalstep_last_logged")
         self._handle.wrap(self._trainer, "_maybe_log_save_evaluate", self._after_step)
         self._handle.wrap(self._trainer, "log", self._log)
 
@@ -29,18 +27,18 @@ class LoggedLoss:
             return output._replace(training_loss=output.metrics["train_loss"])
         return output
 
-    def _after_step(self, method: Any, loss_sum: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _after_step(self, method: Any, tr_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         if self.step_was_skipped:
             self.step_was_skipped = False
             self._skipped += 1
-            loss_sum.fill_(self._sum_before_step)
+            tr_loss.fill_(self._sum_before_step)
             trainer._globalstep_last_logged += 1  # the divisor is the steps since then
             nothing_to_average = trainer._globalstep_last_logged >= trainer.state.global_step
             if trainer.control.should_log and nothing_to_average:
                 trainer.log(self._handle.metrics())
-        result = method(loss_sum, *args, **kwargs)
-        self._sum_before_step = loss_sum.clone()
+        result = method(tr_loss, *args, **kwargs)
+        self._sum_before_step = tr_loss.clone()
         return result
 
     def _log(self, method: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,9 @@ from safestep.integrations.trainer.evaluation import tokenizer_of
 from safestep.integrations.trainer.logged_loss import LoggedLoss
 from safestep.integrations.trainer.rescue import TrainerSaver
 from safestep.integrations.trainer.signals import SharedJitCheckpoint, jit_callback_of
-from safestep.patches import require_attributes, wrap_method
+from safestep.integrations.unguarded import unguarded
+from safestep.parts.table import INDICES, TIMEOUTS, TRAINER, TRAINER_RECOVERY
+from safestep.patches import wrap_method
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.recovery.rescue.rescue import Rescue
 from safestep.recovery.resuming.resume import Resume
@@ -42,13 +44,16 @@ _training: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def declare_ddp_timeout(arguments: Any) -> None:
-    if not is_switched_off():
+    if not is_switched_off() and TIMEOUTS.check():
         timeouts.declare_timeout(timedelta(seconds=arguments.ddp_timeout))
 
 
 def guarded_train(trainer: Any, train: functools.partial[Any]) -> Any:
     if trainer in _training or is_switched_off():
         return train()
+    if not TRAINER.check():
+        with unguarded(trainer.model_wrapped):
+            return train()
     with contextlib.ExitStack() as undo:
         _training.add(trainer)
         undo.callback(_training.discard, trainer)
@@ -71,7 +76,7 @@ class _Run(accelerate.AcceleratorAdapter):
         start_job(effective_policy(policy))
         declare_ddp_timeout(trainer.args)
         watch_optimizers()
-        self._trainer = trainer
+        self._trainer, self._undo = trainer, undo
         self._handle = Handle(self, policy)
         self._checkpoint: str | None = None
         self.rescue: Rescue | None = None
@@ -84,6 +89,7 @@ class _Run(accelerate.AcceleratorAdapter):
     def resumed(self, train: functools.partial[Any]) -> Callable[[], Any]:
         if not self._handle.policy.recover:
             return train
+        TRAINER_RECOVERY.check()
         self._resume, again = recovery.resumed(self._trainer, train)
         return again
 
@@ -105,20 +111,24 @@ class _Run(accelerate.AcceleratorAdapter):
         if optimizer in (None, accelerate.unwrapped(self._trainer.optimizer, "optimizer")):
             self.logged_loss.step_was_skipped = action is Action.SKIP
 
-    def _note_checkpoint(self, method: Any, checkpoint: str | None) -> Any:
+    def _note_checkpoint(
+        self, method: Any, checkpoint: str | None, *args: Any, **kwargs: Any
+    ) -> Any:
         self._checkpoint = checkpoint
-        return method(checkpoint)
+        return method(checkpoint, *args, **kwargs)
 
     def _begin(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Model and optimizer are ready. With auto_find_batch_size this happens repeatedly."""
         trainer, handle = self._trainer, self._handle
         handle.undo.close()
+        if not TRAINER.check():  # wrapping the model has given the other ranks time to tell
+            self._undo.enter_context(unguarded(trainer.model_wrapped))
+            return method(*args, **kwargs)
         self._accelerator = weakref.ref(trainer.accelerator)
         voters = accelerate.voters_of(trainer.accelerator)
         # Old releases prepare nothing in a second train(), so the Accelerator may not know these.
         given = [trainer.model_wrapped], [trainer.optimizer]
         if accelerate.add_prepared(handle, trainer.accelerator, *given, voters):
-            require_attributes(trainer, "_prepare_inputs")
             if hasattr(trainer.lr_scheduler, "step"):
                 handle.add_scheduler(trainer.lr_scheduler)
             if self._checkpoint is not None:
@@ -156,7 +166,7 @@ class _Run(accelerate.AcceleratorAdapter):
         self.logged_loss.install()
         if handle.policy.on_out_of_memory == "skip":
             handle.wrap(trainer, "compute_loss", self._compute_loss)
-        if trainer.label_smoother is not None:
+        if trainer.label_smoother is not None and INDICES.is_on:
             handle.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
             trainer.label_smoother = _CheckedSmoother(trainer.label_smoother)
 
@@ -192,10 +202,10 @@ class _Run(accelerate.AcceleratorAdapter):
             self.rescue.training_has_ended()
         return method(*args, **kwargs)
 
-    def _save(self, method: Any, folder: str) -> Any:
-        result = method(folder)
+    def _save(self, method: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
+        result = method(output_dir, *args, **kwargs)
         if self._trainer.args.should_save:
-            save_state(self._handle, folder)
+            save_state(self._handle, output_dir)
         return result
 
 
@@ -207,6 +217,10 @@ class _CheckedSmoother:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_smoother"), name)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        """A copy of the Trainer gets the plain smoother, and does not need safestep."""
+        return next, (iter([self._smoother]),)
 
     def __call__(self, outputs: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
         logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]

@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._guards import CompileContext
-from torch.jit._builtins import _find_builtin, _register_builtin
 
+from safestep.parts.table import INDICES
 from safestep.patches import Patch, on_removal
 from safestep.step.indices import gathers, generation
 from safestep.step.indices.lookups import (
@@ -38,7 +37,7 @@ _PLAIN = (nn.Parameter, Tensor)
 
 def check_lookups() -> None:
     """From now on, check the indices and labels that guarded models use."""
-    if _PATCHES[0].active:
+    if _PATCHES[0].active or not INDICES.check():
         return
     for lookup_patch in _PATCHES:
         _apply_to_builtin(lookup_patch)
@@ -56,6 +55,8 @@ def check_lookups() -> None:
 
 def _apply_to_builtin(builtin_patch: Patch) -> None:
     """TorchScript knows built-ins by identity, so it must be told of the wrapper."""
+    from torch.jit._builtins import _find_builtin, _register_builtin
+
     owner, name = sys.modules[builtin_patch.module], builtin_patch.attribute
     operator = _find_builtin(getattr(owner, name))
     builtin_patch.apply()
@@ -104,7 +105,7 @@ def _is_in_cuda_graph() -> bool:
 def _is_compiling(*tensors: Tensor) -> bool:
     return (
         type(tensors[0]) is not Tensor
-        and CompileContext.try_get() is not None
+        and torch._guards.CompileContext.try_get() is not None
         # An exported program must run without safestep.
         and not getattr(torch.compiler, "is_exporting", bool)()
         # Subclasses such as DTensor have no rule for our operators.

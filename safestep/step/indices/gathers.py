@@ -58,9 +58,8 @@ class _MethodPatch(Patch):
     def _wrap(self, owner: Any, original: Any) -> Any:
         @keep_out_of_dynamo
         def gather(*args: Any, **kwargs: Any) -> Any:
-            return (
-                _gather(original, None, args, kwargs) if self.active else original(*args, **kwargs)
-            )
+            is_on = self.active and self.part.is_on
+            return _gather(original, None, args, kwargs) if is_on else original(*args, **kwargs)
 
         return _OnInstancesOnly(original, gather)
 

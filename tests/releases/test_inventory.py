@@ -1,0 +1,124 @@
+"""The table of parts has every private name that the package uses, and only names that exist."""
+
+import importlib
+import re
+
+import pytest
+
+from safestep.parts.names import first_lack
+from safestep.parts.table import PARTS
+from tests.harness import run_ranks
+from tests.releases.scan import private_names, private_names_in
+
+ALL = "*"
+# By module or package of safestep: names whose loss cannot harm a job, and why.
+HARMLESS = {
+    "cli.demos": ([ALL], "a demo is no user's job"),
+    "backends.clipping": (["_get_total_norm", "_get_grad_norm"], "the vote takes its own norm"),
+    "backends.updates": (["_init_optim_state"], "its step() then counts as a healthy one"),
+    "backends.wrappers": (["_FabricModule", "_forward_module"], "the wrapper counts as the model"),
+    "backends.zero_loss": (
+        ["_fsdp_flattened", "_local_tensor", "_post_backward_called"],
+        "only asked for, or written",
+    ),
+    "health.saves": (["_flatten", "_flatten_as_ptr"], "safetensors', and optional"),
+    "integrations.children": (
+        ["_basic_subprocess_cmd", "_hydra_subprocess_cmd"],
+        "the switch reaches the ranks, or else the patch is not optional",
+    ),
+    "integrations.deepspeed.zero3_loading": (
+        ["_metadata", "_is_hf_initialized", "_initialize_missing_keys"],
+        "only written, or a fix for a function that only some releases have",
+    ),
+    "integrations.lightning.validation": (["_results"], "its caller is quiet"),
+    "recovery.resuming.random_states": (["_sampler"], "read with a default"),
+    "recovery.stopping.loader_workers": (["_popen"], "Python's"),
+    "samples.datasets": (["_indices"], "the datasets library's, and its callers are quiet"),
+    "samples.patches": (["_remove_unused_columns"], "a sample is then named by its row alone"),
+    "step.announce": (["_voters"], "our own"),
+    "step.indices.functional": (["_inductor"], "compared with the names of frames"),
+    "step.indices.gathers": (["_self_wrapper"], "wrapt's"),
+    "step.names": ([ALL], "they only shorten the names in messages"),
+    "step.pairwise": (
+        ["_Options", "_devices", "_threads", "_timeout"],
+        "the ranks agree to do without pairs",
+    ),
+    "watch.hangs.collectives": (["_all_gather_base", "_reduce_scatter_base"], "they word a report"),
+    "watch.hangs.recorder": (
+        ["_dump_fr_trace_json", "_dump_nccl_trace_json"],
+        "read with a default",
+    ),
+    "watch.frameworks": ([ALL], "names of frames, which only word a report"),
+    "watch.hangs.evidence": ([ALL], "the watchdog gathers evidence quietly"),
+}
+
+
+def names_declared_for(module):
+    """Those of the parts whose home is nearest to the module, and of the parts they require."""
+    homes = [(len(home), part) for part in PARTS for home in part.homes if module.startswith(home)]
+    waiting = [part for length, part in homes if length == max(n for n, _ in homes)]
+    parts = waiting.copy()
+    for part in parts:
+        parts += [each for each in part.requires if each not in parts]
+    return waiting, {word for part in parts for word in re.findall(r"\w+", " ".join(part.names))}
+
+
+def is_harmless(module, name):
+    lists = (names for home, (names, _) in HARMLESS.items() if module.startswith(home))
+    return any(ALL in names or name in names for names in lists)
+
+
+def test_every_private_name_is_declared_or_harmless():
+    missing = []
+    for module, line, name in private_names():
+        parts, declared = names_declared_for(module)
+        if name not in declared and not is_harmless(module, name):
+            path = f"safestep/{module.replace('.', '/')}.py"
+            missing.append(f"{path}:{line}: {name}, in the part {parts[0].what!r}")
+    if missing:
+        pytest.fail(
+            "A framework's next release may drop these private names:\n"
+            + "\n".join(dict.fromkeys(missing))
+            + "\nAdd each to its part's `names` in safestep/parts/table.py, as 'module:Class.name'."
+            "\nOr read it with a default, or within `with quietly():`."
+            "\nIf it is our own, or its loss cannot harm a job, add it to HARMLESS in this file.",
+            pytrace=False,
+        )
+
+
+def test_no_harmless_name_is_out_of_use():
+    used = list(private_names())
+    for home, (names, _) in HARMLESS.items():
+        found = {name for module, _, name in used if module.startswith(home)}
+        assert found and set(names) - found <= {ALL}, home
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from torch._a import b, _c", ["_a", "_c"]),
+        ("import torch._a", ["_a"]),
+        ("@torch._a\ndef f(): self.trainer._b = 1", ["_a", "_b"]),
+        ("Patch('torch._a', 'B._c.__init__', f, 'Why.')", ["_a", "_c"]),
+        ("getattr(x, '_a'); getattr(x._b, '_c', None); hasattr(x, '_d')", ["_a", "_b"]),
+        ("with quietly(): x._a", []),
+        ("class A:\n def f(self, other): self._a = other._a; sys._getframe()", []),
+    ],
+)
+def test_the_scan_finds_each_kind_of_use(source, found):
+    assert sorted(name for _, name in private_names_in(source)) == found
+
+
+def lacks_with_every_module_imported():
+    for module in re.findall(r"([\w.]+):", " ".join(" ".join(part.names) for part in PARTS)):
+        importlib.import_module(module)
+    return [lack for part in PARTS for name in part.names if (lack := first_lack([name]))]
+
+
+def test_the_installed_releases_have_every_name():
+    (lacks,) = run_ranks(lacks_with_every_module_imported, world=1, backend=None)
+    assert not lacks, "\n".join(lacks)
+
+
+def test_no_two_parts_have_one_title():
+    assert len({part.what for part in PARTS}) == len(PARTS)

@@ -11,6 +11,7 @@ GUARDING = "guarding"
 UNGUARDED = "unguarded"
 PART_OFF = "part-off"
 NON_FINITE_WEIGHTS = "non-finite-weights"
+NON_FINITE_LOSS = "non-finite-loss"
 FLOAT16_ADAM = "float16-adam"
 PARTED_REPLICAS = "parted-replicas"
 NO_GRADIENT = "no-gradient"
@@ -23,7 +24,14 @@ NEW_LEVEL = "new-level"
 LOSS_SCALE = "loss-scale"
 SLOW_RANK = "slow-rank"
 _HEALTH = (
-    *(NON_FINITE_WEIGHTS, FLOAT16_ADAM, PARTED_REPLICAS, NO_GRADIENT, NO_OPTIMIZER),
+    *(
+        NON_FINITE_WEIGHTS,
+        NON_FINITE_LOSS,
+        FLOAT16_ADAM,
+        PARTED_REPLICAS,
+        NO_GRADIENT,
+        NO_OPTIMIZER,
+    ),
     *(STILL_WEIGHTS, SAME_BATCHES, ALL_SKIPPED, DIVERGENCE, NEW_LEVEL, LOSS_SCALE, SLOW_RANK),
 )
 # The watchdog's, which docs/hangs.md explains.

@@ -100,6 +100,10 @@ class ThisThread(threading.local):
     is_preparing = False
     # The id of a loss that a GradScaler has just scaled, and its value before.
     scaled_loss: tuple[int, Any] | None = None
+    # Within the step of a pipeline schedule, whose end is where all stages meet.
+    is_in_pipeline = False
+    # Within the trial of an optimizer on non-finite gradients.
+    is_on_trial = False
     votes = 0
 
     def __init__(self) -> None:
@@ -130,6 +134,13 @@ class Owners:
         # Asked about an optimizer that steps without a guard, and those that it has turned down.
         self.adopt_optimizer: Callable[[Any], Guard | None] | None = None
         self.unguarded_optimizers: WeakList[Any] = WeakList()
+        # Every optimizer, guarded or not, and whether those from before safestep are among them.
+        self.optimizers: WeakList[Any] = WeakList()
+        self.knows_older_optimizers = False
+        # By a process group, and then by the key of the voters whose first group it is.
+        self.meeting_points: ByIdentity[dict[object, Any]] = ByIdentity()
+        # Whether weights that are not finite may be saved now, in a script that never asked.
+        self.weights_are_ruined = False
         # The settings that DDP keeps from Join blocks that are over.
         self.finished_joins: ByIdentity[object] = ByIdentity()
         # Modules with parameters or children, among which an optimizer's model is looked for.
@@ -169,6 +180,8 @@ class Owners:
         for items in (self.known_modules, self.wrappers, self.unguarded_optimizers):
             items.clear()
         self.feeds.clear()
+        self.meeting_points.clear()
+        self.knows_older_optimizers = self.weights_are_ruined = False
         self.ledger = Ledger()
         self.holders = {}
         self.holders_date = self.unguarded_history = None

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.backends.home_made_skips import replacement_for
+from safestep.backends.home_made_skips import with_stand_in
+from safestep.backends.reductions import Reductions
 from safestep.patches import keep_out_of_dynamo, patch
 from safestep.runtime import owners
 from safestep.step.backward import Backward
@@ -19,51 +20,63 @@ from safestep.step.indices.lookups import explain
 @patch("torch.autograd", "backward", "Shows which steps a loss belongs to, and who reduced them.")
 @keep_out_of_dynamo
 def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if (replacement := _replacement(*args, **kwargs)) is not None:
-        args, kwargs = (replacement,), {}
-    backward = _begin(*args, **kwargs)
-    if backward is None:
-        return wrapped(*args, **kwargs)
+    if job.world_size() > 1:
+        args = _with_stand_in(args, kwargs)
+    backward, reductions = _begin(*args, **kwargs)
     try:
         result = wrapped(*args, **kwargs)
     except BaseException as error:
         _fail(backward, error)
         raise
-    _finish(backward)
+    if backward is not None or reductions is not None:
+        _finish(backward, reductions)
     return result
 
 
 @torch._disable_dynamo
-def _replacement(tensors: Any = None, grad_tensors: Any = None, *_: Any, **more: Any) -> Any:
-    is_plain = isinstance(tensors, Tensor) and grad_tensors is None and not more.get("inputs")
-    if job.world_size() == 1 or not is_plain or is_in_backward() or is_recorded_for_later():
-        return None
-    return replacement_for(tensors, [each for each in owners.guards_here() if not each.is_passive])
+def _with_stand_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    loss, gradient = (*args, None, None)[:2]
+    is_plain = gradient is None and kwargs.get("grad_tensors") is None and not kwargs.get("inputs")
+    if not (is_plain and isinstance(loss, Tensor)) or is_in_backward() or is_recorded_for_later():
+        return args
+    guards = [each for each in owners.guards_here() if not each.is_passive]
+    return with_stand_in(loss, guards), *args[1:]
 
 
 @torch._disable_dynamo
-def _begin(tensors: Any = None, grad_tensors: Any = None, *_: Any, **__: Any) -> Backward | None:
+def _begin(
+    tensors: Any = None, grad_tensors: Any = None, *_: Any, **__: Any
+) -> tuple[Backward | None, Reductions | None]:
     here = owners.here
     scaled, here.scaled_loss = here.scaled_loss, None
+    if is_in_backward() or is_recorded_for_later():
+        return None, None
+    reductions = Reductions() if job.world_size() > 1 and not here.is_in_pipeline else None
     guards = [guard for guard in owners.guards_here() if not guard.is_passive]
-    if not guards or is_in_backward() or is_recorded_for_later():
-        return None
+    if not guards:
+        return None, reductions
     given = tensors if isinstance(tensors, list | tuple) else [tensors]
     roots = [each for each in given if isinstance(each, Tensor)]
     loss = None
     if len(roots) == 1 and grad_tensors is None and roots[0].numel() == 1:
         loss = scaled[1] if scaled is not None and scaled[0] == id(roots[0]) else roots[0]
-    return Backward(guards, roots, loss)
+    return Backward(guards, roots, loss), reductions
 
 
 @torch._disable_dynamo
-def _finish(backward: Backward) -> None:
-    backward.close()
-    backward.finish()
+def _finish(backward: Backward | None, reductions: Reductions | None) -> None:
+    reached = []
+    if backward is not None:
+        backward.close()
+        reached = backward.finish()
+    if reductions is not None:
+        reductions.begin_votes(reached)
 
 
 @torch._disable_dynamo
-def _fail(backward: Backward, error: BaseException) -> None:
+def _fail(backward: Backward | None, error: BaseException) -> None:
+    if backward is None:
+        return
     backward.close()
     if isinstance(error, Exception):
         for forward in {each for guard in owners.guards_here() for each in guard.forwards()}:

@@ -148,7 +148,7 @@ def _checked(engine: Any, guard: Guard, loss: Tensor) -> Tensor:
         elif guard.is_sharded():
             say_it_cannot_be_skipped("ZeRO-3")
         else:
-            loss = noted_stand_in(guard.models[0], backend.gradient_order(engine))
+            loss = noted_stand_in(guard.models[0], loss, backend.gradient_order(engine))
     backward.check([guard], loss)
     return loss
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,20 @@ class EngineGradients(Gradients):
 
     def can_overflow(self) -> bool:
         return self._scale > self._smallest_scale
+
+    def is_skipped_by_stock(self) -> bool:
+        """Old releases look for an overflow only in fp16. New ones also look at their norm."""
+        optimizer = self._optimizer
+        modules = (sys.modules.get(kind.__module__) for kind in type(optimizer).__mro__)
+        checks_norm = any(hasattr(each, "is_invalid_grad_norm") for each in modules)
+        checks_elements = getattr(optimizer, "check_grad_overflow", None)
+        is_off = checks_elements is False and optimizer.dtype == torch.bfloat16
+        return self.loss_scale() is not None or bool(
+            checks_elements or (checks_norm and not is_off)
+        )
+
+    def has_finite_elements(self) -> bool:
+        return bool(self.by_parameter()) and super().has_finite_elements()
 
     def loss_scale(self) -> float | None:
         is_scaled = self._grad_scaler is not None or self._engine.fp16_enabled()

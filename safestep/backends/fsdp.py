@@ -6,22 +6,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from safestep.backends.ddp import collectives_of
 from safestep.step.backend import Layout
 from safestep.step.names import is_a
 from safestep.step.voters import Voters
 
 
-class FlatParameterLayout(Layout):
+class _ShardedLayout(Layout):
+    is_sharded = True
+
+    def count_collectives(self) -> list[int]:
+        return list(map(collectives_of, self.voters.process_groups() if self.voters else ()))
+
+
+class FlatParameterLayout(_ShardedLayout):
     name = "FSDP1"
-    is_sharded = moves_gradients = True
+    moves_gradients = True
 
     def __init__(self, wrapper: Any) -> None:
         self.voters = Voters(wrapper.process_group, getattr(wrapper, "_inter_node_pg", None))
 
 
-class MeshLayout(Layout):
-    is_sharded = True
-
+class MeshLayout(_ShardedLayout):
     def __init__(self, parameters: list[Any], is_fsdp: bool) -> None:
         self.name = "FSDP2" if is_fsdp else "DTensor"
         mesh = max((each.device_mesh for each in parameters), key=lambda each: each.size())

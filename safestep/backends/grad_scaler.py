@@ -41,7 +41,13 @@ class ScaledGradients(OptimizerGradients):
         return norm.reshape(())
 
     def can_overflow(self) -> bool:
-        return any(map(bool, self._flags())) and self._scaler.get_scale() > SMALLEST_SCALE
+        return self.is_skipped_by_stock() and self._scaler.get_scale() > SMALLEST_SCALE
+
+    def is_skipped_by_stock(self) -> bool:
+        return any(map(bool, self._flags()))
+
+    def has_finite_elements(self) -> bool:
+        return not self.is_skipped_by_stock() and super().has_finite_elements()
 
     def loss_scale(self) -> float:
         return self._scaler.get_scale()

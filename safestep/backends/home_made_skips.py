@@ -1,21 +1,25 @@
 """A rank that gives a fresh or detached zero as its loss means "skip this".
 
 Its backward pass would reach no parameter, and the other ranks would wait for its gradients. So
-it runs a stand-in, and the vote skips the step. Where nobody would wait, the zero is left alone.
+a stand-in is added to it, and the vote skips the step. A zero is left alone where nobody would
+wait, and where anything trainable is behind it.
 """
 
 from __future__ import annotations
 
+import gc
 import itertools
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
 from safestep.backends.zero_loss import zero_loss
 from safestep.log import warn_once
+from safestep.runtime import owners
 from safestep.step.faults import Cause
-from safestep.step.graphs import graph_nodes
+from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.guard import Guard
 from safestep.step.model import GuardedModel
 
@@ -25,35 +29,52 @@ _MOST_NODES = 12
 
 
 def is_disconnected_zero(loss: object) -> bool:
-    """Reads from the device only once the graph shows that no parameter is behind it."""
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or isinstance(loss, nn.Parameter):
+    """Reads from the device only once the graph shows that nothing trainable is behind it."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
         return False
-    for count, node in enumerate(itertools.islice(graph_nodes([loss]), _MOST_NODES), 1):
-        leaf = getattr(node, "variable", None)
+    nodes = list(itertools.islice(graph_nodes([loss]), _MOST_NODES))
+    for node in nodes:
         # A checkpoint or a compiled graph may hide parameters. ZeRO-3's and FSDP's hooks do not.
         is_opaque = hasattr(node, "_forward_cls") and "BackwardFunction" not in node.name()
-        if is_opaque or count == _MOST_NODES:
+        if is_opaque or len(nodes) == _MOST_NODES:
             return False
-        if leaf is not None and (isinstance(leaf, nn.Parameter) or leaf.numel() != 1):
-            return False
-    return not loss.is_meta and not loss.detach().any()
+    leaves = [loss] if loss.is_leaf else list(leaves_of(nodes))
+    if any(isinstance(leaf, nn.Parameter) or leaf.numel() != 1 for leaf in leaves):
+        return False
+    if loss.is_meta or loss.detach().any() or _is_any_optimized(leaves):
+        return False
+    # A weight that multiplies data makes a real loss, also while that weight is 0.
+    products = (node for node in nodes if node.name() == "MulBackward0")
+    factors = (each for node in products for each in (node._saved_self, node._saved_other))
+    return all(each is None or each.numel() == 1 for each in factors)
+
+
+def _is_any_optimized(tensors: list[Tensor]) -> bool:
+    if not owners.knows_older_optimizers:
+        owners.knows_older_optimizers = True
+        for each in gc.get_objects():
+            if issubclass(type(each), torch.optim.Optimizer):
+                owners.optimizers.add(each)
+    groups = (group for each in owners.optimizers for group in vars(each).get("param_groups", ()))
+    wanted = set(map(id, tensors))
+    return any(not wanted.isdisjoint(map(id, group["params"])) for group in groups)
 
 
 def awaits_real_loss(model: GuardedModel) -> bool:
     return model.current is None or not model.current.has_stand_in_loss
 
 
-def noted_stand_in(model: GuardedModel, order: list[Tensor] | None = None) -> Tensor:
-    """Record the wish to skip, and return a loss that reaches the parameters."""
+def noted_stand_in(model: GuardedModel, zero: Tensor, order: list[Tensor] | None = None) -> Tensor:
+    """Record the wish to skip, and return ``zero`` with a term that reaches the parameters."""
     assert model.module is not None
     forward = model.open_forward()
     forward.notes.append((Cause.ZERO_LOSS, WHAT_HAPPENED))
     forward.has_stand_in_loss = True
-    return zero_loss(model.module, model.device(), order)
+    return zero_loss(model.module, model.device(), order) + zero.sum().to(model.device())
 
 
-def replacement_for(loss: Tensor, guards: list[Guard]) -> Tensor | None:
-    """What to run the backward pass on instead of ``loss``, if it is such a zero."""
+def with_stand_in(loss: Tensor, guards: list[Guard]) -> Tensor:
+    """``loss`` itself, unless it is such a zero."""
     waiting = {
         model: layout
         for guard in guards
@@ -61,19 +82,18 @@ def replacement_for(loss: Tensor, guards: list[Guard]) -> Tensor | None:
         for model in guard.models
         if awaits_real_loss(model) and model.current and not model.current.backward_has_begun
     }
-    if not waiting or job.world_size() == 1 or not is_disconnected_zero(loss):
-        return None
-    stand_ins = []
+    if not waiting or not is_disconnected_zero(loss):
+        return loss
     for model, layout in waiting.items():
         assert model.current is not None
         ddp = model.current.reducing_wrapper and model.current.reducing_wrapper()
         if isinstance(ddp, DistributedDataParallel) and not ddp.static_graph:
-            stand_ins.append(noted_stand_in(model))
+            loss = noted_stand_in(model, loss)
             # It has looked for unused parameters in the real output, and must look again.
-            ddp.reducer.prepare_for_backward(stand_ins[-1:] if ddp.find_unused_parameters else [])
+            ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
         elif layout.name != "DDP" or ddp is not None:
             say_it_cannot_be_skipped(str(layout.name))
-    return sum(stand_ins[1:], stand_ins[0]) if stand_ins else None
+    return loss
 
 
 def say_it_cannot_be_skipped(layout: str) -> None:

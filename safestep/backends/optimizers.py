@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from typing import Any
 
@@ -22,6 +23,11 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_torchs_step(step: Any) -> bool:
+    """torch's own optimizers apply whatever gradients they are given."""
+    return getattr(inspect.unwrap(step), "__module__", "").startswith("torch.")
+
+
 class OptimizerGradients(Gradients):
     def __init__(self, parameters: list[Tensor]) -> None:
         self._pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
@@ -40,6 +46,11 @@ class OptimizerBackend(Backend):
         self.name = type(optimizer).__name__
         # Whether its step() moves weights before or between calls of a closure. None: not known.
         self.moves_weights_early: bool | None = True if is_a(optimizer, "LBFGS") else None
+        # How often its step() has stayed finite on non-finite gradients. None: it cannot.
+        self.survived_trials: int | None = (
+            None if is_torchs_step(getattr(type(optimizer), "step", None)) else 0
+        )
+        self.has_counted_collectives = False
         self._optimizer = weakref.ref(optimizer)
         self._layout = Layout()
         self._layout_date: object = None
@@ -62,7 +73,7 @@ class OptimizerBackend(Backend):
         """Models are often wrapped, and their parameters swapped, after the optimizer is made."""
         date = owners.generation, len(owners.wrappers), id(self.first_parameter())
         if date != self._layout_date:
-            self._layout, self._layout_date = _layout_of(self.parameters()), date
+            self._layout, self._layout_date = layout_of(self.parameters()), date
         return self._layout
 
     def first_parameter(self) -> Tensor | None:
@@ -72,7 +83,7 @@ class OptimizerBackend(Backend):
         return None
 
 
-def _layout_of(parameters: list[Tensor]) -> Layout:
+def layout_of(parameters: list[Tensor]) -> Layout:
     ids = set(map(id, parameters))
     kinds = "DistributedDataParallel", "FullyShardedDataParallel"
     wrappers = [each for each in owners.wrappers if is_a(each, *kinds) and holds_any(each, ids)]

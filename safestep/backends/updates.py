@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -15,15 +16,18 @@ from safestep.backends import autograd, clipping, ddp
 from safestep.backends.closures import ClosureStep
 from safestep.backends.grad_scaler import ScaledGradients
 from safestep.backends.optimizers import OptimizerBackend
+from safestep.backends.trials import OptimizerTrial, stop_trial_before
 from safestep.patches import keep_out_of_dynamo, patch, patch_class
 from safestep.runtime import owners
 from safestep.step import phase
 from safestep.step.decision import Action
 from safestep.step.early_exit import StepAbandoned
+from safestep.step.gradients import Skipped
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guard
 
 _REASON = "The vote comes before the update, and a skipped step never reaches it."
+_GLOBAL_PRE_HOOKS = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", {})
 
 
 def guard_of(optimizer: Any) -> Guard:
@@ -72,12 +76,14 @@ def _wrap_own_step(optimizer: Any) -> Callable[[], None]:
 
 @keep_out_of_dynamo
 def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-    guard, before = _before_update(optimizer)
+    guard, before = _before_update(optimizer, wrapped)
     if guard is None:
         return wrapped(*args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     if not callable(closure):
-        return _update(guard, lambda: None if _skips(guard) else wrapped(*args, **kwargs), before)
+        update = functools.partial(wrapped, *args, **kwargs)
+        run = _step_after_hooks if _has_pre_hooks(wrapped, optimizer) else _plain_step
+        return _update(guard, lambda: run(guard, optimizer, update), before)
 
     def step(voting_closure: Any) -> Any:
         if args:
@@ -130,7 +136,9 @@ def _update(
 
 
 @torch._disable_dynamo
-def _before_update(optimizer: Any) -> tuple[Guard | None, int | None]:
+def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, int | None]:
+    if owners.here.is_on_trial:
+        stop_trial_before(optimizer, step)
     guard = _voting_guard(optimizer)
     return guard, None if guard is None else _collectives_if_isolated(guard)
 
@@ -186,11 +194,51 @@ def guard_within(optimizer: Any) -> Guard | None:
     return None
 
 
+@keep_out_of_dynamo
+def _plain_step(guard: Guard, optimizer: Any, update: Callable[[], Any]) -> Any:
+    is_over, trial = _vote(guard, optimizer, update)
+    if trial is None:
+        return None if is_over else update()
+    return trial.result if is_over else trial.update()
+
+
+@keep_out_of_dynamo
+def _step_after_hooks(guard: Guard, optimizer: Any, update: Callable[[], Any]) -> Any:
+    """Pre-hooks may mend or spoil gradients, so the vote is the last of them."""
+    waiting = [guard]
+
+    def vote(*_: Any) -> None:
+        # Hooks run a second time where a subclass calls its base's step().
+        if waiting and _vote(waiting.pop())[0]:
+            raise Skipped
+
+    hook = optimizer.register_step_pre_hook(vote)
+    try:
+        return update()
+    except Skipped:
+        return None
+    finally:
+        hook.remove()
+
+
 @torch._disable_dynamo
-def _skips(guard: Guard) -> bool:
-    gradients = guard.backend.gradients()
-    assert gradients is not None
-    return guard.vote(gradients) is Action.SKIP
+def _has_pre_hooks(step: Any, optimizer: Any) -> bool:
+    own = vars(optimizer).get("_optimizer_step_pre_hooks")
+    return own is not None and bool(own or _GLOBAL_PRE_HOOKS) and getattr(step, "hooked", False)
+
+
+@torch._disable_dynamo
+def _vote(
+    guard: Guard, optimizer: Any = None, update: Callable[[], Any] | None = None
+) -> tuple[bool, OptimizerTrial | None]:
+    """Returns whether the step is over without ``update``, and the trial if there may be one."""
+    backend = guard.backend
+    assert isinstance(backend, OptimizerBackend)
+    gradients, trial = backend.gradients(), None
+    if update is not None and backend.survived_trials is not None:
+        trial = gradients.trial = OptimizerTrial(backend, optimizer, update, watch_steps)
+    is_skipped = guard.vote(gradients) is Action.SKIP
+    return is_skipped or (trial is not None and trial.has_run), trial
 
 
 @torch._disable_dynamo

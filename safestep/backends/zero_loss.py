@@ -34,7 +34,7 @@ def _forget_unreduced_gradients(model: nn.Module) -> None:
     """FSDP1 fails if the last backward pass misses what it accumulated under ``no_sync``."""
     for module in model.modules():
         if (flat := vars(module).get("_handle")) and hasattr(flat, "flat_param"):
-            for parameter in (flat.flat_param, *(flat.flat_param._params or ())):
+            for parameter in (flat.flat_param, *(getattr(flat.flat_param, "_params", None) or ())):
                 parameter.grad = None
             flat.flat_param._post_backward_called = False
 

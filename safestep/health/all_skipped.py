@@ -7,6 +7,7 @@ from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding, is_silenced, say
 from safestep.runtime import job_has_started, log_dir_for, owners
 from safestep.step.decision import Action
+from safestep.step.vote import may_end_the_job
 from safestep.watch.deaths.endings import current_ending
 
 _FEWEST_SKIPS = 2
@@ -26,7 +27,9 @@ class AllSkipped(Check):
             self._is_off = moment.step > 1  # a resumed run has learnt before
         self.updates = moment.updates
         job.progress.has_updated |= moment.is_update
-        if self.updates or (fault := moment.decision.fault) is None:
+        fault = moment.decision.fault
+        # Stock would have applied a step whose gradients are finite.
+        if self.updates or fault is None or fault.has_sound_gradients:
             return
         # Another optimizer may be learning meanwhile.
         before, now = self._updates_of_others, sum(each.updates for each in moment.siblings(self))
@@ -37,7 +40,9 @@ class AllSkipped(Check):
         self._cause, self._log_dir = fault.text, log_dir_for(moment.guard.policy)
         # One rank is enough to fail the job, and the launcher cannot end it before it has said why.
         if moment.speaks:
-            self._may_fail = exits.is_in_a_script() and not owners.unguarded_optimizers
+            self._may_fail = (
+                may_end_the_job() and exits.is_in_a_script() and not owners.unguarded_optimizers
+            )
             exits.at_exit(self._say_at_exit)
 
     def conclude(self) -> Finding | None:

@@ -29,9 +29,9 @@ from safestep.health.weights import NonFiniteWeights
 from safestep.incidents import run_dir
 from safestep.runtime import log_dir_for, owners
 from safestep.step.decision import Action, Decision
-from safestep.step.faults import Cause
+from safestep.step.faults import Cause, Fault
 from safestep.step.guard import Guard, Observer
-from safestep.step.vote import Vote
+from safestep.step.vote import Vote, may_end_the_job
 from safestep.watch import records
 from safestep.watch.deaths.endings import current_ending
 
@@ -50,18 +50,22 @@ class Monitor(Observer):
         self._updates = 0
         self._next_checkup = FIRST_CHECKUP
         self._is_final = True
-        self.has_raised = False
+        self.has_raised = self._goes_on_ruined = owners.weights_are_ruined = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
         self.stopped_for: str | None = None
         for each in saves.PATCHES:
             each.apply()
 
+    def wants_checkup(self) -> bool:
+        return self._updates + 1 >= self._next_checkup
+
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
         self._is_final = is_final
         # Within the step of LBFGS or SAM, the weights are on trial and may be put back.
         if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
-            vote.asks_for_checkup = self._updates + 1 >= self._next_checkup
-            vote.find_ruined_weights = functools.partial(self.weights.find, guard)
+            vote.asks_for_checkup = self.wants_checkup()
+            if not self._goes_on_ruined:
+                vote.find_ruined_weights = functools.partial(self.reason_to_stop, guard)
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         is_update = decision.action in (Action.APPLY, Action.DROP)
@@ -80,6 +84,8 @@ class Monitor(Observer):
                     findings.append(check.observe(moment))
             except Exception:
                 note_swallowed_error()
+        if decision.tolerated is not None and decision.tolerated.has_sound_gradients:
+            findings.append(_frequent_non_finite_loss(decision.tolerated, step))
         if vote.is_checkup and is_update:
             findings += self._hold_checkup(moment)
         if is_update and self._updates == 1:
@@ -88,15 +94,32 @@ class Monitor(Observer):
             say(finding, step, log_dir_for(guard.policy))
 
     def before_save(self, guard: Guard) -> None:
-        if text := self.weights.find(guard):
+        if text := self.reason_to_stop(guard):
             self._record_stop(guard, Finding(notices.NON_FINITE_WEIGHTS, text))
             raise InvalidStepError(f"safestep: {text}")
 
     def training_ends(self, guard: Guard) -> None:
         self.before_save(guard)
         if finding := self._all_skipped.conclude():
+            if not may_end_the_job():
+                return say(finding, job.progress.step, log_dir_for(guard.policy))
             self._record_stop(guard, finding)
             raise SkipBudgetError(f"safestep: {finding.text}")
+        return None
+
+    def reason_to_stop(self, guard: Guard) -> str | None:
+        """Say which weights are ruined, if that must end the job. It reads from the device."""
+        text = self.weights.find(guard)
+        if text is not None and may_end_the_job():
+            return f"{text}\n  These weights are not saved. Go on from the last checkpoint."
+        self._goes_on_ruined = text is not None
+        monitors = (self, *(each.observer for each in guard.models[0].guards))  # type: ignore[attr-defined]
+        owners.weights_are_ruined = any(each._goes_on_ruined for each in monitors)
+        if text is not None:
+            text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
+            finding = Finding(notices.NON_FINITE_WEIGHTS, text)
+            say(finding, job.progress.step, log_dir_for(guard.policy))
+        return None
 
     def _hold_checkup(self, moment: Moment) -> list[Finding | None]:
         """Every voter must call this."""
@@ -130,9 +153,18 @@ def check_after_failure(guards: list[Guard]) -> None:
     for guard in guards:
         monitor = guard.observer
         if isinstance(monitor, Monitor) and (
-            text := monitor.stopped_for or monitor.weights.find(guard)
+            text := monitor.stopped_for or monitor.reason_to_stop(guard)
         ):
             raise InvalidStepError(f"safestep: {text}")
+
+
+def _frequent_non_finite_loss(fault: Fault, step: int) -> Finding:
+    text = (
+        f"applied step {step}, though {fault.text}. Its gradients are finite, and it is the third "
+        "such step in 100, so these steps are now applied as they are without safestep.\n"
+        "  A mean over an empty selection, such as a rare task's rows, gives such a loss."
+    )
+    return Finding(notices.NON_FINITE_LOSS, text, fault.ranks)
 
 
 def _siblings(check: Check) -> list[Any]:
@@ -150,5 +182,5 @@ def _check_weights_at_exit() -> None:
         if not isinstance(monitor, Monitor) or monitor.has_raised:
             continue
         if text := monitor.weights.find(guard):
-            finding = Finding(notices.NON_FINITE_WEIGHTS, text.rpartition("\n")[0])
+            finding = Finding(notices.NON_FINITE_WEIGHTS, text)
             say(finding, job.progress.step, log_dir_for(guard.policy))

@@ -13,9 +13,9 @@ from safestep.health.tensors import local_part, weights_of
 from safestep.patches import Patch
 from safestep.recovery.saving.torch_save import saving_file
 from safestep.runtime import owners
+from safestep.trees import has_type, leaves_of
 
-# How far to look into a checkpoint for a model's state, and into a long list.
-_DEPTH, _MOST_ITEMS = 4, 8
+_MOST_NODES = 2**16
 
 
 class _ExportedPatch(Patch):
@@ -42,7 +42,7 @@ def _check(saved: Any) -> bool:
     """Returns whether it holds a guarded model's weights."""
     guards, concerned = owners.guards_here(), []
     with quietly():
-        addresses = set(_addresses_in(saved, _DEPTH)) if guards else set()
+        addresses = set(_addresses_in(saved)) if guards else set()
         for guard in guards if addresses else ():
             if any(each.data_ptr() in addresses for each in weights_of(guard).values()):
                 concerned.append(guard)
@@ -51,19 +51,12 @@ def _check(saved: Any) -> bool:
     return bool(concerned)
 
 
-def _addresses_in(value: Any, depth: int) -> Iterator[int]:
-    parts: Any = ()
-    if isinstance(value, Tensor):
-        if not value.is_nested and (values := local_part(value)) is not None:
-            yield values.data_ptr()
-    elif isinstance(value, nn.Module):
-        parts = value.parameters()
-    elif isinstance(value, dict):  # any other Mapping may load its values as they are read
-        parts = dict.values(value)
-    elif isinstance(value, list | tuple):
-        parts = value[:_MOST_ITEMS]
-    for part in parts if depth else ():
-        yield from _addresses_in(part, depth - 1)
+def _addresses_in(saved: Any) -> Iterator[int]:
+    for leaf in leaves_of(saved, _MOST_NODES):
+        for each in leaf.value.parameters() if has_type(leaf.value, nn.Module) else [leaf.value]:
+            is_dense = has_type(each, Tensor) and not each.is_nested
+            if is_dense and (values := local_part(each)) is not None:
+                yield values.data_ptr()
 
 
 _REASON = "Non-finite weights must not replace a checkpoint."

@@ -38,7 +38,9 @@ class SlowRank(Check):
     def observe(self, moment: Moment) -> None:
         progress, voters = job.progress, moment.vote.voters_key
         now = time.perf_counter()
-        if voters and voters == progress.last_voters and moment.is_update:
+        # A pipeline's stages have different work.
+        is_comparable = moment.is_update and not moment.vote.step.is_pipelined
+        if voters and voters == progress.last_voters and is_comparable:
             times = {**progress.first_entered, **_gradients_were_ready(moment), "end": now}
             self._arrivals.append({name: at - progress.last_vote for name, at in times.items()})
         progress.last_vote, progress.last_voters, progress.first_entered = now, voters, {}

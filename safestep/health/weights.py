@@ -33,11 +33,15 @@ class NonFiniteWeights(Check):
         # The last step, while nobody has seen that it left the weights finite.
         self._unchecked_step: int | None = None
         self._was_update = False
+        # The first step since then that was applied with non-finite gradients.
+        self._faulty_step: int | None = None
 
     def observe(self, moment: Moment) -> Finding | None:
         # A skip is watched too, since code around the optimizer may still use the bad gradients.
         if moment.is_update or (self._unchecked_step is None and moment.updates):
             self._unchecked_step, self._was_update = moment.step, moment.is_update
+        if moment.is_update and moment.decision.overrun and self._faulty_step is None:
+            self._faulty_step = moment.step
         if not moment.is_update or moment.updates > 1:
             return None
         weights = weights_of(moment.guard)
@@ -57,14 +61,18 @@ class NonFiniteWeights(Check):
         weights = weights_of(guard)
         counts = _count_non_finite(weights)
         ruined = {key: count for key, count in counts.items() if key in self._were_finite}
-        if not ruined:
+        if not ruined or _are_masked(weights):
+            self._faulty_step = None
             self._were_finite, self._unchecked_step = weights.keys() - counts.keys(), None
             return None
         total = sum(values.numel() for values in weights.values())
         shard = f" in rank {job.rank()}'s shard" if guard.is_sharded() else ""
         names = [name for name, each in named_parameters(guard).items() if id(each) in ruined]
         first = f", first in {one_line(names[0])}" if names else ""
-        if self._was_update:
+        if self._faulty_step is not None:
+            when = f"step {self._faulty_step}, which was applied when the skip budget was spent"
+            advice = "The incident log has the cause of each skip before it."
+        elif self._was_update:
             when = f"the update of step {self._unchecked_step}, whose gradients were finite"
             advice = _float16_advice(guard) or _AFTER_AN_UPDATE
         else:
@@ -72,7 +80,7 @@ class NonFiniteWeights(Check):
             advice = _AFTER_A_SKIP
         return (
             f"{sum(ruined.values())} of {total} weights{shard} are not finite after {when}{first}."
-            f"\n  {advice}\n  These weights are not saved. Go on from the last checkpoint."
+            f"\n  {advice}"
         )
 
 
@@ -82,6 +90,20 @@ def _count_non_finite(weights: dict[int, Tensor]) -> dict[int, int]:
     suspects = {key: weights[key] for key, total in sums.items() if not math.isfinite(total)}
     counts = {key: each.numel() - int(each.isfinite().sum()) for key, each in suspects.items()}
     return {key: count for key, count in counts.items() if count}
+
+
+def _are_masked(weights: dict[int, Tensor]) -> bool:
+    """Whether there are only infinities among ordinary weights, as when a logit is pruned.
+
+    An update that overflows leaves NaNs, huge values or nothing finite beside them.
+    """
+    has_finite = False
+    for values in weights.values():
+        largest = values.nan_to_num(math.inf, 0.0, 0.0).abs().max() if values.numel() else 0.0
+        if largest > math.sqrt(torch.finfo(values.dtype).max):
+            return False
+        has_finite |= bool(largest)
+    return has_finite
 
 
 def _float16_advice(guard: Guard) -> str | None:

@@ -52,6 +52,8 @@ class Handle:
         self.adapter = adapter
         self.is_implicit, self.records_losses = adapter.is_implicit, adapter.records_losses
         self.chosen_policy = policy
+        # Whether several ranks have started together, and so must all call each step().
+        self.all_ranks_step = False
         # What is put here is undone by close().
         self.undo = contextlib.ExitStack()
         self.models: list[GuardedModel] = []
@@ -104,6 +106,7 @@ class Handle:
         The first vote does this if the adapter does not.
         """
         guard = owners.guards.get(optimizer) or next(iter(self._guards))
+        self.all_ranks_step |= voters.size > 1
         self.start_voting(guard, voters)
         if self.adapter.runs_forward:  # such a framework has loaded its checkpoint by now
             self.first_step_begins(guard)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from safestep.backends import updates
+from safestep.backends import autograd, ddp, pipelining, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, models_holding, wrapper_chain
 from safestep.integrations.adapter import Adapter
@@ -39,7 +39,9 @@ def watch_optimizers(and_existing: bool = False) -> None:
         _adopt_existing()
     if _new_optimizer.active:
         return
-    _new_optimizer.apply()
+    # A rank that has no optimizer takes part in the votes that backward passes begin.
+    for each in (_new_optimizer, *autograd.PATCHES, *ddp.PATCHES, *pipelining.PATCHES):
+        each.apply()
     owners.adopt_optimizer = _adopt_at_step
     on_removal(lambda: setattr(owners, "adopt_optimizer", None))
     for kind in _subclasses_of(torch.optim.Optimizer):
@@ -136,6 +138,7 @@ def _new_optimizer(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None
 
 @torch._disable_dynamo
 def _notice(optimizer: Any) -> None:
+    owners.optimizers.add(optimizer)
     updates.watch_steps(type(optimizer))
     # One that keeps its groups elsewhere may not be ready yet, and is adopted at its step.
     if not owners.here.is_updating and "param_groups" in vars(optimizer):

@@ -54,6 +54,8 @@ def start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> Non
                 "step together, call safestep.protect() to have losses and indices checked too"
             )
         return
+    if guard.step.is_pipelined:
+        return  # the preflight checks compare ranks, and stages differ by design
     if voters.size == 1 and adapter.is_implicit and not is_news:
         return  # one more model of a sweep or an inner loop
 
@@ -88,5 +90,10 @@ def _describe(adapter: Adapter, guard: Guard, voters: Voters | None) -> str:
     optimizers = dict.fromkeys(
         each.backend.name for each in model.guards if isinstance(each, Guard)
     )
-    parts = ["Fabric" if is_fabric else adapter.name, guard.backend.layout().name, *optimizers]
+    parts = [
+        "Fabric" if is_fabric else adapter.name,
+        "pipeline" * guard.step.is_pipelined,
+        guard.backend.layout().name,
+        *optimizers,
+    ]
     return f"{model.name} {where} ({', '.join(dict.fromkeys(filter(None, parts)))})"

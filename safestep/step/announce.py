@@ -24,7 +24,7 @@ def announce(
     which, budget = "a step" if step is None else f"step {step}", history.budget
     whose = f" Optimizer: {optimizer}." if optimizer else ""
     error: SafeStepError | None = None
-    if decision.overrun:
+    if decision.overrun and decision.action is Action.RAISE:
         error = SkipBudgetError(
             f"safestep: stopped at {which}: {decision.overrun}.{whose}\n"
             f"  The last cause: {fault.text}. No weights were changed in this step.\n"
@@ -38,6 +38,13 @@ def announce(
         error.args = (f"{error}{origin}",)
         error._voters = None if fault.cause is Cause.RUINED_WEIGHTS else voters.size
         message = str(error).removeprefix("safestep: ")
+    elif decision.overrun:
+        message = (
+            f"did not skip {which}, as {decision.overrun}.{whose}\n"
+            f"  The last cause: {fault.text}. Steps go ahead as they would without safestep, "
+            "until a healthy one comes. To stop here instead, set SAFESTEP_MAX_CONSECUTIVE_SKIPS."
+            f"{origin}"
+        )
     elif decision.action is Action.DROP:
         message = (
             f"dropped {fault.details['dropped']} of {fault.details['micro_batches']} micro-batches "

@@ -46,12 +46,24 @@ class _Candidate:
             guard.abandon_if_cleared()
         self.parameters = guard.backend.parameters()
         self.marks = marks_of(self.parameters)
+        # A framework clears gradients by zero_grad(), and FSDP keeps partial ones elsewhere.
+        if guard.step.losses and guard.models[0].micro_batch is None and not self.layout.is_sharded:
+            guard.step.look_for_cleared_gradients(self.parameters)
         self.collectives = self.layout.count_collectives()
         self.awaits_backward = False
         for forward in guard.forwards():
             self.awaits_backward |= not forward.has_backward
         self.checked: list[Loss] = []
         self.restore = None if guard.step.backwards else self.layout.save_reduction_state()
+
+    def is_proven(self) -> bool:
+        """Whether it was reached for sure. Sharded parameters may hide their gradients."""
+        layout = self.layout
+        return (
+            not layout.is_sharded
+            or layout.count_collectives() != self.collectives
+            or marks_of(self.parameters) != self.marks
+        )
 
     def was_reached(self, is_only_one: bool) -> bool:
         # The first parameter nearly always settles it.
@@ -87,7 +99,8 @@ class Backward:
             phase.enter("backward")
         self._drop_if_bad(roots)
 
-    def finish(self) -> None:
+    def finish(self) -> list[Guard]:
+        """Returns the guards whose gradients it has changed, or whose ranks it has gathered."""
         is_only_one = len(self._candidates) == 1
         reached = [each for each in self._candidates if each.was_reached(is_only_one)]
         backward = BackwardPass(is_shared=len(reached) > 1)
@@ -108,6 +121,7 @@ class Backward:
                 step.checked = [loss for loss in step.checked if loss not in taken]
         for model in {model for each in reached for model in each.guard.models}:
             model.backward_has_ended()
+        return [each.guard for each in reached if each.is_proven()]
 
     def close(self) -> None:
         while self._hooks:

@@ -49,7 +49,9 @@ class Diagnosis:
             try:
                 findings.append(replay.locate(model, compute_loss, with_backward))
             except Exception as error:  # the user's own code runs here
-                log.warn_once(f"could not replay the step: {error!r}", "replay")
+                log.warn_once(
+                    f"could not replay the step: it raised {type(error).__name__}", "replay"
+                )
             finally:
                 owners.here.records = None
             buffers.restore()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,19 +41,30 @@ class Fault:
     is_empty_step: bool = False
     # Sentences that name the samples at fault.
     origin: str = ""
+    # Whether only the loss is not finite, so that stock would make a good update.
+    has_sound_gradients: bool = False
+    is_skipped_by_stock: bool = False
 
 
-def find_fault(reports: list[Report], norm_is_finite: bool) -> Fault | None:
+def find_fault(reports: list[Report], norm: float) -> Fault | None:
     """The fault that best explains a bad vote. Causes come before what they lead to."""
-    return (
+    fault = (
         _ruined_weights(reports)
         or _bad_index(reports)
         or _too_many_bad_samples(reports)
         or _noted(reports)
-        or _no_supervision(reports)
-        or _bad_loss(reports)
-        or (None if norm_is_finite else _bad_gradient(reports))
     )
+    if fault is None:
+        # Gradients show that another term of the loss had something to learn from.
+        has_learnt = 0 < norm < math.inf
+        fault = (
+            (None if has_learnt else _no_supervision(reports))
+            or _bad_loss(reports, norm)
+            or (None if math.isfinite(norm) else _bad_gradient(reports))
+        )
+        if fault is not None:
+            fault.is_skipped_by_stock = bool(total(reports, "is_skipped_by_stock"))
+    return fault
 
 
 def total(reports: list[Report], key: str) -> int:
@@ -93,12 +105,15 @@ def _noted(reports: list[Report]) -> Fault | None:
         return None
     cause, text = found[0]["notes"][0]
     ranks = [report["rank"] for report in found if report["notes"][0][0] == cause]
-    is_empty = cause == Cause.ZERO_LOSS.value and len(ranks) == len(reports)
+    # With no gradients on any rank, stock makes no update either.
+    is_free = cause in (Cause.ZERO_LOSS.value, Cause.LEFT_EARLY.value) and len(ranks) == len(
+        reports
+    )
     found = [report for report in found if report["rank"] in ranks]
     text += f" on {describe_ranks(ranks)}"
     if batch := found[0].get("batch"):
         text += _listed(clues(batch), ranks)
-    return _with_batches(Fault(Cause(cause), text, ranks, is_empty_step=is_empty), found)
+    return _with_batches(Fault(Cause(cause), text, ranks, is_skipped_by_stock=is_free), found)
 
 
 def _no_supervision(reports: list[Report]) -> Fault | None:
@@ -110,7 +125,7 @@ def _no_supervision(reports: list[Report]) -> Fault | None:
     return _with_batches(fault, found)
 
 
-def _bad_loss(reports: list[Report]) -> Fault | None:
+def _bad_loss(reports: list[Report], norm: float) -> Fault | None:
     found, ranks = _having(reports, "losses")
     if not found:
         return None
@@ -126,8 +141,14 @@ def _bad_loss(reports: list[Report]) -> Fault | None:
         for report in found[:_MOST_RANKS_DETAILED]
         for loss in report["losses"]
     ]
-    lacks_labels = total(reports, "bad_losses_without_labels") == total(reports, "bad_losses")
-    return Fault(Cause.LOSS, text, ranks, {"losses": losses}, lacks_labels, _origin(first, ranks))
+    fault = Fault(Cause.LOSS, text, ranks, {"losses": losses}, origin=_origin(first, ranks))
+    without_labels = total(reports, "bad_losses_without_labels")
+    fault.is_empty_step = without_labels == total(reports, "bad_losses")
+    is_unsupervised = without_labels == total(reports, "micro_batches") and not norm
+    fault.has_sound_gradients = (
+        math.isfinite(norm) and not is_unsupervised and not total(reports, "dropped")
+    )
+    return fault
 
 
 def _bad_gradient(reports: list[Report]) -> Fault:

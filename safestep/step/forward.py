@@ -9,7 +9,8 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class _CallPatch(ClassPatch):
                 _enter(module, None, args, kwargs)
             output = call(*args, **kwargs)
             may_hold_loss = type(output) not in _BARE_OUTPUTS and not torch.is_grad_enabled()
-            if may_hold_loss and isinstance(output, Mapping):
+            if may_hold_loss and issubclass(type(output), dict | UserDict):
                 _check_evaluation(module, args, kwargs, output)
             elif (model := self.models.get(id(module))) is not None:
                 model.returned_at = time.perf_counter()

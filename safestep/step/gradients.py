@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,19 @@ class Skipped(BaseException):
     """Leaves an optimizer's step from a vote within it, before the update."""
 
 
+class Trial(Protocol):
+    """A run of the optimizer's step on non-finite gradients, which can be undone."""
+
+    has_updated: bool
+
+    def is_possible(self) -> bool: ...
+
+    def run(self) -> bool:
+        """Returns whether the weights and the optimizer's state have stayed finite."""
+
+    def undo(self) -> None: ...
+
+
 class Gradients(abc.ABC):
     """What the guard needs from a back end. One object serves one vote."""
 
@@ -23,6 +36,8 @@ class Gradients(abc.ABC):
     is_scaled = False
     # Set once the update has used them, when their values no longer matter.
     is_spent = False
+    # Set where the optimizer may deal with non-finite gradients itself.
+    trial: Trial | None = None
 
     @abc.abstractmethod
     def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
@@ -39,6 +54,15 @@ class Gradients(abc.ABC):
     def can_overflow(self) -> bool:
         """Whether a loss scaler explains non-finite gradients, and can mend them by backing off."""
         return False
+
+    def is_skipped_by_stock(self) -> bool:
+        """For non-finite gradients: whether the back end would leave the step out by itself."""
+        return False
+
+    def has_finite_elements(self) -> bool:
+        """A norm may overflow where no element does. It reads from the device."""
+        gradients = [local_values(gradient) for _, gradient in self.by_parameter()]
+        return all(each.isfinite().all() for each in gradients)
 
     def loss_scale(self) -> float | None:
         """``None`` outside float16. It may read from the device."""

@@ -19,7 +19,8 @@ from safestep.runtime import owners
 from safestep.step import early_exit, phase
 from safestep.step.announce import announce
 from safestep.step.backend import Backend
-from safestep.step.decision import Action, Decision
+from safestep.step.decision import APPLY, Action, Decision
+from safestep.step.early_vote import EarlyVote
 from safestep.step.evidence import ForwardPass
 from safestep.step.gradients import Gradients
 from safestep.step.history import History
@@ -36,6 +37,10 @@ _MOST_ABANDONED_AT_THE_START = 100
 
 class Observer:
     """What a guard tells its health checks, which do not hold it. See ``health/``."""
+
+    def wants_checkup(self) -> bool:
+        """Whether the next update is due for a health checkup."""
+        return False
 
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
         """May set the vote's ``asks_for_checkup`` and ``find_ruined_weights``."""
@@ -60,7 +65,7 @@ class Guard:
         self.observer = Observer()
         self.has_begun = self.has_voted = False
         # The voters and policies that training has started with.
-        self.started: list[object] = []
+        self.started: list[tuple[object, Policy]] = []
         # The thread that trains. None in a forked process, until it trains too.
         self.thread: int | None = threading.get_ident()
         self.undo = contextlib.ExitStack()
@@ -68,6 +73,8 @@ class Guard:
         self.is_passive = False
         # The voters of a step that another optimizer on the same loss has ended.
         self._inherited_voters: Voters | None = None
+        # The vote that the last backward pass began, where step() is no place for a collective.
+        self.early_vote: EarlyVote | None = None
         self._abandoned = self._unvoted_updates = 0
         self._made_at = self._voted_at = time.monotonic()
 
@@ -102,6 +109,16 @@ class Guard:
         shown = layout.voters or self.step.reduced_over or self._inherited_voters
         voters = self.memberships.named_voters() or shown
         return voters or (ALONE if job.world_size() == 1 else None)
+
+    def all_ranks_call_step(self) -> bool:
+        """Whether a framework, or the contract of ``protect``, brings every voter to the update."""
+        named = self.memberships.named_voters()
+        return named is not None or any(model.all_ranks_step() for model in self.models)
+
+    def has_news(self, voters: Voters) -> bool:
+        """Whether the next vote must exchange reports, whatever the step's evidence shows."""
+        is_shared = self.history.shared_with in (None, voters.key)
+        return self.step.inherits_skip or self.observer.wants_checkup() or not is_shared
 
     def will_be_heard(self) -> bool:
         """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
@@ -179,22 +196,29 @@ class Guard:
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
         voters, policy = self.voters(), self.policy
-        key = key_of(voters)
-        if owners.here.early_exits is not None and voters is not None and voters.size > 1:
+        has_others = voters is not None and voters.size > 1
+        if has_others and owners.here.early_exits is not None:
             early_exit.attend(voters)
         phase.enter("vote", number := self.step_number())
-        # An empty step shows nothing yet.
-        if (key, policy) not in self.started and (voters is not None or gradients.by_parameter()):
-            self.start(voters)
         self.step.seal(self.forwards())
-        peers = self._peers(key, policy)
-        vote = self._prepare(gradients, voters, policy, peers)
+        peers = self._peers(key_of(voters), policy)
+        others: list[Gradients] = []
         if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
-            vote.others = list(filter(None, (peer.backend.gradients() for peer in peers)))
+            others = list(filter(None, (peer.backend.gradients() for peer in peers)))
+
+        quiet_vote = None
+        if has_others and not self.all_ranks_call_step():
+            voters, quiet_vote = self._read_early_vote(gradients, others, policy, peers)
+        # Delay start-up until there are gradients or voters.
+        is_new = quiet_vote is None and (key_of(voters), policy) not in self.started
+        if is_new and (voters is not None or gradients.by_parameter()):
+            self.start(voters)
+        vote = quiet_vote or self._prepare(gradients, voters, policy, peers, others)
         self.observer.before_vote(self, vote, is_final)
         if is_final and requests.polls:
             vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
-        action = self._conclude(vote, vote.hold(), peers, number, is_final)
+        decision = vote.hold() if quiet_vote is None else APPLY
+        action = self._conclude(vote, decision, peers, number, is_final)
         phase.enter("optimizer")
         return action
 
@@ -241,6 +265,25 @@ class Guard:
         for model in self.models:
             model.current = None
 
+    def _read_early_vote(
+        self, gradients: Gradients, others: list[Gradients], policy: Policy, peers: list[Guard]
+    ) -> tuple[Voters | None, Vote | None]:
+        """Returns the ranks that can be asked now, and the vote if there is nothing to ask."""
+        if (early := self.early_vote) is None:
+            return None, None
+        early.steps += 1
+        if any(started == policy for _, started in self.started):
+            vote = self._prepare(gradients, early.voters, policy, peers, others)
+            if vote.is_quiet(early.total):
+                return early.voters, vote
+        if early.have_all_called_step():
+            return early.voters, None
+        say_unguarded(
+            f"not every rank has called {self.backend.name}.step() after the same backward pass. "
+            "In such a step, each rank skips only if its own gradients are not finite"
+        )
+        return None, None
+
     def _begin(self) -> None:
         self.has_begun = True
         self.memberships[-1].entry_point.first_step_begins(self)
@@ -254,13 +297,18 @@ class Guard:
             for guard in owners.guards_here()
             if guard is not self
             and guard.step.is_part_of(self.step)
-            and (guard.step.losses or guard.models[0] in self.models)
+            and (guard.step.losses or guard.step.is_pipelined or guard.models[0] in self.models)
             and key_of(guard.voters()) == voters_key
             and (guard.policy is policy or guard.policy == policy)
         ]
 
     def _prepare(
-        self, gradients: Gradients | None, voters: Voters | None, policy: Policy, peers: list[Guard]
+        self,
+        gradients: Gradients | None,
+        voters: Voters | None,
+        policy: Policy,
+        peers: list[Guard],
+        others: Iterable[Gradients] = (),
     ) -> Vote:
         step = self.step
         if peers:
@@ -281,6 +329,7 @@ class Guard:
             policy,
             self.history,
             name_first_of,
+            list(others),
             is_isolated=voters is None,
         )
 
@@ -294,7 +343,9 @@ class Guard:
         elif is_counted:
             history.count_update(vote.norm, policy)
         if is_counted:
-            history.shared_with = vote.voters_key
+            # Ranks that do not step together have no use for one history.
+            steps_apart = vote.is_isolated and self.early_vote is not None
+            history.shared_with = None if steps_apart else vote.voters_key
         try:
             if discards:
                 self._discard(vote, decision, peers)

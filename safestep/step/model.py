@@ -90,6 +90,9 @@ class GuardedModel:
         parameter = None if module is None else next(iter(module.parameters()), None)
         return torch.device("cpu") if parameter is None or parameter.is_meta else parameter.device
 
+    def all_ranks_step(self) -> bool:
+        return any(handle.all_ranks_step for handle in self.handles)
+
     def note_tokenizer(self, tokenizer: Any) -> None:
         """Remember the tokenizer's length, which is what most bad indices come down to."""
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one

@@ -59,9 +59,13 @@ class Step:
         self.reduced_over: Voters | None = None
         # Set when this window's fate is settled already, as by another optimizer on its loss.
         self.inherits_skip = False
+        self.is_pipelined = False
         self.restore_reduction_state: Callable[[], None] | None = None
         self._sample: _Sample | None = None
         self._kept_bytes = 0
+        # Before each later backward pass: how many losses there were, and whether their
+        # gradients were still in place. The flags stay on the device.
+        self._still_there: list[tuple[int, Tensor]] = []
 
     def add_check(self, loss: Loss) -> None:
         self.checked = [*self.checked[-_MOST_RECORDS:], loss]
@@ -108,6 +112,20 @@ class Step:
                 return True
         self._sample = sample._replace(mark=mark_of(sample.parameter))
         return False
+
+    def look_for_cleared_gradients(self, parameters: list[Tensor]) -> None:
+        """Call it before a backward pass. ``grad.data.zero_()`` leaves no mark on the host."""
+        gradients = (each.grad for each in parameters if each.grad is not None)
+        if self.losses and (smallest := min(gradients, key=Tensor.numel, default=None)) is not None:
+            self._still_there.append((len(self.losses), local_values(smallest).any()))
+
+    def forget_cleared_losses(self) -> None:
+        """After an alarm: drop the losses whose gradients the script has cleared."""
+        cleared = max((count for count, flag in self._still_there if not flag), default=0)
+        self._still_there = []
+        # A loss without labels has no gradients to clear.
+        kept = [loss for loss in self.losses[:cleared] if loss.batch.flags().has_no_supervision()]
+        self.losses = kept + self.losses[cleared:]
 
     def weights_have_changed(self) -> bool:
         sample = self._sample
@@ -220,5 +238,6 @@ class Step:
 
     def _keep_only_faults(self) -> None:
         self.backwards = self.backwards[-1:]
+        self.forget_cleared_losses()
         self.losses = [loss for loss in self.losses if loss.is_bad()][:1]
         self.forwards = [each for each in self.forwards if each.indices.first_fault()][:1]

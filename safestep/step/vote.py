@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from safestep import job
+from safestep.asked import has_asked
 from safestep.policy import Policy
 from safestep.recovery.stopping.stop_requests import requests
-from safestep.step.decision import APPLY, Decision, decide
-from safestep.step.faults import Report
+from safestep.step.decision import APPLY, Action, Decision, decide, overflow
+from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
 from safestep.step.step import Step
@@ -54,25 +55,42 @@ class Vote:
 
     def hold(self) -> Decision:
         """Every voter must call this."""
-        own = None if self.gradients is None or self.gradients.is_spent else self.gradients.norm()
-        self.has_gradients = own is not None or self.step.last_backward is not None
-        everything = self._with_others(own) if self.others else own
-        ballot = self._ballot(everything)
+        own, everything = self._norms()
+        is_shared = self.history.shared_with in (None, self.voters_key)
+        has_news = self.asks_for_checkup or bool(self.stop_causes) or not is_shared
+        mine = ballot(self.step, everything, self.device, has_news)
         if self.policy.spike_factor is None:
-            if 0 < self.voters.all_reduce_sum(ballot, self.device) < math.inf:
+            if 0 < self.voters.all_reduce_sum(mine, self.device) < math.inf:
                 return APPLY
         else:
             own = self._before_clipping(own)
-            square = torch.zeros_like(ballot) if own is None else own.to(ballot).square()
-            total, squares = self.voters.all_reduce_sum(torch.stack([ballot, square]), self.device)
-            if total > 0 and total + squares < math.inf:
-                self.norm = math.sqrt(squares / self.voters.size)
-                if not self.history.spikes.excess(self.norm, self.policy):
-                    return APPLY
-        is_finite = everything is None or bool(everything.isfinite())
-        return self.compare_reports(
-            math.inf if not is_finite else 0.0 if own is None else float(own)
+            total, squares = self.voters.all_reduce_sum(with_square(mine, own), self.device)
+            if 0 < total < math.inf and self._is_no_spike(squares / self.voters.size):
+                return APPLY
+        return self.compare_reports(self._read_norm(own, everything))
+
+    def is_quiet(self, early_total: Tensor) -> bool:
+        """Whether neither the sum from the backward pass nor this rank's step shows a fault.
+
+        It makes one host read and no collective. The sum has the squared norms too, where each
+        rank holds other gradients and spikes are looked for.
+        """
+        own, everything = self._norms()
+        mine = ballot(self.step, everything, self.device)
+        if self.policy.spike_factor is not None:
+            mine = with_square(mine, self._before_clipping(own))
+        own_values, summed = mine.flatten(), early_total.to(mine).flatten()
+        values = torch.cat([own_values, summed]).tolist()
+        (own_ballot, *own_square), (total, *squares) = (
+            values[: len(own_values)],
+            values[len(own_values) :],
         )
+        if not (own_ballot < math.inf and 0 < total < math.inf):
+            return False
+        if squares and self.gradients is not None:
+            scale = self.gradients.loss_scale() or 1.0
+            return self._is_no_spike(squares[0] / self.voters.size / scale**2)
+        return not own_square or self._is_no_spike(own_square[0])
 
     def compare_reports(self, norm: float = 0.0) -> Decision:
         """Every voter must call this. It is for when all know that something is wrong."""
@@ -80,31 +98,54 @@ class Vote:
         self.all_can_replay = all(report["can_replay"] for report in reports)
         self.is_checkup = any(report["asks_for_checkup"] for report in reports)
         requests.agree((report["rank"], report["stop_causes"]) for report in reports)
-        return decide(reports, self.policy)
+        may_raise = may_end_the_job("max_consecutive_skips", "max_skip_rate")
+        decision = decide(reports, self.policy, may_raise)
+        is_worth_trying = (
+            decision.discards
+            and decision.fault is not None
+            and decision.fault.cause in (Cause.LOSS, Cause.GRADIENT)
+            and not all(math.isfinite(report["norm"]) for report in reports)
+            and all(report["can_try"] for report in reports)
+        )
+        return self._try_update(decision, reports, may_raise) if is_worth_trying else decision
+
+    def _try_update(self, skip: Decision, reports: list[Report], may_raise: bool) -> Decision:
+        """Let an optimizer show whether it deals with non-finite gradients by itself."""
+        assert self.gradients is not None and skip.fault is not None
+        trial = self.gradients.trial
+        assert trial is not None
+        outcomes = self.voters.all_gather_json([trial.run(), trial.has_updated], self.device)
+        if not all(is_finite for is_finite, _ in outcomes):
+            trial.undo()
+            return skip
+        history = History.from_state(reports[0]["history"])
+        if not any(has_updated for _, has_updated in outcomes):
+            return overflow(skip.fault, history, self.policy, may_raise)
+        history.budget.count_update()
+        return Decision(Action.APPLY, history=history)
+
+    def _norms(self) -> tuple[Tensor | None, Tensor | None]:
+        """That of this optimizer's gradients, and that of the other optimizers' too."""
+        own = None if self.gradients is None or self.gradients.is_spent else self.gradients.norm()
+        self.has_gradients = own is not None or self.step.last_backward is not None
+        return own, self._with_others(own) if self.others else own
+
+    def _is_no_spike(self, mean_square: float) -> bool:
+        self.norm = math.sqrt(mean_square)
+        return self.norm < math.inf and not self.history.spikes.excess(self.norm, self.policy)
+
+    def _read_norm(self, own: Tensor | None, everything: Tensor | None) -> float:
+        """Infinite only if some element of a gradient is not finite."""
+        if everything is None or everything.isfinite():
+            return 0.0 if own is None else float(own)
+        assert self.gradients is not None
+        is_finite = all(each.has_finite_elements() for each in (self.gradients, *self.others))
+        return torch.finfo(torch.float32).max if is_finite else math.inf
 
     def _with_others(self, own: Tensor | None) -> Tensor | None:
         """One fused pass covers the other optimizers, however many there are."""
         theirs = total_norm([pair[1] for each in self.others for pair in each.by_parameter()])
         return combined_norm([norm for norm in (own, theirs) if norm is not None])
-
-    def _ballot(self, norm: Tensor | None) -> Tensor:
-        """One float32 on the device: not finite after a fault, and 0 if no label was supervised.
-
-        One number and not a flag for each cause, because gloo takes twice as long to add up two.
-        """
-        step, one = self.step, _one(self.device)
-        is_shared = self.history.shared_with in (None, self.voters_key)
-        has_news = self.asks_for_checkup or self.stop_causes
-        if step.inherits_skip or step.has_notes() or not is_shared or has_news:
-            return one * math.nan
-        loss = step.loss_magnitude(self.device)
-        base = loss if loss is not None and step.losses[0].batch.has_labels() else one
-        # Zero times infinity is NaN, so neither factor can hide the other.
-        mine = torch.addcmul(
-            base, one if loss is None else loss, one if norm is None else norm.to(one)
-        )
-        bad_index = step.index_alarm(self.device) if step.forwards else None
-        return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
 
     def _measured(self) -> Measured:
         backward = self.step.last_backward
@@ -120,6 +161,8 @@ class Vote:
         is_finite = math.isfinite(norm)
         every = [] if is_finite or self.gradients is None else [self.gradients, *self.others]
         found = [each.non_finite_parameters(self._measured()) for each in every]
+        self.step.forget_cleared_losses()
+        trial = None if self.gradients is None or self.others else self.gradients.trial
         return {
             "rank": job.rank(),
             **self.step.report(is_finite),
@@ -127,6 +170,10 @@ class Vote:
             "parameter": self.name_first_of([p for bad, _ in found for p in bad]),
             "parameter_before_clipping": self.name_first_of([p for _, bad in found for p in bad]),
             "overflow": bool(every) and every[0].can_overflow(),
+            "is_skipped_by_stock": bool(every) and every[0].is_skipped_by_stock(),
+            "can_try": trial is not None
+            and self.policy.on_invalid != "raise"
+            and trial.is_possible(),
             "can_replay": any(forward.replay for forward in self.step.forwards),
             "is_isolated": self.is_isolated,
             "asks_for_checkup": self.asks_for_checkup,
@@ -134,6 +181,32 @@ class Vote:
             "ruined_weights": self.find_ruined_weights and self.find_ruined_weights(),
             "history": self.history.state() if self.voters.is_first else None,
         }
+
+
+def ballot(step: Step, norm: Tensor | None, device: torch.device, has_news: bool = False) -> Tensor:
+    """One float32 on the device: not finite after a fault, and 0 if no label was supervised.
+
+    One number and not a flag for each cause, because gloo takes twice as long to add up two.
+    """
+    one = _one(device)
+    if has_news or step.inherits_skip or step.has_notes():
+        return one * math.nan
+    loss = step.loss_magnitude(device)
+    base = loss if loss is not None and step.losses[0].batch.has_labels() else one
+    # Zero times infinity is NaN, so neither factor can hide the other.
+    mine = torch.addcmul(base, one if loss is None else loss, one if norm is None else norm.to(one))
+    bad_index = step.index_alarm(device) if step.forwards else None
+    return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
+
+
+def with_square(ballot: Tensor, norm: Tensor | None) -> Tensor:
+    square = torch.zeros_like(ballot) if norm is None else norm.to(ballot).square()
+    return torch.stack([ballot, square])
+
+
+def may_end_the_job(*options: str) -> bool:
+    """In one process, we do not end a script that never asked for it."""
+    return job.world_size() > 1 or has_asked(*options)
 
 
 @functools.cache

@@ -66,9 +66,13 @@ class Voters:
 
         ``device`` is where this rank trains, in case ``values`` is on the CPU.
         """
+        return self.all_reduce(values, device).tolist()
+
+    def all_reduce(self, values: Tensor, device: torch.device | None = None) -> Tensor:
+        """Like :meth:`all_reduce_sum`, but the sum stays on the device, and the host goes on."""
         for group in self.process_groups():
             values = _all_reduce(values, group, device)
-        return values.tolist()
+        return values
 
     def all_gather_json(self, value: Any, device: torch.device | None = None) -> list[Any]:
         """Return each rank's ``value``. It travels as JSON, so nothing is unpickled.

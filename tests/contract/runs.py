@@ -26,6 +26,7 @@ class Run:
     errors: list
     extras: list
     finite: bool
+    has_finite_weights: bool
     steps: int
     scale: float | None
     logs: list
@@ -65,6 +66,7 @@ def train(setup, plan, world=2, may_raise=False, probe=None, cwd=None):
         errors=errors,
         extras=[rank["extras"] for rank in ranks],
         finite=all(rank["finite"] for rank in ranks),
+        has_finite_weights=all(rank["has_finite_weights"] for rank in ranks),
         steps=ranks[0]["steps"],
         scale=ranks[0]["scale"],
         logs=ranks[0]["logs"],
@@ -104,6 +106,9 @@ def _on_rank(setup, plan, probe):
         | {"scaler steps": getattr(getattr(parts.optimizer, "loss_scaler", None), "cur_iter", 0)},
         "random": [*map(digest, _generator_states()), random.random()],
         "finite": all(tensor.isfinite().all() for tensor in tensors.values()),
+        "has_finite_weights": all(
+            tensors[name].isfinite().all() for name, _ in parts.model.named_parameters()
+        ),
         "steps": parts.steps(),
         "scale": scale,
         "logs": parts.logs,

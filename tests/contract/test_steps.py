@@ -90,15 +90,39 @@ def test_a_bad_index_raises_on_all_ranks_before_any_weight_changes(setup):
 
 @over(CHECKPOINTED)
 def test_the_budget_outlasts_a_checkpoint_and_raises_on_all_ranks(setup, tmp_path):
-    faults = {(window, 1, last_rank(setup)): "inf_loss" for window in (2, 3, 4)}
-    plan = Plan(faults=faults, policy={"max_consecutive_skips": 2})
+    # DeepSpeed may leave a NaN step out by itself, and that is not charged.
+    kind = "nan_input" if setup.zero_stage is None else "bad_index"
+    faults = {(window, 1, last_rank(setup)): kind for window in (2, 3, 4)}
+    plan = Plan(faults=faults, policy={"max_consecutive_skips": 2, **SKIP_INDICES})
     first = train(setup, plan.but(windows=(1, 2, 3), save_to=str(tmp_path)))
     assert "(2 in a row, 2 in all)" in first.log_lines()[-1]
     resumed = train(setup, plan.but(resume_from=str(tmp_path), done_windows=3), may_raise=True)
-    assert resumed.summary() == [(4, "raise", "loss")]
+    assert resumed.summary() == [(4, "raise", CAUSES[kind])]
     for error in resumed.errors:
         assert type(error) is safestep.SkipBudgetError
         assert "3 steps in a row were skipped, and max_consecutive_skips is 2" in str(error)
+
+
+@over([Setup("engine", f"zero{stage}", kind) for stage in (0, 2, 3) for kind in ("fp32", "bf16")])
+def test_a_nan_step_is_charged_only_where_stock_deepspeed_would_apply_it(setup):
+    plan = Plan(faults={(window, 1, 1): "nan_input" for window in (2, 3)})
+    stock_survives = train(setup, plan.but(way_in=None)).has_finite_weights
+    run = train(setup, plan.but(policy={"max_consecutive_skips": 1}), may_raise=True)
+    assert run.finite
+    assert run.summary() == [
+        (2, "skip", "loss"),
+        (3, "skip" if stock_survives else "raise", "loss"),
+    ]
+
+
+@over(MAIN)
+def test_a_frequent_non_finite_loss_with_finite_gradients_is_applied(setup):
+    faults = {(window, 1, last_rank(setup)): "inf_loss" for window in range(2, 7)}
+    plan = Plan(tuple(range(1, 7)), faults=faults, policy={"max_consecutive_skips": 0})
+    run = train(setup, plan)
+    assert run.states == train(setup, plan.but(windows=(1, 4, 5, 6), way_in=None)).states
+    skips = [(2, "skip", "loss"), (3, "skip", "loss")]
+    assert run.summary() == [*skips, (4, "warn", "non-finite-loss")]
 
 
 @over([setup for setup in CHECKPOINTED if setup.front not in ("plain", "manual")])
@@ -126,12 +150,12 @@ def test_an_ordinary_overflow_lowers_the_scale_and_is_not_charged(setup):
 
 
 @over([Setup("engine", "zero2", "fp16")])
-def test_gradients_that_the_smallest_scale_cannot_fix_run_into_the_budget(setup):
-    windows = tuple(range(1, 9))
+def test_gradients_that_the_smallest_scale_cannot_fix_end_the_job_after_100_steps(setup):
+    windows = tuple(range(1, 103))
     faults = {(window, 1, 1): "nan_gradient" for window in windows}
-    run = train(setup, Plan(windows, faults=faults, policy={"max_consecutive_skips": 1}), 2, True)
-    collapse = (5, "warn", "loss-scale")
-    assert run.summary() == [collapse, (5, "skip", "gradient"), (6, "raise", "gradient")]
+    run = train(setup, Plan(windows, 1, faults, policy={"max_consecutive_skips": 1}), 2, True)
+    skips = [(step, "skip", "gradient") for step in range(5, 101)]
+    assert run.summary() == [(5, "warn", "loss-scale"), *skips, (101, "raise", "gradient")]
 
 
 @over([setup for setup in MAIN if setup.front in ("plain", "trainer", "lightning")][1:])
@@ -167,7 +191,7 @@ def test_on_invalid_raise_stops_all_ranks_with_clean_weights(setup):
 @given(
     faults=st.dictionaries(
         st.tuples(st.integers(3, 8), st.integers(1, 3), st.integers(0, 2)),
-        st.sampled_from(sorted(CAUSES)),
+        st.sampled_from(sorted(CAUSES.keys() - {"inf_loss"})),  # which is skipped only while rare
         min_size=2,
         max_size=5,
     )

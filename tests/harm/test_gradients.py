@@ -143,10 +143,10 @@ def test_an_overflow_is_ordinary_at_any_scale_and_stops_no_other_optimizer(entry
     assert train_scaled(entry_point, target, 40) == expected
 
 
-def test_gradients_that_no_scale_can_fix_run_into_the_budget():
+def test_gradients_that_no_scale_can_fix_end_the_job_after_100_steps():
     model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu")
     guard = safestep.protect(model, optimizer := sgd(model))
-    with pytest.raises(safestep.SkipBudgetError, match="11 steps in a row"):
+    with pytest.raises(safestep.SkipBudgetError, match="101 steps in a row made no update"):
         for _ in range(200):
             scaler.scale(guard.check((model(X) * 0).sqrt().sum())).backward()
             scaler.step(optimizer)
@@ -155,8 +155,8 @@ def test_gradients_that_no_scale_can_fix_run_into_the_budget():
     assert is_finite(model)
 
 
-@pytest.mark.parametrize("micro_batches", [[False], [True, False]])
-def test_batches_without_labels_count_against_the_budget_only_in_a_row(entry_point, micro_batches):
+@pytest.mark.parametrize("micro_batches", [[False], [False, False]])
+def test_steps_without_labels_count_against_the_budget_only_in_a_row(entry_point, micro_batches):
     class Model(nn.Linear):
         def forward(self, x, labels):
             return nn.functional.cross_entropy(super().forward(x), labels)

@@ -161,7 +161,7 @@ def test_per_sample_gradients_that_are_set_by_hand(entry_point):
     assert moved == [False, True]
 
 
-def test_a_model_that_catches_its_own_index_error_is_told_the_way_out():
+def catch_an_index_error():
     class Model(nn.Embedding):
         def forward(self, ids):
             try:
@@ -170,10 +170,14 @@ def test_a_model_that_catches_its_own_index_error_is_told_the_way_out():
                 return super().forward(ids * 0)
 
     loop, model, unknown = Loop("protect"), Model(5, 2), torch.tensor([12])
-    _, optimizer = loop.set_up(model, sgd(model))
+    wrapped, optimizer = loop.set_up(model, sgd(model))
     assert torch.equal(model.eval()(unknown)[0], model.weight[0])
     with pytest.raises(safestep.BadIndexError, match=r"`except IndexError`.*replace them before"):
-        loop.step(model.train()(unknown).sum(), optimizer)
+        loop.step(wrapped.train()(unknown).sum(), optimizer)
+
+
+def test_on_several_ranks_a_model_that_catches_its_own_index_error_is_told_the_way_out():
+    run_ranks(catch_an_index_error)
 
 
 FIT = """

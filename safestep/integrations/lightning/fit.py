@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
 from safestep.step.voters import Voters
+from safestep.trees import has_type, value_in
 
 
 class GuardedFit(Adapter):
@@ -128,7 +129,7 @@ class GuardedFit(Adapter):
             # Lightning prepares DDP's reducer for a manual backward pass from its loss.
             is_manual_ddp = isinstance(wrapper, DistributedDataParallel) and not self._is_automatic
             if is_manual_ddp and self._voters.size > 1 and is_disconnected_zero(loss):
-                loss = noted_stand_in(self.handle.models[0])
+                loss = noted_stand_in(self.handle.models[0], loss)
         self._backward_passes += 1
         return method(loss, *args, **kwargs)
 
@@ -167,7 +168,7 @@ class GuardedFit(Adapter):
         # On one device, returning None is Lightning's own way to pass over a batch.
         if not (finished and self._is_automatic and self._voters.size > 1):
             return output, not finished
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = output if has_type(output, Tensor) else value_in(output, "loss")
         # While DDP accumulates, no rank waits for another's gradients.
         is_awaited = getattr(self._trainer.strategy.model, "require_backward_grad_sync", True)
         if output is None:

@@ -30,7 +30,8 @@ def run(launcher, spec, folder):
 
 
 def check(launcher, tmp_path, *signals, epochs):
-    spec = SPECS[launcher].but(epochs=epochs)
+    # Each start has other arguments, and the last has another script.
+    spec = SPECS[launcher].but(epochs=epochs, policy={"recover": True, "job_name": "preempted"})
     for each in signals:
         done = run(launcher, spec.but(signals=[each]), tmp_path / "run")
         assert len(SAVED.findall(done.stdout)) == 1, done.stdout
@@ -42,7 +43,9 @@ def check(launcher, tmp_path, *signals, epochs):
     # The harness starts ranks much faster.
     spec = spec.but(options={})
     unbroken = finish(spec.stock(), tmp_path / "stock")
-    assert finish(spec, tmp_path / "run").results == unbroken.results
+    last = finish(spec, tmp_path / "run")
+    assert "resuming after step" in last.output
+    assert last.results == unbroken.results
 
 
 @pytest.mark.slow

@@ -206,7 +206,7 @@ def test_without_rank_0_the_checkpoint_has_the_files_of_a_usual_one(tmp_path):
     only_save(tmp_path, job)
     usual, last = ({p.name for p in tmp_path.glob(f"out/checkpoint-{n}/[!.]*")} for n in (2, 3))
     assert {"extra.pt", "config.json", "model.safetensors"} <= usual
-    assert usual - last <= {"rng_state_0.pth", "safestep-done-1.json"}
+    assert usual - last <= {"rng_state_0.pth", "safestep-resume-0.json", "safestep-done-1.json"}
     arguments = torch.load(tmp_path / "out/checkpoint-3/training_args.bin", weights_only=False)
     assert arguments.output_dir == "out"
 

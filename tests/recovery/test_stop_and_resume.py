@@ -193,7 +193,7 @@ def test_a_second_training_into_the_same_folder_does_not_resume_from_the_first(t
 def test_a_stock_checkpoint_resumes_and_what_differs_is_said(front, tmp_path):
     spec = Spec(front, "single")
     start(spec.stock().but(signals=[("SIGKILL", 0, "forward", 14)]), tmp_path)
-    last = finish(spec, tmp_path)
+    last = finish(spec, tmp_path, env={"SAFESTEP_JOB_NAME": "unnamed-0"})  # as a message advises
     assert last.results[0][1] == 12
     assert DIFFERS in last.output
 

@@ -47,6 +47,7 @@ class LightningSaver(Saver):
         self._recovery = recovery
         self._batch_has_stepped = False
         self.folder = home_of(trainer)
+        self.attempts = recovery.resume.attempts()
         self.rescue = start_rescue(
             self,
             handle,

@@ -28,7 +28,9 @@ class Stops:
         self._undo = contextlib.ExitStack()
         self._run = FrameworkRun(policy, self._voters.size)
         self._handlers = DeferredHandlers(trainer, self._undo)
-        self.recovery = Recovery(trainer, self._voters, self._undo) if policy.recover else None
+        self.recovery = (
+            Recovery(trainer, self._voters, self._undo, policy) if policy.recover else None
+        )
         self._word = ""
         self._validations = 0
         self._has_voted = True

@@ -17,43 +17,57 @@ from typing import Any
 
 import torch
 
+from safestep.integrations.accelerate import voters_of
+from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
 from safestep.log import warn
 from safestep.patches import require_attributes, wrap_method
+from safestep.policy import Policy
 from safestep.recovery.checkpoints.listing import TRAINER_NAME
 from safestep.recovery.resuming import data_position
+from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place
+from safestep.recovery.resuming.identity import Facts
 from safestep.recovery.resuming.random_states import State
-from safestep.recovery.resuming.resume import FORMAT_VERSION, Resume, say_resuming
+from safestep.recovery.resuming.resume import Resume, say_resuming
+from safestep.recovery.resuming.search import Search
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.stopping.runs import FrameworkRun
 from safestep.recovery.stopping.stop_requests import requests
 from safestep.step.voters import Voters
-from safestep.text import printable
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"
-_LENT_RECORD = ".safestep-resume-lent.json"
+_KEYWORD, _LENT = "resume_from_checkpoint", "lent"
+# Version 1 had no job, and was written only together with a position.
+_FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
 
 
-def resumed(trainer: Any, train: functools.partial[Any]) -> tuple[Resume, Callable[[], Any]]:
-    """The same call, from the newest whole checkpoint that it has written before."""
+def resumed(
+    trainer: Any, train: functools.partial[Any], policy: Policy
+) -> tuple[Resume, Callable[[], Any]]:
+    """The same call, from the newest complete checkpoint that this job has written before."""
     arguments, keywords = list(train.args), dict(train.keywords)
-    given = arguments[0] if arguments else keywords.get("resume_from_checkpoint")
+    given = arguments[0] if arguments else keywords.get(_KEYWORD)
     named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
-    resume = Resume(trainer.args.output_dir, named)
-    if keywords.get("trial") is not None or any(arguments[1:2]):
+    voters = voters_of(trainer.accelerator)
+    facts = identity.facts_of(trainer, named) if voters.is_first else Facts()
+    search = Search([os.fspath(trainer.args.output_dir)], TRAINER_NAME, identity.read_job)
+    resume = Resume(search, facts, policy, voters, _KEYWORD)
+    if keywords.get("trial") is not None or any(each is not None for each in arguments[1:2]):
         return resume, train  # a search has folders of its own, and resumes its trials itself
-
-    def is_usable(path: Path) -> bool:
-        has_optimizer = not trainer.args.save_only_model or any(path.glob("rng_state*"))
-        return bool(TRAINER_NAME.fullmatch(path.name)) and has_optimizer
-
-    path = resume.choose(is_usable)
+    requests_by_value = {None: Request.NOTHING, False: Request.FRESH_START, True: Request.LATEST}
+    path = resume.choose(requests_by_value.get(given, Request.NAMED), named)
     if arguments:
         arguments[0] = path
     elif path is not None or given is not None:
-        keywords["resume_from_checkpoint"] = path
-    return resume, functools.partial(train.func, *arguments, **keywords)
+        keywords[_KEYWORD] = path
+
+    def train_to_the_end() -> Any:
+        result = train.func(*arguments, **keywords)
+        resume.training_has_ended()
+        return result
+
+    return resume, train_to_the_end
 
 
 def save_checkpoint(trainer: Any) -> str:
@@ -73,10 +87,16 @@ class Recovery:
     """Made on every rank, once model and optimizer are loaded."""
 
     def __init__(
-        self, trainer: Any, run: FrameworkRun, voters: Voters, undo: contextlib.ExitStack
+        self,
+        trainer: Any,
+        run: FrameworkRun,
+        voters: Voters,
+        undo: contextlib.ExitStack,
+        resume: Resume,
     ) -> None:
         require_attributes(trainer, "_trial", "_get_output_dir")
         self._trainer, self._run, self._voters = trainer, run, voters
+        self.resume = resume
         self._word = voters.all_gather_json(os.urandom(6).hex())[0]
         self._data = TrainingData(trainer, voters, undo)
         self._undo = undo
@@ -112,7 +132,7 @@ class Recovery:
         has_stock = any(Path(checkpoint, name).exists() for name in names)
         lack = _NO_RECORD if has_stock else data_position.NO_RANDOM_STATE
         if record:
-            lack = "" if self._record_path(checkpoint).exists() else data_position.LENT_RANDOM_STATE
+            lack = data_position.LENT_RANDOM_STATE if record["is_lent"] else ""
         was_over = bool(record.get("epoch_is_over"))
         data.load(record.get("position"), was_over, [lack] if lack else [])
         # A rank may lack its record.
@@ -139,7 +159,7 @@ class Recovery:
     def lend_position(self, checkpoint: Path) -> None:
         """To the ranks that have saved none."""
         if (own := self._record_path(checkpoint)).exists():
-            shutil.copyfile(own, checkpoint / _LENT_RECORD)
+            shutil.copyfile(own, self._record_path(checkpoint, _LENT))
 
     def _after_step(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Trainer calls this after each step, and once more after each epoch."""
@@ -199,35 +219,44 @@ class Recovery:
         result = method(folder)
         # In the middle of a step, the loader is past what the checkpoint has learnt from.
         is_in_place = self._is_between_steps or self._is_stopping
+        state, is_writer = self._trainer.state, self._trainer.args.should_save
+        is_final = state.global_step >= state.max_steps and not requests.agreed
+        record = {
+            "version": _FORMAT_VERSION,
+            "job": self.resume.record_of(state.global_step, is_final),
+            # Other hosts may still be writing those that are not this rank's.
+            "files": identity.checksums_of(Path(folder)) if is_writer else {},
+            "world_size": self._voters.size,
+        }
         if place := self._earlier_place or (self.place() if is_in_place else None):
-            record = {
-                "version": FORMAT_VERSION,
-                "world_size": self._voters.size,
+            record |= {
                 "position": place.position.dumps(place.random_state),
                 "epoch_is_over": place.epoch_is_over,
                 "evaluation": self._owed_evaluation,
                 "has_stopped_early": self._has_stopped_early(),
             }
-            self._record_path(folder).write_text(json.dumps(record))
-        else:
-            self._record_path(folder).unlink(missing_ok=True)
+        self._record_path(folder).write_text(json.dumps(record))
         return result
 
     def _read_record(self, checkpoint: str) -> dict[str, Any]:
-        path = self._record_path(checkpoint)
-        path = path if path.exists() else Path(checkpoint, _LENT_RECORD)
+        """This rank's or else a lent one, if it has a position."""
+        own, lent = (self._record_path(checkpoint, rank).name for rank in (None, _LENT))
         try:
-            record = json.loads(path.read_bytes())
-            is_ours = record["version"] == FORMAT_VERSION
-            return record if is_ours and record["world_size"] == self._voters.size else {}
-        except FileNotFoundError:
+            names = os.listdir(checkpoint)
+            # Release 0.2.0 hid these files.
+            name = next(each for each in (own, lent, f".{own}", f".{lent}") if each in names)
+            record = json.loads(Path(checkpoint, name).read_bytes())
+            is_ours = record["version"] in _READABLE_VERSIONS and "position" in record
+            fits = is_ours and record["world_size"] == self._voters.size
+            return record | {"is_lent": name.endswith(lent)} if fits else {}
+        except (FileNotFoundError, StopIteration):
             return {}
         except (OSError, ValueError, TypeError, KeyError) as error:
-            warn(printable(f"cannot read the place in the data from {path} ({error})."))
+            warn(f"cannot read the place in the data from {checkpoint} ({error}).")
             return {}
 
-    def _record_path(self, folder: str | Path) -> Path:
-        return Path(folder, f".safestep-resume-{self._trainer.args.process_index}.json")
+    def _record_path(self, folder: str | Path, rank: str | None = None) -> Path:
+        return Path(folder, f"safestep-resume-{rank or self._trainer.args.process_index}.json")
 
     def _evaluate(self, method: Any, trial: Any, ignored: Any, *args: Any, **kwargs: Any) -> Any:
         self._saved_at = None

@@ -42,6 +42,7 @@ class TrainerSaver(Saver):
         self._recovery = recovery
         self._first_step = trainer.state.global_step
         self.folder = trainer._get_output_dir(trainer._trial)
+        self.attempts = recovery.resume.attempts()
         self.rescue = start_rescue(
             self,
             handle,

@@ -90,7 +90,7 @@ class _Run(accelerate.AcceleratorAdapter):
         if not self._handle.policy.recover:
             return train
         TRAINER_RECOVERY.check()
-        self._resume, again = recovery.resumed(self._trainer, train)
+        self._resume, again = recovery.resumed(self._trainer, train, self._handle.policy)
         return again
 
     def save_checkpoint(self) -> str:
@@ -139,8 +139,8 @@ class _Run(accelerate.AcceleratorAdapter):
             if voters.size > 1:
                 share_decisions(trainer, handle, voters)
             if stops is not None and self._resume is not None:
-                self._resume.begin(voters, trainer.state.global_step)
-                saver = recovery.Recovery(trainer, stops, voters, handle.undo)
+                self._resume.begin(trainer.state.global_step)
+                saver = recovery.Recovery(trainer, stops, voters, handle.undo, self._resume)
                 self.rescue = TrainerSaver(trainer, handle, voters, saver).rescue
                 trainer.control = method(*args, **kwargs)
                 saver.go_on_from(self._checkpoint)

@@ -1,53 +1,81 @@
-"""Stops a job that keeps failing at one step. The count lies beside its checkpoints."""
+"""Stops a job that keeps failing at one step."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import os
 import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from safestep import job
 from safestep.policy import Policy
+from safestep.recovery.resuming.job_record import JobRecord, remove_note, write_note
 from safestep.watch import records
 from safestep.watch.run_log import read_run
 
-ATTEMPT_FILE = ".safestep-attempt.json"
+ATTEMPT_FILE = "safestep-attempt.json"
 MOST_FAILURES = 3
 
 
-def begin_attempt(folder: Path, run_dir: Path, policy: Policy, done: int) -> str | None:
-    """Call it on one rank, with the steps ``done``. Returns why the job must not start, if so."""
-    path, program = folder / ATTEMPT_FILE, _checksum_of_program(policy)
-    last = records.read_record(path) or {}
-    step = _failed_step(last) if last.get("program") == program else None
-    before = last.get("failures") if last.get("repeated_step") == step else 0
-    failures = 0 if step is None else 1 + (before if type(before) is int else 0)
-    if failures >= MOST_FAILURES:
-        return (
-            f"this job has failed in step {step} in each of its last {failures} runs, so it is not "
-            f"started again.\n  Find the cause with `safestep report {run_dir.parent}`. To try "
-            f"again, change the script or the policy, or delete {path}"
-        )
-    attempt = {"run_dir": str(run_dir), "program": program, "resumed_from": done}
-    with contextlib.suppress(OSError):  # the first save will tell
-        folder.mkdir(parents=True, exist_ok=True)
-        records.write_record(path, attempt | {"repeated_step": step, "failures": failures})
-    return None
+@dataclasses.dataclass
+class Attempts:
+    """The count lies under ``log_dir``, or in the checkpoint if a restart has lost that folder."""
+
+    in_log_dir: Path
+    checkpoint: Path | None
+    # A checksum of all that could mend the job.
+    program: int
+    # The step in which the run that saved the checkpoint failed, if it was the same program.
+    failed_step: int | None
+    # What this run puts in its checkpoints.
+    record: JobRecord
+
+    def begin(self, run_dir: Path, done: int) -> str | None:
+        """Call it on one rank, with the steps ``done``. Returns why the job must not start."""
+        path = self._path()
+        last = records.read_record(path) or {}
+        step = _failed_step(last) if last.get("program") == self.program else None
+        step = step if last else self.failed_step
+        before = last.get("failures") if last.get("repeated_step") == step else 0
+        failures = 0 if step is None else 1 + (before if type(before) is int else 0)
+        if failures >= MOST_FAILURES:
+            return (
+                f"this job has failed in step {step} in each of its last {failures} runs, so it is "
+                f"not started again.\n  Find the cause with `safestep report {run_dir.parent}`. To "
+                f"try again, change the code, its arguments or the policy, or delete {path}"
+            )
+        attempt = {"run_dir": str(run_dir), "program": self.program, "resumed_from": done}
+        write_note(path, attempt | {"repeated_step": step, "failures": failures})
+        return None
+
+    def note_failure(self, step: int | None) -> None:
+        """For a ``log_dir`` that does not outlast the restart. Any rank may call it."""
+        self.record.failed_step = step
+        attempt = records.read_record(path := self._path())
+        if attempt is not None and "failed_step" not in attempt:
+            write_note(path, attempt | {"failed_step": step})
+
+    def forget(self) -> None:
+        remove_note(self._path())
+
+    def _path(self) -> Path:
+        if self.in_log_dir.exists() or self.checkpoint is None or not self.checkpoint.is_dir():
+            return self.in_log_dir
+        return self.checkpoint / ATTEMPT_FILE
 
 
-def note_failure(folder: Path, step: int | None) -> None:
-    """For a ``log_dir`` that does not outlast the restart. Any rank may call it."""
-    attempt = records.read_record(folder / ATTEMPT_FILE)
-    if attempt is not None and "failed_step" not in attempt:
-        with contextlib.suppress(OSError):
-            records.write_record(folder / ATTEMPT_FILE, attempt | {"failed_step": step})
-
-
-def forget_attempts(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        (folder / ATTEMPT_FILE).unlink()
+def checksum_of_program(policy: Policy, digests: list[str | None]) -> int:
+    """``digests`` are those of the job's identity."""
+    options = dataclasses.asdict(policy)
+    for name in ("deadline", "log_dir", "silence", "alert_command"):  # these cure no failure
+        del options[name]
+    tuning = sorted(item for item in os.environ.items() if item[0].endswith("_ALLOC_CONF"))
+    return zlib.crc32(
+        ascii([options, digests, job.world_size(), torch.__version__, tuning]).encode()
+    )
 
 
 def _failed_step(attempt: dict[str, Any]) -> int | None:
@@ -62,13 +90,3 @@ def _failed_step(attempt: dict[str, Any]) -> int | None:
     # Loading the next batch, like evaluating, still counts as part of the step before.
     step = attempt.get("resumed_from") if step is None else step
     return step if type(step) is int else None
-
-
-def _checksum_of_program(policy: Policy) -> int:
-    options = dataclasses.asdict(policy)
-    for name in ("deadline", "log_dir", "silence", "alert_command"):  # these cure no failure
-        del options[name]
-    script = b""
-    with contextlib.suppress(OSError):
-        script = Path(job.identity()["script"] or "").read_bytes()
-    return zlib.crc32(ascii(options).encode() + script)

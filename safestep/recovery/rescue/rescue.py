@@ -15,7 +15,6 @@ from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
 from safestep.policy import Policy
 from safestep.recovery.checkpoints.latest import is_remote, newest_whole_checkpoint
-from safestep.recovery.rescue import repeats
 from safestep.recovery.rescue.abort_hooks import AbortHooks
 from safestep.recovery.rescue.alone import on_a_free_stream
 from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
@@ -51,7 +50,6 @@ class Rescue:
         self._saver = saver
         self.last_step = last_step
         self._voters = voters
-        self._policy = policy
         self._before_save = before_save
         self._folder = None if is_remote(saver.folder) else Path(saver.folder)
         self._obstacle = obstacle or (None if self._folder else "the folder is not a mounted one")
@@ -70,7 +68,7 @@ class Rescue:
         if self._voters.is_first and self._folder is not None:
             with quietly(), contextlib.suppress(OSError):
                 run_dir = incidents.run_dir(self._log_dir).absolute()
-                refusal = repeats.begin_attempt(self._folder, run_dir, self._policy, step)
+                refusal = self._saver.attempts.begin(run_dir, step)
                 remove_drafts(self._folder)
         if refusal := self._gather(refusal)[0]:
             if self._voters.is_first:
@@ -93,7 +91,7 @@ class Rescue:
 
     def training_has_ended(self) -> None:
         if self._voters.is_first and self._folder is not None:
-            repeats.forget_attempts(self._folder)
+            self._saver.attempts.forget()
 
     def meet(self, error: Exception) -> None:
         """Call it with an error that ends the framework's loop, before anything is cleaned up."""
@@ -197,7 +195,7 @@ class Rescue:
     def _note_failure(self) -> None:
         if self._folder is not None:
             with quietly():
-                repeats.note_failure(self._folder, job.progress.step)
+                self._saver.attempts.note_failure(job.progress.step)
 
     def _gather(self, value: Any) -> list[Any]:
         return self._voters.all_gather_json(value, self.last_step.device)

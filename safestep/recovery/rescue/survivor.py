@@ -20,6 +20,7 @@ from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.latest import use_folder
 from safestep.recovery.rescue.alone import as_the_only_rank
 from safestep.recovery.rescue.last_step import CannotSave, Mark
+from safestep.recovery.rescue.repeats import Attempts
 
 _DRAFTS = ".rescue-"
 # Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.
@@ -31,6 +32,7 @@ class Saver(abc.ABC):
 
     # Where the checkpoints are, as the user wrote it.
     folder: str
+    attempts: Attempts
 
     @abc.abstractmethod
     def name_for(self, step: str) -> str:

@@ -20,6 +20,11 @@ _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _MOST_RUNS_SEARCHED = 50
 
 
+def is_announced_restart() -> bool:
+    """Whether the launcher or the scheduler says that it has started this job again."""
+    return any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
+
+
 def note_restart(guard: Guard, framework_counts: bool) -> None:
     """Call it when the first step begins. It writes nothing after a healthy run."""
     if job.rank() != 0:
@@ -32,8 +37,7 @@ def note_restart(guard: Guard, framework_counts: bool) -> None:
         first_step = guard.step_number()
         counts_updates = not framework_counts and first_step == 1
         done = _updates_of(guard) if counts_updates else first_step - 1
-        is_announced = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
-        previous = _previous_run(folder) if done or is_announced else None
+        previous = _previous_run(folder) if done or is_announced_restart() else None
         if previous is None:
             return
         restart = Restart(previous.name, first_step, done, counts_updates)

@@ -1,122 +1,337 @@
-"""Which checkpoint the same command goes on from, and what it says about that."""
+"""Which checkpoint a call of ``train()`` or ``fit()`` goes on from, and what it says about it."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import json
+import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Iterable
+import socket
+import time
+import zlib
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.diagnostics import quietly
 from safestep.errors import SetupError
 from safestep.log import inform, warn
-from safestep.notices import INEXACT_RESUME, is_news_on_this_rank, say_unguarded
-from safestep.recovery.checkpoints import latest, peers
-from safestep.recovery.checkpoints.listing import checkpoints_in, newest_first
+from safestep.notices import INEXACT_RESUME, OTHER_JOB, is_news_on_this_rank, say_unguarded
+from safestep.policy import Policy
+from safestep.recovery.checkpoints import latest
+from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.recovery.rescue.repeats import ATTEMPT_FILE, Attempts, checksum_of_program
+from safestep.recovery.resuming import job_record
+from safestep.recovery.resuming.choice import Chooser, Request, Verdict
+from safestep.recovery.resuming.identity import (
+    ATTRIBUTES,
+    CODE,
+    ESSENTIAL,
+    INCIDENTAL,
+    LATE,
+    LATE_UNSEEDED_DATA,
+    UNSEEDED_DATA,
+    Facts,
+    Identity,
+)
+from safestep.recovery.resuming.job_record import JobRecord
+from safestep.recovery.resuming.restart_record import is_announced_restart
+from safestep.recovery.resuming.search import Found, Search, checksum_of_path
+from safestep.runtime import log_dir_for
 from safestep.step.voters import Voters
-from safestep.text import printable
-from safestep.watch.records import write_whole
+from safestep.text import list_some, printable
 
-FORMAT_VERSION = 1
-RUNS_FILE = ".safestep-runs.json"
-
-_calls: collections.Counter[str] = collections.Counter()
+# The id and the digests of each call that this process has made.
+_calls: list[list[Any]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_calls.clear)
 
 
 class Resume:
-    """One call of ``train()`` or ``fit()``, and the checkpoints in ``home`` that are its own.
+    """One call of ``train()`` or ``fit()``. Every rank makes one, and the first rank decides."""
 
-    A script may train several times into one folder, or name a checkpoint to start from. Then a
-    file there tells which call has written which checkpoint.
-    """
+    def __init__(
+        self, search: Search, facts: Facts, policy: Policy, voters: Voters, keyword: str
+    ) -> None:
+        """A collective. Only the first rank's ``facts`` count.
 
-    def __init__(self, home: str, named: str | None) -> None:
-        self._home, self._named = Path(home), named
-        self._is_remote = latest.is_remote(home)
-        self._key = [_calls[os.path.abspath(home)], named]
-        _calls[os.path.abspath(home)] += 1
-        self._runs = self._read()
-        self._is_recorded = self._runs is not None or self._key != [0, None]
-        self._folders: list[str] = (self._runs or {}).get("folders", [])
-        self._owners: dict[str, list[Any]] = {}
-
-    def choose(self, is_usable: Callable[[Path], bool]) -> str | None:
-        """The newest whole checkpoint of this call, else the named one. Every rank must ask."""
-        if self._is_remote:
-            say_unguarded(f"recover cannot resume by itself from {printable(str(self._home))}")
-            return self._named
-        runs = self._runs or {"current": [0, None], "owners": {}}
-        own = []
-        for path in self._found():
-            with contextlib.suppress(OSError):
-                written_at = path.lstat().st_mtime_ns
-                known_at, *key = runs["owners"].get(str(path), [None])
-                call, named = key if known_at == written_at else runs["current"]
-                self._owners[str(path)] = [written_at, call, named]
-                if call == self._key[0] and self._named in (None, named) and is_usable(path):
-                    own.append(path)
-        choice = latest.choose(self._home, newest_first(own), all_ranks_ask=True)
-        newest = choice.or_unproven().announce()
-        return self._named if newest is None else str(newest)
-
-    def begin(self, voters: Voters, step: int, folders: Iterable[str] = ()) -> None:
-        """Every rank must call this, once it has loaded.
-
-        ``folders``: where else this call writes checkpoints.
+        ``keyword`` is the argument with which a script names a checkpoint.
         """
-        steps = voters.all_gather_json(step)
+        self._search, self._policy, self._voters, self._keyword = search, policy, voters, keyword
+        self._log_dir = os.path.abspath(log_dir_for(policy))
+        self._has_seen_rows = facts.has_seen_rows
+        self._home = search.homes[0]
+        self._is_remote = latest.is_remote(self._home)
+        own = JobRecord(f"job-{os.urandom(4).hex()}", facts.identity(), policy.job_name)
+        own.call, own.earlier_calls, own.process = len(_calls), list(_calls), _process()
+        own.place = checksum_of_path(search.pattern())
+        self._record = self._of_first_rank(own)
+        assert self._record.identity is not None
+        self._identity = self._record.identity
+        # The checkpoint of this same job that is loaded, if any.
+        self.resumed: Found | None = None
+
+    def choose(self, request: Request, named: str | None = None) -> str | None:
+        """Every rank must ask. Returns what to load, or raises if that is in doubt."""
+        if self._is_remote:
+            say_unguarded(f"recover cannot resume by itself from {printable(self._home)}")
+            return named
+        record, origin = self._record, None
+        if named is not None:
+            origin = self._search.read(Path(named)) if os.path.exists(named) else None
+            origin = origin if isinstance(origin, JobRecord) else None
+            record.origin = [checksum_of_path(named), origin and [origin.id, origin.step]]
+        found, verdict = self._agree(request, origin)
+        _calls.append([record.id, self._identity.digests])
+        own = [each for each in found if each.record.id == verdict["own"]]
+        if request is Request.NAMED:  # not those from before a rollback
+            own = [each for each in own if each.record.origin == record.origin]
+        if verdict["own"] is not None or request is Request.NOTHING:
+            path = self._newest_complete(own)
+            self.resumed = next((each for each in own if each.path == path), None)
+        elif request is Request.LATEST and named is None:
+            path = self._newest_complete([each for each in found if each.is_at_home])
+        else:
+            path = None
+        return named if path is None else str(path)
+
+    def begin(self, step: int, late: Facts | None = None) -> None:
+        """Every rank must call this, once it has loaded. ``late``: what was not known before."""
+        identity = late.identity() if late else None
+        steps, identities = zip(*self._gather([step, identity and vars(identity)]), strict=True)
         if len(set(steps)) > 1:
-            by_rank = zip(voters.ranks, steps, strict=True)
+            by_rank = zip(self._voters.ranks, steps, strict=True)
             behind = [rank for rank, its in by_rank if its < max(steps)]
             raise SetupError(
                 f"safestep: {job.describe_ranks(behind)} found no checkpoint of step {max(steps)} "
-                f"in {printable(str(self._home))}, as others did. Give all ranks the same files."
+                f"in {printable(self._home)}, as others did. Give all ranks the same files."
             )
-        others = {*self._folders, *folders} - {os.path.abspath(self._home)}
-        is_writer = voters.size == 1 or job.rank() == peers.own_host()[0]
-        if (self._is_recorded or others) and is_writer and not self._is_remote:
-            self._write({"current": self._key, "owners": self._owners, "folders": sorted(others)})
+        if identities[0]:
+            self._add_late_facts(Identity(**identities[0]))
 
-    def _found(self) -> list[Path]:
-        found = []
-        for folder in (self._home, *map(Path, self._folders)):
-            with contextlib.suppress(FileNotFoundError):
-                found += checkpoints_in(folder)
-        return found
-
-    def _read(self) -> dict[str, Any] | None:
-        path = self._home / RUNS_FILE
-        try:
-            runs = json.loads(path.read_bytes())
-            if runs["version"] == FORMAT_VERSION and {"current", "owners"} <= runs.keys():
-                return runs
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, TypeError, KeyError):
-            pass
-        raise SetupError(
-            printable(
-                f"safestep: cannot read {path}, which tells whose checkpoints are there. Delete "
-                "it to resume from the newest."
-            )
+    def attempts(self) -> Attempts:
+        """The count of this job's failures."""
+        groups, own = (ESSENTIAL, ATTRIBUTES, CODE, LATE), self.resumed
+        digests = [self._identity.digests.get(group) for group in groups]
+        place = ascii([self._record.place, self._record.call, digests[0]])
+        key = f"{zlib.crc32(place.encode()):08x}"
+        earlier = own.record.identity if own else None
+        is_unchanged = earlier and all(self._identity.matches(earlier, each) for each in groups)
+        return Attempts(
+            job_record.note_in_log_dir(self._log_dir, key, ATTEMPT_FILE),
+            own.path if own else None,
+            checksum_of_program(self._policy, digests),
+            own.record.failed_step if own and is_unchanged else None,
+            self._record,
         )
 
-    def _write(self, runs: dict[str, Any]) -> None:
+    def record_of(self, step: int, is_final: bool) -> str:
+        """For a checkpoint to hold. Free of collectives."""
+        changes: dict[str, Any] = {"step": step, "is_final": is_final, "time": time.time()}
+        return dataclasses.replace(self._record, **changes).dumps()
+
+    def training_has_ended(self) -> None:
+        if self._is_remote or not self._voters.is_first:
+            return
+        with quietly(), contextlib.suppress(OSError):
+            self._search.forget_old_attempt()
+            own = (each for each in self._search.find() if each.record.id == self._record.id)
+            newest = next(own, None)
+            if newest and newest.record.identity and not newest.record.is_final:
+                job_record.note_finished(newest.path, newest.record, self._log_dir)
+
+    def _agree(self, request: Request, origin: JobRecord | None) -> tuple[list[Found], Any]:
+        """The checkpoints on this rank's disk, and the verdict that holds for all ranks."""
+        found: list[Found] = []
+        verdict = None
+        if self._voters.is_first:
+            found, verdict = self._look(request, origin, may_look_up=True)
+        verdict = self._gather(verdict)[0]
+        # The first rank may have a new host, with an empty disk.
+        own_verdict = None
+        if not self._voters.is_first:
+            found, own_verdict = self._look(request, origin, may_look_up=verdict["has_found"])
+        if not verdict["has_found"]:
+            verdicts = self._gather(own_verdict if found else None)
+            verdict = next(filter(None, verdicts), verdict)
+        if verdict["error"]:
+            raise SetupError(printable(verdict["error"]))
+        if verdict["notice"] and self._voters.is_first and is_news_on_this_rank(OTHER_JOB):
+            warn(verdict["notice"])
+        vars(self._record).update(verdict["record"])
+        return found, verdict
+
+    def _look(
+        self, request: Request, origin: JobRecord | None, may_look_up: bool
+    ) -> tuple[list[Found], dict[str, Any]]:
         try:
-            self._home.mkdir(parents=True, exist_ok=True)
-            write_whole(self._home / RUNS_FILE, {"version": FORMAT_VERSION, **runs})
-        except OSError as error:
-            warn(printable(f"cannot write to {self._home} ({error}), so a restart may not resume."))
+            found = self._search.find(may_look_up)
+        except SetupError as error:
+            return [], {"has_found": True, "error": str(error)}
+        claimed = {name for name, _ in self._record.earlier_calls}
+        verdict = Chooser(
+            self._record,
+            self._identity,
+            found,
+            claimed,
+            has_finished=self._has_finished,
+            is_running=lambda each: _is_alive(each.record.process),
+            is_complete=lambda each: flaw_of(each.path) is None,
+            has_seen_rows=self._has_seen_rows,
+            is_restart=is_announced_restart(),
+            overwrites=self._search.overwrites,
+        ).choose(request)
+        generation = 1 + max((each.record.generation for each in found), default=0)
+        record = {"id": self._record.id, "generation": generation, "origin": self._record.origin}
+        if verdict.own:
+            record |= {"id": verdict.own.record.id, "origin": verdict.own.record.origin}
+        elif origin and origin.id not in claimed and self._is_like(origin):
+            # The script has chosen one of this job's own checkpoints.
+            record["id"], verdict = origin.id, Verdict()
+        message = self._explain(request, verdict)
+        return found, {
+            "has_found": bool(found),
+            "own": verdict.own and verdict.own.record.id,
+            "record": record,
+            "error": message if verdict.is_in_doubt else None,
+            "notice": message,
+        }
+
+    def _is_like(self, record: JobRecord) -> bool:
+        earlier, groups = record.identity, (ESSENTIAL, UNSEEDED_DATA)
+        return earlier is not None and all(self._identity.matches(earlier, g) for g in groups)
+
+    def _has_finished(self, found: Found) -> bool:
+        return job_record.has_finished(found.path, found.record, self._log_dir)
+
+    def _newest_complete(self, found: list[Found]) -> Path | None:
+        """Every rank must call this."""
+        paths = [each.path for each in found]
+        folder = paths[0].parent if paths else Path(self._home)
+        if paths or self._voters.is_first:
+            # A save that was cut short has no record, and the user should hear of it.
+            newer = itertools.takewhile(lambda path: path not in paths, self._search.listed(folder))
+            torn = (
+                p for p in itertools.islice(newer, 4) if (flaw := flaw_of(p)) and flaw.is_proven
+            )
+            paths = [*torn, *paths]
+        return latest.choose(folder, paths, all_ranks_ask=True).or_unproven().announce()
+
+    def _explain(self, request: Request, verdict: Verdict) -> str | None:
+        if verdict.own is not None:
+            return self._explain_resume(verdict.own)
+        if (other := verdict.other) is None:
+            return None
+        if verdict.is_in_doubt:
+            return self._doubt(other, self._difference_to(other, ESSENTIAL, UNSEEDED_DATA))
+        if request is Request.FRESH_START:
+            return f"starting afresh, as {self._keyword} is False, though there is {other.path}."
+        groups = (
+            (ATTRIBUTES, CODE, INCIDENTAL)
+            if self._is_like(other.record)
+            else (ESSENTIAL, UNSEEDED_DATA)
+        )
+        has_finished, is_known = self._has_finished(other), other.record.identity is not None
+        state = ("a finished" if has_finished else "an unfinished") if is_known else "an earlier"
+        seen = f"{other.path} is from {state} job. {self._difference_to(other, *groups)}"
+        if request is not Request.NOTHING:
+            is_news = is_known and (request is Request.LATEST or not has_finished)
+            return f"loading what {self._keyword} asks for. {seen}" if is_news else None
+        return (
+            f"starting afresh, as without safestep. {seen}\n"
+            f"  To go on from it instead, {self._how_to_go_on(other)}."
+        )
+
+    def _explain_resume(self, own: Found) -> str | None:
+        earlier = own.record.identity
+        if earlier is None:
+            return f"{own.path} does not record its job, and is taken for this one's."
+        groups = [
+            g
+            for g in (ESSENTIAL, UNSEEDED_DATA, ATTRIBUTES, CODE)
+            if not self._identity.matches(earlier, g)
+        ]
+        if groups:
+            return (
+                f"taking {own.path} for this job's. {self._difference_to(own, *groups)}\n"
+                f"  To start afresh instead, {self._how_to_start_afresh(own)}."
+            )
+        if self._has_finished(own):
+            return (
+                f"this job has finished before. To train again, {self._how_to_start_afresh(own)}."
+            )
+        return None
+
+    def _difference_to(self, found: Found, *groups: str) -> str:
+        earlier = found.record.identity
+        if earlier is None:
+            return "It does not record which."
+        if all(self._identity.matches(earlier, group) for group in groups):
+            return "Its command and settings were the same."
+        return f"What differs: {list_some(self._identity.changes_since(earlier, *groups), 6)}."
+
+    def _doubt(self, other: Found, difference: str) -> str:
+        return (
+            f"safestep: {other.path} is from an unfinished job that may not be this one. "
+            f"{difference}\n  Nothing was trained or overwritten.\n"
+            f"  To go on from it, {self._how_to_go_on(other)}.\n"
+            f"  To start afresh, {self._how_to_start_afresh(other)}."
+        )
+
+    def _how_to_go_on(self, found: Found) -> str:
+        return f"set SAFESTEP_JOB_NAME={found.record.id}, or pass it as {self._keyword}"
+
+    def _how_to_start_afresh(self, found: Found) -> str:
+        if not found.is_at_home:
+            return "set SAFESTEP_JOB_NAME to a new name"
+        can_refuse = self._keyword == "resume_from_checkpoint"
+        return "use an empty folder" + f", or pass {self._keyword}=False" * can_refuse
+
+    def _add_late_facts(self, late: Identity) -> None:
+        """The weights are loaded by now, so a difference can only stop the job."""
+        for group, source in ((LATE, LATE), (LATE_UNSEEDED_DATA, UNSEEDED_DATA)):
+            self._identity.digests[group] = late.digests.get(source, "")
+            self._identity.hints[group] = late.hints.get(source, {})
+        error, own, name = None, self.resumed, self._record.name
+        is_named = own is not None and name is not None and name in (own.record.name, own.record.id)
+        if own and (earlier := own.record.identity) and not is_named:
+            is_same_run = (
+                self._identity.matches(earlier, CODE) and own.record.call == self._record.call
+            )
+            groups = [LATE] if is_same_run else [LATE, LATE_UNSEEDED_DATA]
+            if not all(self._identity.matches(earlier, group) for group in groups):
+                error = self._doubt(own, self._difference_to(own, *groups))
+        if error := self._gather(error)[0]:
+            raise SetupError(printable(error))
+
+    def _of_first_rank(self, own: JobRecord) -> JobRecord:
+        record = JobRecord.loads(self._gather(own.dumps() if self._voters.is_first else None)[0])
+        return record or own
+
+    def _gather(self, value: Any) -> list[Any]:
+        return self._voters.all_gather_json(value)
+
+
+def _process(pid: int | None = None) -> list[Any]:
+    process = psutil.Process(pid)
+    return [zlib.crc32(os.fsencode(socket.gethostname())), process.pid, process.create_time()]
+
+
+def _is_alive(process: list[Any] | None) -> bool:
+    """Two copies of one command may run side by side, each in a folder of its own."""
+    with contextlib.suppress(psutil.Error, LookupError, TypeError, ValueError):
+        is_there = process is not None and _process(process[1]) == process
+        return bool(process and is_there and psutil.Process(process[1]).status() != "zombie")
+    return False
 
 
 def say_resuming(voters: Voters, step: int | None, path: Any) -> None:
     if voters.is_first:
-        inform(printable(f"resuming after step {step}, from {path}."))
+        inform(f"resuming after step {step}, from {path}.")
 
 
 def rounding_differences(model: Any) -> list[str]:

@@ -113,8 +113,8 @@ def run(folder, steps, kills):
 
 def soak(count, seed, folder):
     """Prints its figures, and returns its checks."""
+    from safestep.events.run_log import read_runs
     from safestep.watch.restarts import join_restarts
-    from safestep.watch.run_log import read_runs
 
     kills, steps = plan_kills(count, seed), count * STEPS_FOR_EACH_KILL + 5
     started = time.monotonic()

@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from safestep.comm.json_gather import all_gather_json
+from safestep.comm.pairwise import exchanges_of
 from safestep.integrations.preflight import run_preflight
 from safestep.policy import Policy
-from safestep.step.json_gather import all_gather_json
-from safestep.step.pairwise import exchanges_of
 
 RANKS_IN_A_NODE = 8
 

@@ -10,7 +10,7 @@ PARTS = COLLECTIVES, INDICES, NORM, BALLOT, HEALTH, REST = (
     "health checks",
     "wrappers and bookkeeping",
 )
-_PART_OF_MODULE = {"safestep.step.indices.functional": INDICES, "safestep.backends.clipping": NORM}
+_PART_OF_MODULE = {"safestep.indices.functional": INDICES, "safestep.backends.clipping": NORM}
 
 
 class Stopwatch:
@@ -50,14 +50,14 @@ class Stopwatch:
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
         from safestep import patches
         from safestep.backends import updates
+        from safestep.comm.roll_call import RollCall
+        from safestep.comm.voters import Voters
         from safestep.health.monitor import Monitor
         from safestep.integrations.lightning.fit import GuardedFit
         from safestep.step import forward
         from safestep.step.gradients import Gradients
         from safestep.step.guard import Guard
-        from safestep.step.roll_call import RollCall
         from safestep.step.vote import Vote
-        from safestep.step.voters import Voters
 
         def around(wrapper):
             part = _PART_OF_MODULE.get(wrapper.__module__, REST)

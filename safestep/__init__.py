@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 # Type checkers know this name. Importing typing would slow every process under SAFESTEP_ENABLE.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from safestep.alerts.hooks import on_incident
+    from safestep.comm.timeouts import group_timeouts, set_timeout
     from safestep.errors import (
         BadIndexError,
         InvalidStepError,
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
         SetupError,
         SkipBudgetError,
     )
+    from safestep.events.alerts.hooks import on_incident
     from safestep.integrations.deepspeed.engine import wrap_engine
     from safestep.integrations.lightning.callback import SafeStepCallback
+    from safestep.integrations.patching import patch_all, unpatch_all
     from safestep.integrations.pytorch import protect, should_skip
     from safestep.integrations.trainer.mixin import SafeTrainerMixin
     from safestep.integrations.trainer.safe_trainer import SafeTrainer
-    from safestep.patching import patch_all, unpatch_all
     from safestep.policy import Policy
     from safestep.recovery.checkpoints.latest import latest_checkpoint
     from safestep.recovery.stopping.runs import should_stop
-    from safestep.timeouts import group_timeouts, set_timeout
 
 # Written out, since type checkers and editors read it without running it.
 __all__ = [
@@ -63,8 +63,8 @@ _HOMES = {
     "PolicyError": "errors",
     "SetupError": "errors",
     "SkipBudgetError": "errors",
-    "patch_all": "patching",
-    "unpatch_all": "patching",
+    "patch_all": "integrations.patching",
+    "unpatch_all": "integrations.patching",
     "protect": "integrations.pytorch",
     "should_skip": "integrations.pytorch",
     "should_stop": "recovery.stopping.runs",
@@ -72,9 +72,9 @@ _HOMES = {
     "SafeTrainerMixin": "integrations.trainer.mixin",
     "SafeStepCallback": "integrations.lightning.callback",
     "wrap_engine": "integrations.deepspeed.engine",
-    "set_timeout": "timeouts",
-    "group_timeouts": "timeouts",
-    "on_incident": "alerts.hooks",
+    "set_timeout": "comm.timeouts",
+    "group_timeouts": "comm.timeouts",
+    "on_incident": "events.alerts.hooks",
     "latest_checkpoint": "recovery.checkpoints.latest",
 }
 
@@ -90,8 +90,9 @@ if not TYPE_CHECKING:
         if autostart := sys.modules.get("safestep.autostart"):
             autostart.start_if_armed()
         importlib.import_module("safestep.asked").set_asked(True)
-        if _HOMES[name].startswith("integrations."):  # importing these needs torch's names
-            importlib.import_module("safestep.patching").require_steps()
+        # Importing an adapter needs torch's names. patch_all() must not import torch.
+        if _HOMES[name].startswith("integrations.") and "patch_all" not in name:
+            importlib.import_module("safestep.integrations.patching").require_steps()
         value = getattr(importlib.import_module(f"safestep.{_HOMES[name]}"), name)
         globals()[name] = value
         return value

@@ -69,7 +69,7 @@ def start_if_armed() -> bool:
     if not disarm():
         return False
     try:
-        from safestep.patching import patch_everything
+        from safestep.integrations.patching import patch_everything
         from safestep.policy import Policy, switch
         from safestep.runtime import job_has_started
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from safestep.alerts.secret import SecretCommand
 from safestep.errors import PolicyError
+from safestep.secret import SecretCommand
 
 _PREFIX = "SAFESTEP_"
 _SWITCH = "SAFESTEP_ENABLE"

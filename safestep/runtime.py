@@ -9,13 +9,13 @@ import dataclasses
 import os
 from typing import Any
 
-from safestep import timeouts
+from safestep.comm import timeouts
 from safestep.job import world_group
-from safestep.owners import Owners
 from safestep.parts.table import STEPS, TIMEOUTS, WATCHDOG
 from safestep.policy import Policy, job_options_set_by
 from safestep.recovery.stopping.loader_workers import shield_workers_for_the_job
 from safestep.samples.patches import follow_loaders
+from safestep.step.owners import Owners
 from safestep.watch.lifecycle import start_watching, stop_watching
 
 _options: Policy | None = None

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.step.roll_call import Answers, RollCall
+from safestep.comm.roll_call import Answers, RollCall
 from tests.contract.fronts import Parts, loader_of, make_lightning
 from tests.contract.runs import digest, train
 from tests.contract.setups import older, over

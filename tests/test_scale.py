@@ -21,9 +21,9 @@ from torch import nn
 
 import safestep
 from benchmarks.scale import gather_in_one_process, run_exchanges
-from safestep.step import pairwise, voters
-from safestep.step.side_channel import side_channel
-from safestep.step.voters import Voters
+from safestep.comm import pairwise, voters
+from safestep.comm.side_channel import side_channel
+from safestep.comm.voters import Voters
 from tests.harness import run_job, run_ranks
 from tests.watch.support import only_report, place, row, run_watched
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.step import addresses, pairwise
-from safestep.step.side_channel import side_channel
-from safestep.step.voters import Voters
+from safestep.comm import addresses, pairwise
+from safestep.comm.side_channel import side_channel
+from safestep.comm.voters import Voters
 from tests.harness import run_job, run_ranks
 
 

@@ -8,11 +8,10 @@ from torch.distributed import new_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import safestep
-from safestep import timeouts
+from safestep.comm import pairwise, timeouts
+from safestep.integrations.patching import patch_everything
 from safestep.patches import applied_patches
-from safestep.patching import patch_everything
 from safestep.policy import Policy
-from safestep.step import pairwise
 from tests.harness import run_job, run_ranks
 
 

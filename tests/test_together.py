@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.step.roll_call import RollCall
+from safestep.comm.roll_call import RollCall
 from tests.contract.fronts import Parts, loader_of, make_lightning, make_trainer
 from tests.contract.setups import older
 from tests.contract.toy import Plan, Setup

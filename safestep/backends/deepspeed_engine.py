@@ -19,6 +19,7 @@ from safestep.backends.home_made_skips import (
     noted_stand_in,
     say_it_cannot_be_skipped,
 )
+from safestep.comm.voters import Voters
 from safestep.patches import require_attributes, wrap_method
 from safestep.runtime import owners
 from safestep.step import backward, history, phase
@@ -27,7 +28,6 @@ from safestep.step.decision import Action
 from safestep.step.gradients import Gradients
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
-from safestep.step.voters import Voters
 
 
 def is_engine(model: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from safestep.backends.ddp import collectives_of
+from safestep.comm.voters import Voters
 from safestep.step.backend import Layout
 from safestep.step.names import is_a
-from safestep.step.voters import Voters
 
 
 class _ShardedLayout(Layout):

@@ -11,12 +11,12 @@ from safestep import job
 from safestep.backends.optimizers import layout_of
 from safestep.backends.reductions import begin_vote
 from safestep.backends.wrappers import wrapper_chain
+from safestep.comm.voters import Voters
 from safestep.patches import Patch
 from safestep.policy import job_policy
 from safestep.runtime import owners
 from safestep.step.evidence import BackwardPass
 from safestep.step.guard import Guard
-from safestep.step.voters import Voters
 
 
 def _schedule_step(wrapped: Any, schedule: Any, args: Any, kwargs: Any) -> Any:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from safestep.indices.functional import check_lookups
 from safestep.patches import on_removal, patch
 from safestep.runtime import owners
 from safestep.step.forward import watch_calls
-from safestep.step.indices.functional import check_lookups
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from safestep.cli.output import show
 from safestep.errors import SetupError
+from safestep.events.run_log import End, Event, Run, Steps, event_of, read_runs
 from safestep.job import describe_ranks
 from safestep.policy import Policy
 from safestep.text import list_some, one_line
 from safestep.watch.restarts import History, join_restarts
-from safestep.watch.run_log import End, Event, Run, Steps, event_of, read_runs
 
 FORMAT_VERSION = 1
 

@@ -44,7 +44,7 @@ def prepare(arguments: argparse.Namespace, passed_on: list[str]) -> Callable[[],
         target = _find_command(target)
     if not is_switched_off():
         from safestep.integrations.children import RUN_PATCHES
-        from safestep.patching import patch_everything
+        from safestep.integrations.patching import patch_everything
 
         patch_everything(Policy(), asked=False)
         for patch in RUN_PATCHES:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Iterator
 
-from safestep import notices
 from safestep.doctor import host, layerdrop, tables, versions, zero
 from safestep.doctor.findings import NAMES, Finding
 from safestep.doctor.job_setup import Setup
+from safestep.events import notices
 
 _SILENCEABLE = (*NAMES, *notices.NAMES)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from safestep import exits, job, notices
+from safestep import exits, job
+from safestep.events import notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding, is_silenced, say
 from safestep.runtime import job_has_started, log_dir_for, owners

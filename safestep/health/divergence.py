@@ -8,7 +8,7 @@ import statistics
 
 from torch import Tensor
 
-from safestep import notices
+from safestep.events import notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding
 from safestep.health.tensors import read

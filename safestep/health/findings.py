@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from safestep import incidents, job, log
+from safestep import job, log
+from safestep.events import incidents
 from safestep.runtime import job_options, notices_given
 from safestep.text import list_some, one_line
 

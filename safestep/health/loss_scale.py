@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safestep import notices
+from safestep.events import notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding
 from safestep.step.decision import Action

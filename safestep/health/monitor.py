@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from safestep import exits, job, notices
+from safestep import exits, job
 from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
+from safestep.events import notices, records
+from safestep.events.incidents import run_dir
 from safestep.health import saves
 from safestep.health.all_skipped import AllSkipped
 from safestep.health.check import Check, Moment
@@ -26,13 +28,11 @@ from safestep.health.same_batches import SameBatches
 from safestep.health.slow_rank import SlowRank
 from safestep.health.still_weights import StillWeights
 from safestep.health.weights import NonFiniteWeights
-from safestep.incidents import run_dir
 from safestep.runtime import log_dir_for, owners
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
 from safestep.step.guard import Guard, Observer
 from safestep.step.vote import Vote, may_end_the_job
-from safestep.watch import records
 from safestep.watch.deaths.endings import current_ending
 
 # In updates. The gap doubles from the first checkup until it is the longest.

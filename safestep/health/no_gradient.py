@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from safestep import notices
 from safestep.backends.deepspeed_parameters import engine_of
+from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
 from safestep.health.tensors import named_parameters, trained_parameters

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from safestep import notices
 from safestep.backends.optimizers import parameters_of
+from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
 from safestep.health.tensors import checksums, local_part, named_parameters, trained_parameters

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from safestep import job, notices
+from safestep import job
 from safestep.backends.ddp import DataParallelLayout, collectives_of
 from safestep.backends.deepspeed_parameters import engine_of, is_replicated, replica_group
 from safestep.diagnostics import quietly
+from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
 from safestep.health.tensors import checksums, local_part, trained_parameters

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from safestep import job, notices
+from safestep import job
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.wrappers import wrappers_of
+from safestep.events import notices
 from safestep.health import replicas
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding

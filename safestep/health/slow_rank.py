@@ -12,7 +12,8 @@ import statistics
 import time
 from typing import Any
 
-from safestep import job, notices
+from safestep import job
+from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding
 from safestep.health.replicas import wrappers_of

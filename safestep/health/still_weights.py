@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safestep import notices
+from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding
 from safestep.health.replicas import learning_rates

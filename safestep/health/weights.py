@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safestep import job, notices
+from safestep import job
 from safestep.diagnostics import quietly
+from safestep.events import notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding, is_silenced
 from safestep.health.tensors import named_parameters, read, weights_of

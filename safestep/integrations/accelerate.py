@@ -11,16 +11,16 @@ from torch import nn
 from safestep.backends.deepspeed_engine import config_of, is_engine
 from safestep.backends.optimizers import parameters_of
 from safestep.backends.wrappers import holds_any
+from safestep.comm.voters import Voters
+from safestep.events.notices import say_unguarded
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import leave_alone
-from safestep.notices import say_unguarded
 from safestep.patches import require_attributes
 from safestep.runtime import owners
 from safestep.step.decision import Action
-from safestep.step.voters import Voters
 
 _UNGUARDED_BACKENDS = ("XLA", "MEGATRON_LM")
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from safestep import autostart
-from safestep.alerts import hooks
 from safestep.asked import has_asked
+from safestep.events.alerts import hooks
 from safestep.log import warn_once
 from safestep.patches import Patch
 from safestep.policy import Policy, effective_policy, is_switched_off
@@ -29,7 +29,7 @@ class _PatchedEntry:
     asked: bool
 
     def __call__(self, *args: Any) -> Any:
-        from safestep.patching import patch_everything  # which imports this module
+        from safestep.integrations.patching import patch_everything  # which imports this module
 
         if not is_switched_off():
             patch_everything(self.policy, self.asked)

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from safestep.backends import deepspeed_engine, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, watch_forward
+from safestep.comm.roll_call import RollCall
+from safestep.comm.side_channel import side_channel
+from safestep.comm.voters import Voters
 from safestep.errors import SetupError
 from safestep.health.monitor import Monitor, check_after_failure
 from safestep.integrations import start
 from safestep.integrations.adapter import Adapter
 from safestep.integrations.saving.patches import watch_saves
-from safestep.owners import WeakList
 from safestep.patches import wrap_method
 from safestep.policy import Policy, effective_policy, job_policy
 from safestep.recovery.resuming.restart_record import note_restart
@@ -31,11 +33,9 @@ from safestep.step.guard import Guard
 from safestep.step.history import History
 from safestep.step.membership import Membership
 from safestep.step.model import GuardedModel
+from safestep.step.owners import WeakList
 from safestep.step.replay import RandomState
-from safestep.step.roll_call import RollCall
 from safestep.step.schedulers import hold_on_skips
-from safestep.step.side_channel import side_channel
-from safestep.step.voters import Voters
 
 
 class Handle:

@@ -16,9 +16,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from safestep.backends import autograd, ddp, pipelining, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, models_holding, wrapper_chain
+from safestep.events.notices import say_unguarded
 from safestep.integrations.adapter import Adapter
 from safestep.integrations.handle import Handle
-from safestep.notices import say_unguarded
 from safestep.patches import on_removal, patch
 from safestep.policy import job_policy
 from safestep.runtime import owners

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from safestep import job, process_groups, timeouts
+from safestep import job
+from safestep.comm import process_groups, timeouts
 from safestep.doctor import layerdrop
 from safestep.doctor.agreement import Gather, check_agreement, digests
 from safestep.doctor.checks import CHECKS

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from safestep import job
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.wrappers import wrapper_chain
+from safestep.comm.voters import Voters
 from safestep.errors import SetupError
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.adapter import Adapter
@@ -19,7 +20,6 @@ from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import job_has_started, owners, start_job
 from safestep.step.history import saved_state
 from safestep.step.requested_skips import agree_to_skip, objection
-from safestep.step.voters import Voters
 
 
 class _ProtectedLoop(Adapter):

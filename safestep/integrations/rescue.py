@@ -8,17 +8,17 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safestep import process_groups
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.optimizers import parameters_of
 from safestep.backends.wrappers import wrapper_chain
+from safestep.comm import process_groups
+from safestep.comm.voters import Voters
 from safestep.integrations.handle import Handle
 from safestep.recovery.rescue.last_step import LastStep
 from safestep.recovery.rescue.rescue import Rescue
 from safestep.recovery.rescue.survivor import Saver
 from safestep.step.names import is_a
-from safestep.step.voters import Voters
 
 
 def start_rescue(

@@ -10,16 +10,16 @@ from torch import nn
 from safestep import job
 from safestep.backends.fsdp import is_sharded
 from safestep.backends.wrappers import wrappers_of
+from safestep.comm.voters import ALONE, Voters, key_of
+from safestep.events.notices import say_guarding, say_unguarded
 from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter
 from safestep.integrations.preflight import run_preflight
-from safestep.notices import say_guarding, say_unguarded
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.stopping.runs import listen_for_loop
 from safestep.runtime import start_job
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
-from safestep.step.voters import ALONE, Voters, key_of
 from safestep.watch.lifecycle import watch_lone_process
 
 

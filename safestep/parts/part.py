@@ -94,7 +94,9 @@ class Part:
         return next(filter(None, (part._root_lack() for part in self.requires)), self.lack)
 
     def _report(self, lack: str) -> None:
-        from safestep.notices import PART_OFF  # which imports the runtime, and so the patches
+        from safestep.events.notices import (
+            PART_OFF,  # which imports the runtime, and so the patches
+        )
         from safestep.runtime import job_options
 
         policies = effective_policy(), job_options()

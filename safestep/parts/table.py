@@ -43,7 +43,7 @@ BASE = Part(
 
 TIMEOUTS = Part(
     "passing the job's timeout on to new process groups",
-    homes=("timeouts",),
+    homes=("comm.timeouts",),
     names=_of(f"{C10D}:", "_get_default_timeout", "_new_process_group_helper"),
     requires=(BASE,),
     options={"timeout": None},
@@ -108,7 +108,7 @@ STEPS = Part(
 
 INDICES = Part(
     "the check of indices and labels",
-    homes=("step.indices",),
+    homes=("indices",),
     names=(
         *_of("torch.jit._builtins:", "_find_builtin", "_register_builtin"),
         "torch:_guards.CompileContext.try_get",

@@ -6,10 +6,12 @@ import itertools
 import json
 from typing import Any
 
-from safestep import incidents, job, log
+from safestep import job, log
 from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
-from safestep.notices import BAD_SAMPLE
+from safestep.events import incidents
+from safestep.events.notices import BAD_SAMPLE
+from safestep.indices.records import IndexRecords
 from safestep.policy import Policy
 from safestep.runtime import job_options, owners
 from safestep.samples import datasets
@@ -18,7 +20,6 @@ from safestep.samples.messages import tell_sample
 from safestep.step.budget import RATE_WINDOW_STEPS, Budget
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
-from safestep.step.indices.records import IndexRecords
 
 _MOST_REMEMBERED = 100_000
 

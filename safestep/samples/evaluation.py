@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from safestep import incidents, job, log
+from safestep import job, log
 from safestep.diagnostics import quietly
-from safestep.notices import EVALUATION_LABELS, EVALUATION_LOSS, is_news_on_this_rank
+from safestep.events import incidents
+from safestep.events.notices import EVALUATION_LABELS, EVALUATION_LOSS, is_news_on_this_rank
 from safestep.runtime import job_options, notices_given
 from safestep.samples.messages import clues, tell_origin
 from safestep.step.batches import labels_of

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, dataloader
 
 from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
-from safestep.notices import say_unguarded
+from safestep.events.notices import say_unguarded
 from safestep.patches import keep_out_of_dynamo
 from safestep.runtime import job_options, owners
 from safestep.samples import datasets

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from safestep import incidents, job, log
+from safestep import job, log
+from safestep.comm.voters import Voters
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
+from safestep.events import incidents
+from safestep.indices.messages import error_message
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
-from safestep.step.indices.messages import error_message
-from safestep.step.voters import Voters
 
 
 def announce(

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from safestep.comm.voters import Voters
 from safestep.step.gradients import Gradients
-from safestep.step.voters import Voters
 
 
 class Layout:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from torch import nn
 
-from safestep import incidents, job, log
+from safestep import job, log
+from safestep.events import incidents
+from safestep.indices.records import IndexRecords
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for, owners
 from safestep.step import batches, replay
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.faults import Cause, Fault
-from safestep.step.indices.records import IndexRecords
 from safestep.step.step import Step
 from safestep.step.vote import Vote
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safestep.comm.roll_call import Answers, RollCall
+from safestep.comm.voters import Voters
 from safestep.runtime import owners
-from safestep.step.roll_call import Answers, RollCall
-from safestep.step.voters import Voters
 
 
 class StepAbandoned(BaseException):

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safestep import job, timeouts
+from safestep import job
+from safestep.comm import timeouts
+from safestep.comm.voters import Voters
 from safestep.runtime import owners
-from safestep.step.voters import Voters
 
 _FIRST_PATIENCE_S, _LEAST_PATIENCE_S = 5.0, 0.005
 _ALL, _SOME = b"all", b"some"

@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from safestep.diagnostics import quietly
+from safestep.indices.records import IndexRecords
 from safestep.samples.origin import origin_of
 from safestep.samples.sketch import Sketch
 from safestep.step import batches
 from safestep.step.batches import RowFlags
 from safestep.step.faults import Cause
 from safestep.step.gradients import Measured, local_values
-from safestep.step.indices.records import IndexRecords
 
 
 @dataclass(eq=False)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.notices import say_unguarded
+from safestep.comm.voters import ALONE, Voters, key_of
+from safestep.events.notices import say_unguarded
 from safestep.policy import Policy
-from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import owners
 from safestep.step import early_exit, phase
 from safestep.step.announce import announce
@@ -28,8 +28,8 @@ from safestep.step.membership import Memberships
 from safestep.step.model import GuardedModel
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
+from safestep.step.stop_requests import requests
 from safestep.step.vote import Vote
-from safestep.step.voters import ALONE, Voters, key_of
 
 # So many steps may be given up before the first vote, and not show that none is coming.
 _MOST_ABANDONED_AT_THE_START = 100

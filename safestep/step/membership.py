@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from safestep.comm.voters import Voters
 from safestep.policy import Policy
 from safestep.step.decision import Action
 from safestep.step.history import History
-from safestep.step.voters import Voters
 
 
 class EntryPoint(Protocol):

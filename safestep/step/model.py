@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from safestep import exits, job
 from safestep.errors import BadIndexError
+from safestep.indices.cuda import CudaRecords
+from safestep.indices.messages import error_message, headline
+from safestep.indices.records import IndexRecords
 from safestep.log import warn, warn_once
-from safestep.owners import WeakList
 from safestep.policy import Policy
 from safestep.runtime import owners
 from safestep.step import phase
@@ -22,10 +24,8 @@ from safestep.step.buffers import BufferSnapshot
 from safestep.step.diagnosis import Diagnosis
 from safestep.step.evidence import Batch, ForwardPass, MicroBatch
 from safestep.step.graphs import is_in_backward
-from safestep.step.indices.cuda import CudaRecords
-from safestep.step.indices.messages import error_message, headline
-from safestep.step.indices.records import IndexRecords
 from safestep.step.names import class_name, plain_name
+from safestep.step.owners import WeakList
 
 
 class ModelGuard(Protocol):

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from safestep import job
+from safestep.comm.voters import Voters
+from safestep.indices.records import IndexRecords
 from safestep.policy import effective_policy
 from safestep.runtime import owners
 from safestep.step import early_exit
@@ -19,10 +21,8 @@ from safestep.step.gradients import local_values
 from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.guard import Guard
 from safestep.step.history import History
-from safestep.step.indices.records import IndexRecords
 from safestep.step.step import Step
 from safestep.step.vote import Vote
-from safestep.step.voters import Voters
 
 
 def agree_to_skip(value: Any, voters: Voters) -> bool:

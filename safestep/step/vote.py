@@ -12,14 +12,14 @@ from torch import Tensor
 
 from safestep import job
 from safestep.asked import has_asked
+from safestep.comm.voters import Voters
 from safestep.policy import Policy
-from safestep.recovery.stopping.stop_requests import requests
 from safestep.step.decision import APPLY, Action, Decision, decide, overflow
 from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
 from safestep.step.step import Step
-from safestep.step.voters import Voters
+from safestep.step.stop_requests import requests
 
 
 @dataclass(slots=True)

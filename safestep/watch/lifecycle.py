@@ -12,9 +12,10 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from safestep import job, process_groups
-from safestep.alerts import hooks
+from safestep import job
+from safestep.comm import process_groups
 from safestep.diagnostics import note_swallowed_error
+from safestep.events.alerts import hooks
 from safestep.job import C10D, world_group
 from safestep.log import warn_once
 from safestep.patches import patch

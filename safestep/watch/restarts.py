@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from safestep.watch.run_log import End, Restart, Run
+from safestep.events.run_log import End, Restart, Run
 
 
 @dataclass

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import exits, incidents, log
-from safestep.alerts.hooks import has_listeners
+from safestep import exits, log
+from safestep.events import incidents, records
+from safestep.events.alerts.hooks import has_listeners
 from safestep.policy import Policy
-from safestep.watch import records
 from safestep.watch.deaths.endings import Ending, current_ending, ending_at_destroy, failure_record
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs import graphs

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
-from safestep.alerts import bursts, command, hooks
+from safestep.events.alerts import bursts, command, hooks
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from tests.alerts.support import (
     SECRET,

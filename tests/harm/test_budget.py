@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.patching import patch_everything
+from safestep.integrations.patching import patch_everything
 from tests.contract.runs import read_incidents
 from tests.harm.entry_points import NAN, Loop, X, is_finite, sgd, values_of
 from tests.harness import run_job, run_ranks

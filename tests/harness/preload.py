@@ -41,7 +41,7 @@ for module in (
     "deepspeed.runtime.quantization.config",
     "deepspeed.runtime.zero.stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "safestep.patching",
+    "safestep.integrations.patching",
     "safestep.watch.session",
     "safestep.integrations.trainer.mixin",
     "safestep.integrations.lightning.fit",

@@ -11,8 +11,8 @@ from torch import nn
 
 import safestep
 from safestep.backends.ddp import collectives_of
-from safestep.step.side_channel import side_channel
-from safestep.step.voters import Voters
+from safestep.comm.side_channel import side_channel
+from safestep.comm.voters import Voters
 from tests.harness import run_ranks
 
 # They need a GPU for each rank, and some to spare.

@@ -24,7 +24,7 @@ from torch import nn
 import safestep
 from safestep.recovery.resuming import data_position
 from safestep.recovery.stopping import evaluation_stop, hung_rank
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 from tests.contract import fronts
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job

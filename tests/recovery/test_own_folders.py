@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep import patching, runtime
+from safestep import runtime
+from safestep.integrations import patching
 from safestep.recovery.checkpoints import marker, peers
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.listing import checkpoints_in

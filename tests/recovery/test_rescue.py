@@ -15,9 +15,9 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import safestep
+from safestep.events.run_log import read_runs
 from safestep.recovery.rescue.repeats import ATTEMPT_FILE
 from safestep.watch.restarts import join_restarts
-from safestep.watch.run_log import read_runs
 from tests.contract import fronts
 from tests.harness import launch
 from tests.harness.launchers import launcher_command

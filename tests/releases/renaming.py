@@ -29,7 +29,7 @@ def take_away(name):
                 spec.loader = Loader(fullname, spec.origin)
             return spec
 
-    if earlier := sys.modules.get("safestep.step.indices.functional"):
+    if earlier := sys.modules.get("safestep.indices.functional"):
         earlier._library._destroy()  # torch lets each namespace of operators be defined once
     for module in [each for each in sys.modules if each.partition(".")[0] == "safestep"]:
         del sys.modules[module]
@@ -38,7 +38,7 @@ def take_away(name):
 
 def turn_on(asked=False):
     """What SAFESTEP_ENABLE=1 does, or else patch_all()."""
-    from safestep.patching import patch_everything
+    from safestep.integrations.patching import patch_everything
     from safestep.policy import Policy
 
     patch_everything(Policy(), asked=asked)

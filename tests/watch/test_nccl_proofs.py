@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
-from safestep.step.roll_call import RollCall
-from safestep.step.side_channel import side_channel
-from safestep.step.voters import Voters
+from safestep.comm.roll_call import RollCall
+from safestep.comm.side_channel import side_channel
+from safestep.comm.voters import Voters
 from safestep.watch.hangs import collectives
 from tests.harness import run_job, run_ranks
 from tests.harness.selection import has_old_nccl

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 from safestep.backends.deepspeed_engine import config_of, is_engine, trains, unguardable_kind
 from safestep.backends.deepspeed_gradients import gradients_kind
+from safestep.comm.voters import Voters
 from safestep.errors import SetupError
+from safestep.events.notices import say_unguarded
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
 from safestep.integrations.unguarded import leave_unguarded
-from safestep.notices import say_unguarded
 from safestep.parts.names import lack_of
 from safestep.parts.table import DEEPSPEED
 from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.runtime import owners, start_job
-from safestep.step.voters import Voters
 
 _Engine = TypeVar("_Engine")
 

@@ -21,10 +21,10 @@ from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import start_job
 from safestep.step import phase
 from safestep.step.history import STATE_KEY
+from safestep.step.stop_requests import requests
 
 if not any(importlib.util.find_spec(name.partition(".")[0]) for name in LIGHTNING_NAMESPACES):
     require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")

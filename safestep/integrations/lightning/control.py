@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from safestep.comm.roll_call import Answers, RollCall
+from safestep.comm.voters import Voters
+from safestep.events.notices import say_out_of_data
 from safestep.integrations.handle import Handle
-from safestep.notices import say_out_of_data
 from safestep.patches import wrap_method
-from safestep.step.roll_call import Answers, RollCall
-from safestep.step.voters import Voters
 
 _OWN_PACKAGES = ("lightning.", "pytorch_lightning.", "safestep.")
 

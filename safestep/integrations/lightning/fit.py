@@ -16,6 +16,7 @@ from safestep.backends.deepspeed_engine import config_of, is_engine
 from safestep.backends.fsdp import is_sharded
 from safestep.backends.home_made_skips import WHAT_HAPPENED, is_disconnected_zero, noted_stand_in
 from safestep.backends.zero_loss import zero_loss
+from safestep.comm.voters import Voters
 from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.deepspeed.engine import add_engine
@@ -29,7 +30,6 @@ from safestep.recovery.rescue.rescue import Rescue
 from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
-from safestep.step.voters import Voters
 from safestep.trees import has_type, value_in
 
 

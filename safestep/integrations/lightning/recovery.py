@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from safestep import job
+from safestep.comm.voters import Voters
 from safestep.integrations.lightning import folders, identity
 from safestep.integrations.lightning.data import TrainingData
 from safestep.integrations.lightning.folders import RESUME_KEY
@@ -21,8 +22,7 @@ from safestep.recovery.resuming.data_position import Place
 from safestep.recovery.resuming.identity import Facts
 from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import Resume, say_resuming
-from safestep.recovery.stopping.stop_requests import requests
-from safestep.step.voters import Voters
+from safestep.step.stop_requests import requests
 
 # Version 1 had no job.
 _FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)

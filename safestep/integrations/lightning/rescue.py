@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.integrations.handle import Handle
 from safestep.integrations.lightning.folders import checkpoint_path, home_of
@@ -25,7 +26,6 @@ from safestep.recovery.rescue.last_step import Mark
 from safestep.recovery.rescue.survivor import Saver
 from safestep.recovery.resuming.data_position import Place
 from safestep.step.names import is_a
-from safestep.step.voters import Voters
 
 
 class _Counters(NamedTuple):

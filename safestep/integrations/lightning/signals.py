@@ -15,7 +15,7 @@ from typing import Any
 from safestep.patches import wrap_method
 from safestep.recovery.stopping.loader_workers import shield_workers
 from safestep.recovery.stopping.signals import listener
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 
 SIGTERM = signal.SIGTERM.name
 # A rank's own copy of the requeue signal may come after the job has acted on another's.

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from safestep.comm.voters import Voters
 from safestep.integrations.lightning import recovery
 from safestep.integrations.lightning.recovery import Recovery
 from safestep.integrations.lightning.signals import SIGTERM, DeferredHandlers
@@ -15,8 +16,7 @@ from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.stopping.runs import FrameworkRun
-from safestep.recovery.stopping.stop_requests import EXIT_CODE, requests
-from safestep.step.voters import Voters
+from safestep.step.stop_requests import EXIT_CODE, requests
 
 
 class Stops:

@@ -8,7 +8,7 @@ from typing import Any
 from safestep.integrations.saving.calls import argument
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 
 
 def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterator, Sized
 from typing import Any
 
+from safestep.comm.roll_call import RollCall
+from safestep.comm.voters import Voters
+from safestep.events.notices import say_out_of_data, say_unguarded
 from safestep.integrations.handle import Handle
-from safestep.notices import say_out_of_data, say_unguarded
 from safestep.patches import wrap_method
-from safestep.step.roll_call import RollCall
-from safestep.step.voters import Voters
 
 _REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 

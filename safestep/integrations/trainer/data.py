@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safestep.comm.voters import Voters
 from safestep.patches import patch, patch_class, wrap_method
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.data_position import DataPosition
 from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import rounding_differences, say_what_differs
-from safestep.step.voters import Voters
 
 _OTHER_PLACE = "the data order, as Trainer works out another place in the data from the step"
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from safestep.backends.wrappers import guarded_model
+from safestep.indices import lookups
 from safestep.integrations import accelerate
 from safestep.parts.table import TRAINER
 from safestep.patches import wrap_method
 from safestep.policy import is_switched_off
 from safestep.samples.evaluation import Evaluation
 from safestep.step import phase
-from safestep.step.indices import lookups
 
 _evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
 

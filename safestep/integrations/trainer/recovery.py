@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from safestep.comm.voters import Voters
 from safestep.integrations.accelerate import voters_of
 from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
@@ -33,8 +34,7 @@ from safestep.recovery.resuming.resume import Resume, say_resuming
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.stopping.runs import FrameworkRun
-from safestep.recovery.stopping.stop_requests import requests
-from safestep.step.voters import Voters
+from safestep.step.stop_requests import requests
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"
 _KEYWORD, _LENT = "resume_from_checkpoint", "lent"

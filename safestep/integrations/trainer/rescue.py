@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
+from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.checkpoints import save_state
@@ -20,7 +21,6 @@ from safestep.recovery.rescue.last_step import CannotSave, Mark
 from safestep.recovery.rescue.survivor import Saver
 from safestep.recovery.resuming.data_position import Place
 from safestep.recovery.saving.save import Writers, saving
-from safestep.step.voters import Voters
 
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin")
 

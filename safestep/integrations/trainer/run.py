@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safestep import timeouts
+from safestep.comm import timeouts
+from safestep.comm.voters import Voters
+from safestep.indices import lookups
 from safestep.integrations import accelerate, out_of_memory
 from safestep.integrations.adapter import Facts
 from safestep.integrations.checkpoints import load_state, save_state
@@ -37,8 +39,6 @@ from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.stopping.runs import FrameworkRun
 from safestep.runtime import start_job
 from safestep.step.decision import Action
-from safestep.step.indices import lookups
-from safestep.step.voters import Voters
 
 _training: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -9,7 +9,7 @@ from typing import Any
 from safestep.patches import wrap_method
 from safestep.recovery.stopping.loader_workers import shield_workers
 from safestep.recovery.stopping.runs import FrameworkRun
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 
 _SIGTERM = signal.SIGTERM.name
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from safestep import job
 from safestep.diagnostics import quietly
+from safestep.events.notices import TORN_CHECKPOINT
 from safestep.log import warn
-from safestep.notices import TORN_CHECKPOINT
 from safestep.recovery.checkpoints import hosts, peers
-from safestep.recovery.checkpoints.advice import what_to_use
 from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished
 from safestep.recovery.checkpoints.listing import checkpoints_in
 from safestep.runtime import job_options, notices_given
 from safestep.text import list_some
+from safestep.watch.deaths.restart_advice import what_to_use
 
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safestep.watch.records import write_whole
+from safestep.events.records import write_whole
 
 FORMAT_VERSION = 2
 # The names that start with a dot are those of version 1.

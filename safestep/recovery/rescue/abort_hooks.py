@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from safestep import process_groups
+from safestep.comm import process_groups
 from safestep.diagnostics import quietly
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from safestep import job
+from safestep.events import records
+from safestep.events.run_log import read_run
 from safestep.policy import Policy
 from safestep.recovery.resuming.job_record import JobRecord, remove_note, write_note
-from safestep.watch import records
-from safestep.watch.run_log import read_run
 
 ATTEMPT_FILE = "safestep-attempt.json"
 MOST_FAILURES = 3

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safestep import incidents, job, process_groups
+from safestep import job
+from safestep.comm import process_groups
+from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
+from safestep.events import incidents, records
 from safestep.policy import Policy
 from safestep.recovery.checkpoints.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.rescue.abort_hooks import AbortHooks
@@ -22,9 +25,7 @@ from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
 from safestep.recovery.resuming import random_states
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for
-from safestep.step.voters import Voters
 from safestep.text import printable
-from safestep.watch import records
 from safestep.watch.deaths.endings import ending_at_destroy
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT
 from safestep.watch.hangs.termination import add_last_work

@@ -12,8 +12,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safestep.events import records
 from safestep.recovery.resuming.identity import ESSENTIAL, Identity
-from safestep.watch import records
 
 FORMAT_VERSION = 1
 # A record's JSON begins with this, so that it can be found in a pickle without loading that.

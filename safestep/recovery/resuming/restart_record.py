@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from safestep import incidents, job
+from safestep import job
 from safestep.diagnostics import quietly
+from safestep.events import incidents, records
+from safestep.events.run_log import Restart, Run, read_run
 from safestep.runtime import log_dir_for
 from safestep.step.guard import Guard
-from safestep.watch import records
 from safestep.watch.restarts import steps_ahead
-from safestep.watch.run_log import Restart, Run, read_run
 
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _MOST_RUNS_SEARCHED = 50

@@ -17,10 +17,11 @@ import psutil
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import SetupError
+from safestep.events.notices import INEXACT_RESUME, OTHER_JOB, is_news_on_this_rank, say_unguarded
 from safestep.log import inform, warn
-from safestep.notices import INEXACT_RESUME, OTHER_JOB, is_news_on_this_rank, say_unguarded
 from safestep.policy import Policy
 from safestep.recovery.checkpoints import latest
 from safestep.recovery.checkpoints.flaws import flaw_of
@@ -42,7 +43,6 @@ from safestep.recovery.resuming.job_record import JobRecord
 from safestep.recovery.resuming.restart_record import is_announced_restart
 from safestep.recovery.resuming.search import Found, Search, checksum_of_path
 from safestep.runtime import log_dir_for
-from safestep.step.voters import Voters
 from safestep.text import list_some, printable
 
 # The id and the digests of each call that this process has made.

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from safestep import job
+from safestep.events.notices import NO_ROOM
 from safestep.log import warn
-from safestep.notices import NO_ROOM
 from safestep.recovery.checkpoints.marker import files_in
 from safestep.runtime import job_options
 from safestep.text import describe_bytes

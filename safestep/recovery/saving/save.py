@@ -17,14 +17,14 @@ from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
 from safestep.log import warn, warn_once
 from safestep.recovery.checkpoints import hosts, marker, peers
-from safestep.recovery.checkpoints.advice import describe_cut_save
 from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished, sizes_in
 from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
 from safestep.recovery.checkpoints.listing import are_named_alike, folder_of_checkpoints
 from safestep.recovery.saving.room import warn_if_no_room
-from safestep.recovery.stopping.stop_requests import requests
 from safestep.runtime import owners
+from safestep.step.stop_requests import requests
 from safestep.watch.deaths import saves as deaths
+from safestep.watch.deaths.restart_advice import describe_cut_save
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64

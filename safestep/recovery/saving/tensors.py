@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from safestep.events.notices import EMPTY_WEIGHTS
 from safestep.log import warn
-from safestep.notices import EMPTY_WEIGHTS
 from safestep.runtime import job_options
 from safestep.trees import has_type, leaves_of, value_in
 

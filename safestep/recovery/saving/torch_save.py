@@ -10,7 +10,7 @@ from safestep.diagnostics import quietly
 from safestep.recovery.checkpoints.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in, warn_of_placeholders
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 
 
 def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.AbstractContextManager[Any]:

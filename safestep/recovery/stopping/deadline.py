@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from safestep.recovery.stopping.stop_requests import DEADLINE, requests
+from safestep.step.stop_requests import DEADLINE, requests
 
 # What is kept for the save, until one has been timed: this share of the time, up to so much.
 _SAVE_SHARE, _MOST_FOR_A_SAVE_S = 0.1, 300.0

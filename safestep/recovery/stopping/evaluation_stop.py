@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from safestep import job
-from safestep.recovery.stopping.stop_requests import requests
+from safestep.step.stop_requests import requests
 
 # An evaluation that ends sooner than this is left to finish.
 WORTH_CUTTING_S = 10.0

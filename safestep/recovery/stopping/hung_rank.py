@@ -21,11 +21,11 @@ from collections.abc import Callable
 
 from safestep import job
 from safestep.diagnostics import quietly
+from safestep.events import records
 from safestep.recovery.checkpoints import peers
 from safestep.recovery.stopping import last_resort
-from safestep.recovery.stopping.stop_requests import STOP_SIGNALS, requests
 from safestep.runtime import owners
-from safestep.watch import records
+from safestep.step.stop_requests import STOP_SIGNALS, requests
 from safestep.watch.hangs.termination import finish_last_work
 
 # Launchers follow SIGTERM with SIGKILL after 30 s.

@@ -18,7 +18,7 @@ from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from safestep.patches import on_removal, patch, wrap_method
-from safestep.recovery.stopping.stop_requests import STOP_SIGNALS
+from safestep.step.stop_requests import STOP_SIGNALS
 
 _shielded_from: list[signal.Signals] = []
 _undo_for_the_job: list[Callable[[], None]] = []

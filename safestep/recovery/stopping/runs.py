@@ -8,17 +8,18 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from safestep import incidents, job, log
+from safestep import job, log
+from safestep.comm.voters import Voters
 from safestep.errors import SafeStepError
-from safestep.notices import say_unguarded
+from safestep.events import incidents
+from safestep.events.notices import say_unguarded
 from safestep.patches import on_removal
 from safestep.policy import Policy, is_switched_off
 from safestep.recovery.saving.save import why_not_saved
 from safestep.recovery.stopping.deadline import deadline_of
 from safestep.recovery.stopping.signals import listener
-from safestep.recovery.stopping.stop_requests import DEADLINE, EXIT_CODE, requests
 from safestep.runtime import job_has_started, log_dir_for
-from safestep.step.voters import Voters
+from safestep.step.stop_requests import DEADLINE, EXIT_CODE, requests
 from safestep.text import printable
 
 # A request that has waited for so many votes, or batches, is not going to be acted on.

@@ -10,7 +10,7 @@ from typing import Any
 
 from safestep import exits
 from safestep.recovery.stopping.hung_rank import HungRankTimer
-from safestep.recovery.stopping.stop_requests import STOP_SIGNALS, requests
+from safestep.step.stop_requests import STOP_SIGNALS, requests
 
 
 class Listener:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from safestep import job
 from safestep.errors import SafeStepError
-from safestep.recovery.checkpoints.advice import describe_cut_save
+from safestep.events import records
 from safestep.text import as_message
-from safestep.watch import records
 from safestep.watch.deaths import saves
+from safestep.watch.deaths.restart_advice import describe_cut_save
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position
 
 _FROM_A_BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)

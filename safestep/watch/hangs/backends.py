@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from safestep import job, process_groups
-from safestep.process_groups import Backend
+from safestep import job
+from safestep.comm import process_groups
+from safestep.comm.process_groups import Backend
 
 # (group, library)
 Name = tuple[str, str]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from safestep import process_groups
+from safestep.comm import process_groups
 from safestep.log import warn_once
 from safestep.watch.hangs import collectives, graphs, recorder
 from safestep.watch.hangs.observer import Observer

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import process_groups
-from safestep.step import pairwise
-from safestep.step.voters import Voters
+from safestep.comm import pairwise, process_groups
+from safestep.comm.voters import Voters
 from safestep.watch import frameworks
 from safestep.watch.hangs import collectives
 from safestep.watch.hangs.backends import Name, group_label

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import process_groups
-from safestep.step import pairwise
+from safestep.comm import pairwise, process_groups
 from safestep.watch.hangs import graphs, hook_entries, recorder
 from safestep.watch.hangs.backends import Name, name_of
 from safestep.watch.hangs.hook_entries import Entry

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from safestep import job
+from safestep.comm.store_client import CONNECT_S, StoreClient
 from safestep.watch.hangs.snapshot import Snapshot, decode, encode
-from safestep.watch.hangs.store_client import CONNECT_S, StoreClient
 
 _KEYS_PER_READ = 512
 _RUN_NAME = re.compile(r"[\w-]{1,64}")

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from safestep.comm.pairwise import NAME_PREFIX
 from safestep.diagnostics import quietly
 from safestep.job import describe_ranks
-from safestep.step.pairwise import NAME_PREFIX
 from safestep.text import one_line
 from safestep.watch.hangs.advice.advise import advise
 from safestep.watch.hangs.advice.sides import Advice, call_of, origin_of

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 
+from safestep.comm.store_client import StoreUnreachable
 from safestep.watch.hangs.pace import Pace
 from safestep.watch.hangs.reporting import Reporter
 from safestep.watch.hangs.rounds import Rounds
 from safestep.watch.hangs.snapshot import ABORTING, Snapshot
-from safestep.watch.hangs.store_client import StoreUnreachable
 from safestep.watch.hangs.verdict import MISMATCH, judge
 
 

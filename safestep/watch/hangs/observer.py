@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from safestep import job
-from safestep.step import pairwise
+from safestep.comm import pairwise
 from safestep.watch import frameworks
 from safestep.watch.hangs import backends, blocking, collectives, graphs, recorder
 from safestep.watch.hangs.neighbours import identity_of

@@ -13,7 +13,8 @@ import weakref
 from collections import deque
 from typing import Any
 
-from safestep import job, process_groups
+from safestep import job
+from safestep.comm import process_groups
 from safestep.diagnostics import quietly
 
 _HOOK_ID = 0x5AFE

@@ -8,11 +8,11 @@ import pickle
 import sys
 from typing import Any
 
-from safestep import process_groups
+from safestep.comm import process_groups
+from safestep.comm.process_groups import GLOO, NCCL
 from safestep.diagnostics import quietly
 from safestep.job import C10D, c10d_world
 from safestep.patches import patch
-from safestep.process_groups import GLOO, NCCL
 from safestep.watch.hangs import own_record
 
 DUMPS = {GLOO: "_dump_fr_trace", NCCL: "_dump_nccl_trace"}

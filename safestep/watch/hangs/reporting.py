@@ -7,8 +7,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from safestep import incidents
-from safestep.watch import records
+from safestep.events import incidents, records
 from safestep.watch.hangs.explain import Report, explain
 from safestep.watch.hangs.pace import Pace
 from safestep.watch.hangs.rounds import Rounds

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from safestep import job
-from safestep.watch import records
+from safestep.comm.store_client import StoreUnreachable
+from safestep.events import records
 from safestep.watch.hangs.exchange import Exchange
 from safestep.watch.hangs.neighbours import Neighbours, with_the_silent
 from safestep.watch.hangs.pace import Pace
 from safestep.watch.hangs.snapshot import Snapshot
-from safestep.watch.hangs.store_client import StoreUnreachable
 
 _ROUNDS_A_POSITION_HOLDS = 3
 # Claimed by a judge that expects to report, so that the next snapshots carry their evidence.

@@ -10,10 +10,11 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from safestep import incidents, job, log
+from safestep import job, log
+from safestep.comm.store_client import StoreUnreachable
 from safestep.diagnostics import note_swallowed_error, quietly
+from safestep.events import incidents, records
 from safestep.policy import Policy
-from safestep.watch import records
 from safestep.watch.deaths.endings import Ending, ending_at_destroy
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs import blocking, stalls
@@ -26,7 +27,6 @@ from safestep.watch.hangs.reporting import Reporter
 from safestep.watch.hangs.rounds import Rounds
 from safestep.watch.hangs.snapshot import ABORTING, FAILED, LEFT, Snapshot
 from safestep.watch.hangs.stacks import Stack
-from safestep.watch.hangs.store_client import StoreUnreachable
 from safestep.watch.hangs.termination import end_process, exit_after
 from safestep.watch.hangs.threads import stack_of
 from safestep.watch.hangs.verdict import Verdict, judge

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from torch.distributed import distributed_c10d as c10d
 
-from safestep.step.pairwise import NAME_PREFIX
+from safestep.comm.pairwise import NAME_PREFIX
 from safestep.text import list_some
 from safestep.watch import frameworks, source
 from safestep.watch.hangs import collectives, graphs

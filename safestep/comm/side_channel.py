@@ -9,10 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from safestep import process_groups
+from safestep.comm import pairwise, process_groups
+from safestep.comm.voters import Voters
 from safestep.log import warn_once
-from safestep.step import pairwise
-from safestep.step.voters import Voters
 
 
 class Channel(Protocol):

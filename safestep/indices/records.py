@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safestep.indices.cuda import CudaRecords
+from safestep.indices.messages import Table, describe
 from safestep.step.gradients import local_values
-from safestep.step.indices.cuda import CudaRecords
-from safestep.step.indices.messages import Table, describe
 
 # Past this many lookups in one pass, they are read, so that the records stay small.
 _MOST_ENTRIES = 2**15

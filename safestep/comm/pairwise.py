@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from safestep import job, timeouts
-from safestep.step import addresses
+from safestep import job
+from safestep.comm import addresses, timeouts
 
 # For a trial connection, counted from when both partners are ready. gloo's listening side waits
 # five times as long. It grows with the group, as all members use one store at the same time.

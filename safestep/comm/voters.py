@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from safestep import job
+from safestep.comm import json_gather, pairwise, routes
 from safestep.errors import SetupError
-from safestep.step import json_gather, pairwise, routes
 
 # Up to this size gloo's own ring is short, and is not worth more sockets and threads.
 _LONGEST_RING = 16

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from safestep.samples.ledger import Ledger
 
 if TYPE_CHECKING:
+    from safestep.indices.records import IndexRecords
     from safestep.integrations.handle import Handle
     from safestep.samples.loaders import Feed
     from safestep.step.early_exit import EarlyExits
     from safestep.step.evidence import BackwardPass
     from safestep.step.guard import Guard
     from safestep.step.history import History
-    from safestep.step.indices.records import IndexRecords
     from safestep.step.model import GuardedModel
     from safestep.step.schedulers import SchedulerHold
 

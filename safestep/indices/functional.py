@@ -15,16 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safestep.parts.table import INDICES
-from safestep.patches import Patch, on_removal
-from safestep.step.indices import gathers, generation
-from safestep.step.indices.lookups import (
+from safestep.indices import gathers, generation
+from safestep.indices.lookups import (
     clamp_indices,
     clamp_labels,
     explain_indices,
     explain_labels,
     is_outside_steps,
 )
+from safestep.parts.table import INDICES
+from safestep.patches import Patch, on_removal
 
 _PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
 # Change it whenever an operator below changes.

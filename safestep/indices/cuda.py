@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safestep.step.indices.messages import Table, describe
+from safestep.indices.messages import Table, describe
 
 _GRAPH_ROWS = 1024
 _MIRROR_ROWS = 64

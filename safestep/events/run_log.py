@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safestep import incidents
-from safestep.watch import records
+from safestep.events import incidents, records
 
 _MAX_LINE_BYTES = 2**22
 

@@ -13,8 +13,8 @@ import torch
 import wrapt
 from torch import Tensor
 
+from safestep.indices.lookups import clamp_labels, explain_labels
 from safestep.patches import Patch, keep_out_of_dynamo
-from safestep.step.indices.lookups import clamp_labels, explain_labels
 
 _PARAMETERS = ("input", "dim", "index")
 

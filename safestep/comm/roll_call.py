@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safestep.step.side_channel import Channel
+from safestep.comm.side_channel import Channel
 
 
 class Answers(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from safestep import job, process_groups
+from safestep import job
+from safestep.comm import process_groups
 
 
 @dataclass(slots=True)

@@ -12,8 +12,9 @@ import weakref
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from safestep import job, process_groups
+from safestep import job
 from safestep.asked import has_asked
+from safestep.comm import process_groups
 from safestep.job import C10D, world_group
 from safestep.log import warn_once
 from safestep.patches import patch

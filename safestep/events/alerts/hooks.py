@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from safestep import exits, log
-from safestep.alerts.bursts import BURST, BurstLimit, Incident, with_suppressed
-from safestep.alerts.command import run_command
-from safestep.alerts.worker import Worker
 from safestep.errors import PolicyError
+from safestep.events import records
+from safestep.events.alerts.bursts import BURST, BurstLimit, Incident, with_suppressed
+from safestep.events.alerts.command import run_command
+from safestep.events.alerts.worker import Worker
 from safestep.policy import is_switched_off
-from safestep.watch import records
 
 Function = Callable[[dict[str, Any]], object]
 _F = TypeVar("_F", bound=Function)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from safestep import exits, job
-from safestep.alerts.hooks import alert, has_listeners
 from safestep.diagnostics import quietly
+from safestep.events import records
+from safestep.events.alerts.hooks import alert, has_listeners
 from safestep.log import warn_once
 from safestep.text import as_message
-from safestep.watch import records
 
 FORMAT_VERSION = 1
 INCIDENT_FILE = "incidents.jsonl"
@@ -81,7 +81,7 @@ def alert_of_failure(log_dir: str, failure: Mapping[str, Any]) -> None:
 
 def hear_of_hang(log_dir: str) -> None:
     """Call on a rank that did not record the hang. It may be the only one that has hooks."""
-    from safestep.watch.run_log import read_incidents  # which imports this module
+    from safestep.events.run_log import read_incidents  # which imports this module
 
     with quietly():
         if has_listeners():

@@ -1,0 +1,1 @@
+"""All that goes between ranks: collectives, pairs of ranks, and the store."""

@@ -1,0 +1,1 @@
+"""What safestep tells: warnings, incidents, records and alerts."""

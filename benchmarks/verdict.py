@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep import job
 from safestep.cli.demos.stage import loopback_store
+from safestep.runtime import runtime
 from safestep.watch.hangs.exchange import Exchange
 from safestep.watch.hangs.explain import explain
 from safestep.watch.hangs.observer import Observer
@@ -91,7 +91,7 @@ def healthy_costs():
     for _ in range(2000):  # fills the Flight Recorder
         dist.all_reduce(torch.ones(1))
     observer = Observer(dist.get_rank(), 0)
-    note_us = micros(lambda: setattr(job.progress, "phase", "forward"), 10_000)
+    note_us = micros(lambda: setattr(runtime.status, "phase", "forward"), 10_000)
     look_us = micros(observer.look, 100)
     snapshot_us = micros(lambda: observer.snapshot(observer.stack(), "left"), 1)
     (sidecar,) = [

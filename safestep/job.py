@@ -8,7 +8,6 @@ import sys
 import time
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 C10D = "torch.distributed.distributed_c10d"
@@ -26,24 +25,6 @@ _JOB_ID_VARIABLES = (
     "JOB_ID",
 )
 
-
-@dataclass(slots=True)
-class Progress:
-    """Written by the guard with plain assignments, and read by the watchdog's thread."""
-
-    step: int | None = None
-    phase: str = "setup"
-    # When the last vote ended, among whom, and when each phase was first entered after it.
-    last_vote: float = 0.0
-    last_voters: object = None
-    first_entered: dict[str, float] = field(default_factory=dict)
-    # Whether any guard of this process has let an update through.
-    has_updated: bool = False
-    # The last step whose loss was a zero from no parameter, and could not be made a skip.
-    zero_loss_step: int | None = None
-
-
-progress = Progress()
 
 _run_name: str | None = None
 

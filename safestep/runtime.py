@@ -1,69 +1,70 @@
-"""What belongs to the job as a whole: its options, timeouts and watchdog, and who guards what.
+"""The one object that holds this process's state, so that ``unpatch_all()`` resets one thing.
 
 Never imports torch: ``patch_all()`` may run before a script has set the variables that torch reads.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from safestep.comm import timeouts
-from safestep.job import world_group
-from safestep.parts.table import STEPS, TIMEOUTS, WATCHDOG
 from safestep.policy import Policy, job_options_set_by
-from safestep.recovery.stopping.loader_workers import shield_workers_for_the_job
-from safestep.samples.patches import follow_loaders
-from safestep.step.owners import Owners
-from safestep.watch.lifecycle import start_watching, stop_watching
+from safestep.status import Status
+from safestep.timing import Timing
 
-_options: Policy | None = None
-notices_given: set[str] = set()
-owners = Owners()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=owners.after_fork)
-STEPS.undo, WATCHDOG.undo = owners.close_all, stop_watching
+_State = TypeVar("_State")
 
 
-def start_job(policy: Policy, replaces: bool = False) -> None:
-    """Idempotent, free of collectives, and safe before torch is imported or a group exists.
+class Runtime(dict[type, Any]):
+    """``runtime[SomeState]`` is the process's one ``SomeState()``, made at its first use.
 
-    A later ``policy`` changes only the job options that it sets, unless it ``replaces`` them.
+    So a higher floor keeps its state here, though this module cannot import it. A state may have
+    the methods ``close()`` and ``after_fork()``. This is a dict, so a lookup costs no Python call.
     """
-    global _options
-    changes: dict[str, Any] = job_options_set_by(policy)
-    _options = policy if _options is None or replaces else dataclasses.replace(_options, **changes)
-    # With no world group these only apply their patches, which check their parts when called.
-    is_early = world_group() is None
-    if is_early or TIMEOUTS.check():
-        timeouts.inherit_timeouts(_options.timeout)
-    follow_loaders()
-    if policy.recover:
-        shield_workers_for_the_job()
-    if is_early or WATCHDOG.check():
-        start_watching(_options)
+
+    def __init__(self) -> None:
+        self.status = Status()
+        self.timing = Timing()
+        # The job options in force. None until the first entry point has started the job.
+        self.options: Policy | None = None
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[_State]) -> _State: ...
+
+    def __missing__(self, kind: type[_State]) -> _State:
+        return self.setdefault(kind, kind())
+
+    def reset(self) -> None:
+        """Close every state, the newest first, and forget it."""
+        self.options = None
+        self._call_on_states("close")
+        self.clear()
+        self.status.reset()
+
+    def after_fork(self) -> None:
+        self._call_on_states("after_fork")
+
+    def _call_on_states(self, method: str) -> None:
+        for state in reversed(list(self.values())):
+            if hasattr(state, method):
+                getattr(state, method)()
+
+
+runtime = Runtime()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=runtime.after_fork)
 
 
 def job_has_started() -> bool:
-    return _options is not None
+    return runtime.options is not None
 
 
 def job_options() -> Policy:
     """A policy whose ``JOB_OPTIONS`` are those in force."""
-    return _options or Policy()
+    return runtime.options or Policy()
 
 
 def log_dir_for(policy: Policy) -> str:
     """A guard has a folder of its own only if its policy names one."""
     return job_options_set_by(policy).get("log_dir") or job_options().log_dir
-
-
-def stop_job() -> None:
-    """Stop what :func:`start_job` started, patches apart."""
-    global _options
-    _options = None
-    owners.close_all()
-    notices_given.clear()
-    stop_watching()
-    timeouts.forget_timeouts()

@@ -15,7 +15,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
-from safestep.runtime import owners
+from safestep.step.owners import owners
 from tests.contract.runs import read_incidents
 from tests.harness import run_job, run_ranks
 

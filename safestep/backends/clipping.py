@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from safestep.patches import Patch, keep_out_of_dynamo
-from safestep.runtime import owners
 from safestep.step.gradients import Measured, local_values
+from safestep.step.owners import owners
 
 
 class _NormListener(TorchFunctionMode):

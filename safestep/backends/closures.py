@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from safestep.backends.optimizers import OptimizerBackend
-from safestep.runtime import owners
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
 from safestep.step.gradients import Skipped, total_norm
 from safestep.step.guard import Guard
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 
 # Up to this size, weights are copied on suspicion, until a step has shown how the closure is used.
 _MOST_COPIED_BYTES = 64 * 2**20

@@ -16,8 +16,8 @@ from safestep.backends.zero_loss import zero_loss
 from safestep.comm.voters import Voters
 from safestep.events.notices import say_unguarded
 from safestep.patches import patch
-from safestep.runtime import owners
 from safestep.step.backend import Layout
+from safestep.step.owners import owners
 
 _JOIN = "torch.distributed.algorithms.join"
 _JOIN_REASON = "DDP does not show that a Join block is over."

@@ -21,13 +21,13 @@ from safestep.backends.home_made_skips import (
 )
 from safestep.comm.voters import Voters
 from safestep.patches import require_attributes, wrap_method
-from safestep.runtime import owners
 from safestep.step import backward, history, phase
 from safestep.step.backend import Backend, Layout
 from safestep.step.decision import Action
 from safestep.step.gradients import Gradients
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
+from safestep.step.owners import owners
 
 
 def is_engine(model: Any) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.optimizers import OptimizerBackend
-from safestep.runtime import owners
 from safestep.step.guard import Guard
+from safestep.step.owners import owners
 
 # These take steps of their own on each rank, and agree only now and then.
 _LOCAL_OPTIMIZERS = ("ZeroOneAdam", "OnebitAdam", "OnebitLamb")

@@ -17,11 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from safestep import job
 from safestep.backends.zero_loss import zero_loss
 from safestep.log import warn_once
-from safestep.runtime import owners
+from safestep.runtime import runtime
 from safestep.step.faults import Cause
 from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.guard import Guard
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 
 WHAT_HAPPENED = "the loss was a zero that came from no parameter"
 # Enough for a cast, a weight, a division by the number of micro-batches and a loss scale.
@@ -97,7 +98,7 @@ def with_stand_in(loss: Tensor, guards: list[Guard]) -> Tensor:
 
 
 def say_it_cannot_be_skipped(layout: str) -> None:
-    job.progress.zero_loss_step = job.progress.step
+    runtime.status.zero_loss_step = runtime.status.step
     warn_once(
         f"on rank {job.rank()}, {WHAT_HAPPENED}. This {layout} set-up cannot turn that into a "
         "skip, so ranks with a real loss will wait for this one's gradients. To skip a batch, "

@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from safestep.backends import fsdp
 from safestep.backends.ddp import DataParallelLayout
 from safestep.backends.wrappers import holds_any
-from safestep.runtime import owners
 from safestep.step.backend import Backend, Layout
 from safestep.step.gradients import Gradients
 from safestep.step.names import is_a
+from safestep.step.owners import owners
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:

@@ -14,9 +14,9 @@ from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
 from safestep.patches import Patch
 from safestep.policy import job_policy
-from safestep.runtime import owners
 from safestep.step.evidence import BackwardPass
 from safestep.step.guard import Guard
+from safestep.step.owners import owners
 
 
 def _schedule_step(wrapped: Any, schedule: Any, args: Any, kwargs: Any) -> Any:

@@ -13,10 +13,10 @@ from safestep.backends.ddp import DataParallelLayout
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
 from safestep.policy import job_policy
-from safestep.runtime import owners
 from safestep.step.early_vote import EarlyVote
 from safestep.step.gradients import total_norm
 from safestep.step.guard import Guard
+from safestep.step.owners import owners
 from safestep.step.step import Step, marks_of
 from safestep.step.stop_requests import requests
 from safestep.step.vote import ballot, with_square

@@ -26,8 +26,8 @@ from safestep.backends.optimizers import (
     parameters_of,
 )
 from safestep.patches import keep_out_of_dynamo
-from safestep.runtime import owners
 from safestep.step.gradients import Skipped, local_values
+from safestep.step.owners import owners
 
 # An optimizer that has survived so many trials needs no more copies.
 _TRIALS_TO_TRUST = 3

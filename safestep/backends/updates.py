@@ -18,13 +18,13 @@ from safestep.backends.grad_scaler import ScaledGradients
 from safestep.backends.optimizers import OptimizerBackend
 from safestep.backends.trials import OptimizerTrial, stop_trial_before
 from safestep.patches import keep_out_of_dynamo, patch, patch_class
-from safestep.runtime import owners
 from safestep.step import phase
 from safestep.step.decision import Action
 from safestep.step.early_exit import StepAbandoned
 from safestep.step.gradients import Skipped
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guard
+from safestep.step.owners import owners
 
 _REASON = "The vote comes before the update, and a skipped step never reaches it."
 _GLOBAL_PRE_HOOKS = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", {})

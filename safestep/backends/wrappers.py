@@ -12,10 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from safestep.indices.functional import check_lookups
 from safestep.patches import on_removal, patch
-from safestep.runtime import owners
 from safestep.step.forward import watch_calls
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
+from safestep.step.owners import owners
 
 # Each kind of wrapper, and the attribute that holds what it wraps.
 _INNER = {

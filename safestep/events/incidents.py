@@ -14,6 +14,7 @@ from safestep.diagnostics import quietly
 from safestep.events import records
 from safestep.events.alerts.hooks import alert, has_listeners
 from safestep.log import warn_once
+from safestep.runtime import runtime
 from safestep.text import as_message
 
 FORMAT_VERSION = 1
@@ -68,7 +69,7 @@ def record_from_this_rank(
     log_dir: str, kind: str, cause: str, message: str, details: Mapping[str, Any]
 ) -> None:
     """For what this rank alone has met, at its current step."""
-    where = {"step": job.progress.step, "ranks": [job.rank()], "world_size": job.world_size()}
+    where = {"step": runtime.status.step, "ranks": [job.rank()], "world_size": job.world_size()}
     record(log_dir, {"kind": kind, "cause": cause, **where, "message": message, **details})
 
 
@@ -97,7 +98,7 @@ def _record_ending() -> None:
     is_exit = error is None or isinstance(error, SystemExit)
     ending = {"how": "exited"} if is_exit else {"how": "raised", "cause": type(error).__name__}
     for folder in _written_to:
-        records.write_ending(folder, {**ending, "step": job.progress.step})
+        records.write_ending(folder, {**ending, "step": runtime.status.step})
 
 
 if hasattr(os, "register_at_fork"):

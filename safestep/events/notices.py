@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from safestep import job
 from safestep.log import inform, warn
-from safestep.runtime import job_options, notices_given
+from safestep.runtime import job_options, runtime
 
 # Policy.silence takes these.
 GUARDING = "guarding"
@@ -53,6 +53,10 @@ _RESUMING = (INEXACT_RESUME, OTHER_JOB)
 NAMES = (GUARDING, UNGUARDED, PART_OFF, *_RESUMING, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
 
 
+class NoticesGiven(set[str]):
+    """What this process has already said."""
+
+
 def say_guarding(what: str) -> bool:
     """Returns whether this is news, even if it was silenced."""
     is_new = _is_new(what)
@@ -80,8 +84,8 @@ def is_news_on_this_rank(name: str) -> bool:
 
 
 def _is_new(text: str) -> bool:
-    is_new = text not in notices_given
-    notices_given.add(text)
+    is_new = text not in runtime[NoticesGiven]
+    runtime[NoticesGiven].add(text)
     return is_new
 
 

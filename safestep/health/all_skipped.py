@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from safestep import exits, job
+from safestep import exits
 from safestep.events import notices
 from safestep.health.check import Check, Moment
 from safestep.health.findings import Finding, is_silenced, say
-from safestep.runtime import job_has_started, log_dir_for, owners
+from safestep.runtime import job_has_started, log_dir_for, runtime
 from safestep.step.decision import Action
+from safestep.step.owners import owners
 from safestep.step.vote import may_end_the_job
 from safestep.watch.deaths.endings import current_ending
 
@@ -27,7 +28,7 @@ class AllSkipped(Check):
         if self._is_off is None:
             self._is_off = moment.step > 1  # a resumed run has learnt before
         self.updates = moment.updates
-        job.progress.has_updated |= moment.is_update
+        runtime.status.has_updated |= moment.is_update
         fault = moment.decision.fault
         # Stock would have applied a step whose gradients are finite.
         if self.updates or fault is None or fault.has_sound_gradients:
@@ -62,7 +63,7 @@ class AllSkipped(Check):
         if not (job_has_started() and (finding := self.conclude())):
             return
         # In a sweep, another model may have learnt.
-        if self._may_fail and not job.progress.has_updated and current_ending().error is None:
+        if self._may_fail and not runtime.status.has_updated and current_ending().error is None:
             finding.text += " The exit status is 1."
             exits.fail()
         say(finding, None, self._log_dir)

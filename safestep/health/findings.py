@@ -8,7 +8,8 @@ from typing import Any
 
 from safestep import job, log
 from safestep.events import incidents
-from safestep.runtime import job_options, notices_given
+from safestep.events.notices import NoticesGiven
+from safestep.runtime import job_options, runtime
 from safestep.text import list_some, one_line
 
 _MOST_NAMES = 4
@@ -28,8 +29,8 @@ def is_silenced(name: str) -> bool:
 
 def say(finding: Finding, step: int | None, log_dir: str) -> None:
     """Call it on one rank."""
-    if finding.name not in notices_given and not is_silenced(finding.name):
-        notices_given.add(finding.name)
+    if finding.name not in runtime[NoticesGiven] and not is_silenced(finding.name):
+        runtime[NoticesGiven].add(finding.name)
         log.warn(f"{finding.text} [{finding.name}]")
         record(finding, step, log_dir, "warn")
 

@@ -28,10 +28,11 @@ from safestep.health.same_batches import SameBatches
 from safestep.health.slow_rank import SlowRank
 from safestep.health.still_weights import StillWeights
 from safestep.health.weights import NonFiniteWeights
-from safestep.runtime import log_dir_for, owners
+from safestep.runtime import log_dir_for, runtime
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
 from safestep.step.guard import Guard, Observer
+from safestep.step.owners import owners
 from safestep.step.vote import Vote, may_end_the_job
 from safestep.watch.deaths.endings import current_ending
 
@@ -102,7 +103,7 @@ class Monitor(Observer):
         self.before_save(guard)
         if finding := self._all_skipped.conclude():
             if not may_end_the_job():
-                return say(finding, job.progress.step, log_dir_for(guard.policy))
+                return say(finding, runtime.status.step, log_dir_for(guard.policy))
             self._record_stop(guard, finding)
             raise SkipBudgetError(f"safestep: {finding.text}")
         return None
@@ -118,7 +119,7 @@ class Monitor(Observer):
         if text is not None:
             text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
-            say(finding, job.progress.step, log_dir_for(guard.policy))
+            say(finding, runtime.status.step, log_dir_for(guard.policy))
         return None
 
     def _hold_checkup(self, moment: Moment) -> list[Finding | None]:
@@ -145,7 +146,7 @@ class Monitor(Observer):
         log_dir, self.has_raised = log_dir_for(guard.policy), True
         with quietly():
             if records.claim(run_dir(log_dir), finding.name):
-                record(finding, job.progress.step, log_dir, "raise")
+                record(finding, runtime.status.step, log_dir, "raise")
 
 
 def check_after_failure(guards: list[Guard]) -> None:
@@ -183,4 +184,4 @@ def _check_weights_at_exit() -> None:
             continue
         if text := monitor.weights.find(guard):
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
-            say(finding, job.progress.step, log_dir_for(guard.policy))
+            say(finding, runtime.status.step, log_dir_for(guard.policy))

@@ -10,8 +10,8 @@ from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding, list_names
 from safestep.health.tensors import checksums, local_part, named_parameters, trained_parameters
-from safestep.runtime import owners
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 
 # The update at which each model was last looked at. One of its optimizers looks for them all.
 _last_looks: weakref.WeakKeyDictionary[GuardedModel, int] = weakref.WeakKeyDictionary()

@@ -12,7 +12,7 @@ from safestep.diagnostics import quietly
 from safestep.health.tensors import local_part, weights_of
 from safestep.patches import Patch
 from safestep.recovery.saving.torch_save import saving_file
-from safestep.runtime import owners
+from safestep.step.owners import owners
 from safestep.trees import has_type, leaves_of
 
 _MOST_NODES = 2**16

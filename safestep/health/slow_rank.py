@@ -17,6 +17,7 @@ from safestep.events import notices
 from safestep.health.check import Check, Measurements, Moment
 from safestep.health.findings import Finding
 from safestep.health.replicas import wrappers_of
+from safestep.runtime import runtime
 from safestep.text import one_line
 
 # Each point of a step, and what a rank that is first late there has been slow in.
@@ -37,7 +38,7 @@ class SlowRank(Check):
         self._arrivals: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_STEPS)
 
     def observe(self, moment: Moment) -> None:
-        progress, voters = job.progress, moment.vote.voters_key
+        progress, voters = runtime.status, moment.vote.voters_key
         now = time.perf_counter()
         # A pipeline's stages have different work.
         is_comparable = moment.is_update and not moment.vote.step.is_pipelined

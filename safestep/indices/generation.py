@@ -10,8 +10,8 @@ from torch import nn
 
 from safestep.indices.lookups import checked_at_the_end
 from safestep.patches import Patch, keep_out_of_dynamo
-from safestep.runtime import owners
 from safestep.step.graphs import is_recorded_for_later
+from safestep.step.owners import owners
 
 
 @keep_out_of_dynamo

@@ -22,12 +22,12 @@ from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError
 from safestep.indices.messages import Table, error_message
 from safestep.indices.records import IndexRecords, any_excess
-from safestep.runtime import owners
 from safestep.samples.messages import tell_origin
 from safestep.step.batches import rows_holding
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
+from safestep.step.owners import owners
 
 # Scores are a few operations away from some parameter of the model that made them.
 _MOST_NODES_SEARCHED = 256

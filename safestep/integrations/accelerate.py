@@ -19,8 +19,8 @@ from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import leave_alone
 from safestep.patches import require_attributes
-from safestep.runtime import owners
 from safestep.step.decision import Action
+from safestep.step.owners import owners
 
 _UNGUARDED_BACKENDS = ("XLA", "MEGATRON_LM")
 

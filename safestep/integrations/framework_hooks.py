@@ -18,7 +18,7 @@ from safestep.parts.agreement import tell_peers
 from safestep.parts.table import ACCELERATE, BASE, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import Patch
 from safestep.policy import job_policy
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 
 def _train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:

@@ -24,7 +24,6 @@ from safestep.integrations.saving.patches import watch_saves
 from safestep.patches import wrap_method
 from safestep.policy import Policy, effective_policy, job_policy
 from safestep.recovery.resuming.restart_record import note_restart
-from safestep.runtime import owners
 from safestep.step import backward, forward, history
 from safestep.step.decision import Action
 from safestep.step.evidence import MicroBatch
@@ -33,7 +32,7 @@ from safestep.step.guard import Guard
 from safestep.step.history import History
 from safestep.step.membership import Membership
 from safestep.step.model import GuardedModel
-from safestep.step.owners import WeakList
+from safestep.step.owners import WeakList, owners
 from safestep.step.replay import RandomState
 from safestep.step.schedulers import hold_on_skips
 

@@ -8,13 +8,13 @@ from typing import Any
 from safestep.asked import set_asked
 from safestep.integrations import children, framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
+from safestep.integrations.job_start import start_job, stop_job
 from safestep.integrations.saving.patches import watch_saves
 from safestep.job import world_group
 from safestep.parts.agreement import WORLD_PATCH, join_world
 from safestep.parts.table import PARTS, STEPS
 from safestep.patches import remove_all_patches
 from safestep.policy import Policy, is_switched_off, job_policy, policy_from_options, set_job_policy
-from safestep.runtime import start_job, stop_job
 
 
 def patch_all(**options: Any) -> None:

@@ -21,9 +21,9 @@ from safestep.integrations.adapter import Adapter
 from safestep.integrations.handle import Handle
 from safestep.patches import on_removal, patch
 from safestep.policy import job_policy
-from safestep.runtime import owners
 from safestep.step.guard import Guard
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 from safestep.step.schedulers import hold_on_skips
 
 _FOUND_LATE = torch.optim.Optimizer, LRScheduler

@@ -15,10 +15,12 @@ from safestep.errors import SetupError
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.adapter import Adapter
 from safestep.integrations.handle import Handle
+from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.runtime import job_has_started, owners, start_job
+from safestep.runtime import job_has_started
 from safestep.step.history import saved_state
+from safestep.step.owners import owners
 from safestep.step.requested_skips import agree_to_skip, objection
 
 

@@ -14,10 +14,10 @@ from safestep.comm.voters import ALONE, Voters, key_of
 from safestep.events.notices import say_guarding, say_unguarded
 from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter
+from safestep.integrations.job_start import start_job
 from safestep.integrations.preflight import run_preflight
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.stopping.runs import listen_for_loop
-from safestep.runtime import start_job
 from safestep.step.guard import Guard
 from safestep.step.names import is_a
 from safestep.watch.lifecycle import watch_lone_process

@@ -14,7 +14,7 @@ from torch import nn
 from safestep.backends.wrappers import wrapper_chain
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
 from safestep.parts.table import STEPS
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 
 @contextlib.contextmanager

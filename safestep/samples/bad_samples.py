@@ -13,13 +13,14 @@ from safestep.events import incidents
 from safestep.events.notices import BAD_SAMPLE
 from safestep.indices.records import IndexRecords
 from safestep.policy import Policy
-from safestep.runtime import job_options, owners
+from safestep.runtime import job_options
 from safestep.samples import datasets
 from safestep.samples.fetching import Failure, Repaired
 from safestep.samples.messages import tell_sample
 from safestep.step.budget import RATE_WINDOW_STEPS, Budget
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
+from safestep.step.owners import owners
 
 _MOST_REMEMBERED = 100_000
 

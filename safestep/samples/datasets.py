@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from safestep.runtime import owners
 from safestep.samples.sketch import is_shown, plain_fields, plain_value
+from safestep.step.owners import owners
 from safestep.trees import stored
 
 _SUBSET = ("torch.utils.data.dataset", "Subset")

@@ -10,8 +10,13 @@ from torch import Tensor
 from safestep import job, log
 from safestep.diagnostics import quietly
 from safestep.events import incidents
-from safestep.events.notices import EVALUATION_LABELS, EVALUATION_LOSS, is_news_on_this_rank
-from safestep.runtime import job_options, notices_given
+from safestep.events.notices import (
+    EVALUATION_LABELS,
+    EVALUATION_LOSS,
+    NoticesGiven,
+    is_news_on_this_rank,
+)
+from safestep.runtime import job_options, runtime
 from safestep.samples.messages import clues, tell_origin
 from safestep.step.batches import labels_of
 from safestep.step.evidence import Batch
@@ -83,7 +88,9 @@ def _is_loss(loss: Any) -> bool:
 
 def _finding(batch: Any, loss: Tensor) -> str | None:
     silence = job_options().silence
-    wanted = [name for name in _HEADLINES if name not in notices_given and name not in silence]
+    wanted = [
+        name for name in _HEADLINES if name not in runtime[NoticesGiven] and name not in silence
+    ]
     if wanted and not math.isfinite(loss.item()):
         return EVALUATION_LOSS if EVALUATION_LOSS in wanted else None
     labels = labels_of(batch) if EVALUATION_LABELS in wanted else None

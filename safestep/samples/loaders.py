@@ -17,13 +17,14 @@ from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
 from safestep.events.notices import say_unguarded
 from safestep.patches import keep_out_of_dynamo
-from safestep.runtime import job_options, owners
+from safestep.runtime import job_options
 from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Repaired, TolerantCollate
 from safestep.samples.ledger import Delivery, Source
 from safestep.samples.sketch import MOST_ROWS, Sketch, bytes_of, plain_value, plain_values
 from safestep.step.batches import is_readable
+from safestep.step.owners import owners
 from safestep.trees import has_type
 
 _T = TypeVar("_T")

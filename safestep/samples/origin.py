@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safestep.diagnostics import quietly
-from safestep.runtime import owners
 from safestep.samples import datasets
 from safestep.samples.ledger import Delivery
 from safestep.samples.sketch import Probe, Sketch
+from safestep.step.owners import owners
 
 _MOST_SAMPLES = 16
 _MOST_ROWS_LISTED = 64

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from safestep.runtime import owners
 from safestep.step import phase
 from safestep.step.evidence import BackwardPass, Batch, Loss
 from safestep.step.graphs import graph_nodes, leaves_of, nodes_reached
 from safestep.step.guard import Guard
+from safestep.step.owners import owners
 from safestep.step.step import mark_of, marks_of
 
 _node_of = operator.attrgetter("node")

@@ -10,7 +10,7 @@ import torch
 
 from safestep.comm.roll_call import Answers, RollCall
 from safestep.comm.voters import Voters
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 
 class StepAbandoned(BaseException):

@@ -20,7 +20,7 @@ from torch import Tensor
 from safestep import job
 from safestep.comm import timeouts
 from safestep.comm.voters import Voters
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 _FIRST_PATIENCE_S, _LEAST_PATIENCE_S = 5.0, 0.005
 _ALL, _SOME = b"all", b"some"

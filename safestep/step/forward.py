@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from safestep import exits
 from safestep.indices.lookups import explain
 from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
-from safestep.runtime import owners
 from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
 from safestep.step.batches import named_arguments
 from safestep.step.evidence import MicroBatch
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 
 _BARE_OUTPUTS = (Tensor, tuple)
 

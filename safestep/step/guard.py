@@ -15,7 +15,6 @@ from safestep import job
 from safestep.comm.voters import ALONE, Voters, key_of
 from safestep.events.notices import say_unguarded
 from safestep.policy import Policy
-from safestep.runtime import owners
 from safestep.step import early_exit, phase
 from safestep.step.announce import announce
 from safestep.step.backend import Backend
@@ -26,6 +25,7 @@ from safestep.step.gradients import Gradients
 from safestep.step.history import History
 from safestep.step.membership import Memberships
 from safestep.step.model import GuardedModel
+from safestep.step.owners import owners
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
 from safestep.step.stop_requests import requests

@@ -17,7 +17,6 @@ from safestep.indices.messages import error_message, headline
 from safestep.indices.records import IndexRecords
 from safestep.log import warn, warn_once
 from safestep.policy import Policy
-from safestep.runtime import owners
 from safestep.step import phase
 from safestep.step.batches import argument_names
 from safestep.step.buffers import BufferSnapshot
@@ -25,7 +24,7 @@ from safestep.step.diagnosis import Diagnosis
 from safestep.step.evidence import Batch, ForwardPass, MicroBatch
 from safestep.step.graphs import is_in_backward
 from safestep.step.names import class_name, plain_name
-from safestep.step.owners import WeakList
+from safestep.step.owners import WeakList, owners
 
 
 class ModelGuard(Protocol):

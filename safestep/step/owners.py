@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -197,3 +198,8 @@ def _shared_with_replicas(module: Any) -> object:
     """DataParallel's replicas have their module's hooks. A plain dict takes no weak reference."""
     hooks = vars(module).get("_forward_hooks")
     return hooks if isinstance(hooks, OrderedDict) else module
+
+
+owners = Owners()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=owners.after_fork)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safestep import job
 from safestep.comm.voters import Voters
 from safestep.indices.records import IndexRecords
 from safestep.policy import effective_policy
-from safestep.runtime import owners
+from safestep.runtime import runtime
 from safestep.step import early_exit
 from safestep.step.announce import announce
 from safestep.step.evidence import ForwardPass
@@ -21,6 +20,7 @@ from safestep.step.gradients import local_values
 from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.guard import Guard
 from safestep.step.history import History
+from safestep.step.owners import owners
 from safestep.step.step import Step
 from safestep.step.vote import Vote
 
@@ -92,5 +92,5 @@ def _skip_without_a_guard(request: ForwardPass, voters: Voters, device: torch.de
     decision = Vote(step, None, voters, device, policy, history, lambda _: None).compare_reports()
     assert decision.history is not None
     history.adopt(decision.history)
-    if error := announce(decision, job.progress.step, policy, voters, None):
+    if error := announce(decision, runtime.status.step, policy, voters, None):
         raise error

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from safestep.patches import patch_class
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 
 @dataclass

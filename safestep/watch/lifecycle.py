@@ -20,6 +20,7 @@ from safestep.job import C10D, world_group
 from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import Policy
+from safestep.runtime import runtime
 from safestep.watch.hangs import own_record, recorder
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def _at_exit() -> None:
 def _after_fork() -> None:
     global _session, _group_is_inherited, _forked_in_training
     session, _session = _session, None
-    _forked_in_training = job.progress.step is not None
+    _forked_in_training = runtime.status.step is not None
     _group_is_inherited = world_group() is not None
     if session is not None:
         with _quietly():

@@ -152,7 +152,7 @@ def test_deepspeeds_experts_are_left_alone():
 
 
 def count_differently():
-    from safestep.runtime import owners
+    from safestep.step.owners import owners
 
     loop, model = Loop("protect"), mlp()
     wrapped, optimizer = loop.set_up(model, sgd(model))

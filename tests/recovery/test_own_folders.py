@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep import runtime
 from safestep.integrations import patching
 from safestep.recovery.checkpoints import marker, peers
 from safestep.recovery.checkpoints.flaws import flaw_of
 from safestep.recovery.checkpoints.listing import checkpoints_in
 from safestep.recovery.saving.save import Writers, saving
+from safestep.runtime import runtime
+from safestep.step.owners import owners
 from tests.harness import run_job, run_ranks
 from tests.recovery import saving_jobs as jobs
 from tests.recovery.test_framework_saves import ignore
@@ -130,7 +131,7 @@ def test_the_recorded_step_goes_before_time_and_name():
 
 def test_the_guards_step_is_no_order_as_it_starts_again_after_a_resume(monkeypatch):
     for name, step in [("b", 200), ("a", 100)]:
-        monkeypatch.setattr(safestep.job.progress, "step", step)
+        monkeypatch.setattr(runtime.status, "step", step)
         save(f"out/{name}", "model.pt")
     set_times("a", "b")  # as a copy may
     assert latest() == "a"
@@ -355,7 +356,7 @@ def test_rotation_keeps_the_new_checkpoint_beside_higher_numbers():
 
 def save_ruined_weights(front):
     def ruin_in_step_3(step):
-        runtime.owners.weights_are_ruined = step >= 3
+        owners.weights_are_ruined = step >= 3
 
     patching.patch_everything(safestep.Policy(), asked=False)
     front("out", ruin_in_step_3)

@@ -82,7 +82,8 @@ def test_a_wrong_value_is_named_and_the_process_goes_on(installed, tmp_path, var
 
 
 def test_switched_off_run_patches_nothing_and_no_hook_is_added(installed, tmp_path):
-    hook = "import safestep; safestep.on_incident(print); print(safestep.events.alerts.hooks.functions)"
+    hook = "import safestep; safestep.on_incident(print)\n"
+    hook += "print(safestep.events.alerts.hooks.functions)"
     (tmp_path / "train.py").write_text(IS_ON + hook)
     done = installed.run("-m", "safestep", "run", "train.py", cwd=tmp_path, SAFESTEP_ENABLE="0")
     assert done.stdout == "False\n[]\n"

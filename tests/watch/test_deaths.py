@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep import job as this_job
+from safestep.runtime import runtime
 from tests.harness import run_job
 from tests.watch.support import (
     failures,
@@ -61,9 +61,9 @@ def kill():
 
 def dies_in_step_7(fault):
     for step in range(10):
-        this_job.progress.step, this_job.progress.phase = step, "forward"
+        runtime.status.step, runtime.status.phase = step, "forward"
         dist.barrier()
-        this_job.progress.phase = "backward"
+        runtime.status.phase = "backward"
         if step == 7 and dist.get_rank() == 1:
             fault()
         dist.all_reduce(torch.ones(1))  # victim

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import safestep
 from safestep import job as this_job
+from safestep.runtime import runtime
 from tests.harness import launch, run_job, run_ranks
 from tests.watch.support import (
     incidents,
@@ -233,7 +234,7 @@ def test_training_outlives_the_store(tmp_path, fate, warnings):
 
 def compiled_step():
     def step(x):
-        this_job.progress.phase = "forward"
+        runtime.status.phase = "forward"
         return x * 2
 
     return torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1)).item()
@@ -281,7 +282,7 @@ def test_exit_handlers_and_excepthooks_still_run_and_no_error_text_is_kept(tmp_p
 
 def test_starting_imports_no_framework(tmp_path):
     script = (
-        "import sys; from safestep.runtime import start_job; import safestep;"
+        "import sys; from safestep.integrations.job_start import start_job; import safestep;"
         "start_job(safestep.Policy()); import safestep.watch.deaths.sidecar;"
         "print('torch' in sys.modules)"
     )

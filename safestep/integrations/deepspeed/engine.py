@@ -12,12 +12,13 @@ from safestep.errors import SetupError
 from safestep.events.notices import say_unguarded
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.handle import Handle
+from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
 from safestep.integrations.unguarded import leave_unguarded
 from safestep.parts.names import lack_of
 from safestep.parts.table import DEEPSPEED
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.runtime import owners, start_job
+from safestep.step.owners import owners
 
 _Engine = TypeVar("_Engine")
 

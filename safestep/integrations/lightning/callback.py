@@ -12,6 +12,7 @@ import wrapt
 
 from safestep.backends.wrappers import guarded_model
 from safestep.errors import require_framework
+from safestep.integrations.job_start import start_job
 from safestep.integrations.lightning.exception_saves import check_saves_after
 from safestep.integrations.lightning.fit import GuardedFit
 from safestep.integrations.lightning.stops import Stops, pass_on_exit_code
@@ -21,7 +22,6 @@ from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.runtime import start_job
 from safestep.step import phase
 from safestep.step.history import STATE_KEY
 from safestep.step.stop_requests import requests

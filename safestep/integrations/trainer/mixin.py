@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from safestep.integrations.job_start import start_job
 from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.trainer.evaluation import guarded_evaluation
 from safestep.integrations.trainer.run import declare_ddp_timeout, guarded_train
 from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.runtime import start_job
 
 
 class SafeTrainerMixin:

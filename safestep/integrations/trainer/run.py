@@ -23,6 +23,7 @@ from safestep.integrations import accelerate, out_of_memory
 from safestep.integrations.adapter import Facts
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.handle import Handle
+from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.trainer import recovery
 from safestep.integrations.trainer.control import share_decisions
@@ -37,7 +38,6 @@ from safestep.policy import Policy, effective_policy, is_switched_off
 from safestep.recovery.rescue.rescue import Rescue
 from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.stopping.runs import FrameworkRun
-from safestep.runtime import start_job
 from safestep.step.decision import Action
 
 _training: weakref.WeakSet[Any] = weakref.WeakSet()

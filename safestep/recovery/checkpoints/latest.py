@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events.notices import TORN_CHECKPOINT
+from safestep.events.notices import TORN_CHECKPOINT, NoticesGiven
 from safestep.log import warn
 from safestep.recovery.checkpoints import hosts, peers
 from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished
 from safestep.recovery.checkpoints.listing import checkpoints_in
-from safestep.runtime import job_options, notices_given
+from safestep.runtime import job_options, runtime
 from safestep.text import list_some
 from safestep.watch.deaths.restart_advice import what_to_use
 
@@ -140,6 +140,6 @@ def is_local(path: Any) -> bool:
 
 def _warn_once(message: str) -> None:
     is_wanted = job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence
-    if is_wanted and message not in notices_given:
-        notices_given.add(message)
+    if is_wanted and message not in runtime[NoticesGiven]:
+        runtime[NoticesGiven].add(message)
         warn(message)

@@ -24,7 +24,7 @@ from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
 from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
 from safestep.recovery.resuming import random_states
 from safestep.recovery.saving.save import why_not_saved
-from safestep.runtime import log_dir_for
+from safestep.runtime import log_dir_for, runtime
 from safestep.text import printable
 from safestep.watch.deaths.endings import ending_at_destroy
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT
@@ -196,7 +196,7 @@ class Rescue:
     def _note_failure(self) -> None:
         if self._folder is not None:
             with quietly():
-                self._saver.attempts.note_failure(job.progress.step)
+                self._saver.attempts.note_failure(runtime.status.step)
 
     def _gather(self, value: Any) -> list[Any]:
         return self._voters.all_gather_json(value, self.last_step.device)
@@ -223,7 +223,7 @@ class Rescue:
         elif self._folder is not None:
             message += f"\n  {self._folder} has no whole checkpoint{unless}."
         records.say(f"safestep: {message}")
-        self._record("not_saved", message, job.progress.step, checkpoint=newest)
+        self._record("not_saved", message, runtime.status.step, checkpoint=newest)
 
     def _record(self, cause: str, message: str, step: int | None, **details: Any) -> None:
         incident: dict[str, Any] = {"kind": "rescue", "cause": cause, "step": step, "ranks": []}

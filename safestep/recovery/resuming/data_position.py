@@ -23,7 +23,7 @@ from torch.utils.data import dataloader
 
 from safestep.recovery.resuming import random_states
 from safestep.recovery.resuming.random_states import State
-from safestep.runtime import owners
+from safestep.step.owners import owners
 
 # Loading the epoch's earlier batches again may take this long. Otherwise their rows are skipped.
 MOST_RELOADING_S = 60.0

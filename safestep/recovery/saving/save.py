@@ -21,7 +21,8 @@ from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished, sizes_in
 from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
 from safestep.recovery.checkpoints.listing import are_named_alike, folder_of_checkpoints
 from safestep.recovery.saving.room import warn_if_no_room
-from safestep.runtime import owners
+from safestep.runtime import runtime
+from safestep.step.owners import owners
 from safestep.step.stop_requests import requests
 from safestep.watch.deaths import saves as deaths
 from safestep.watch.deaths.restart_advice import describe_cut_save
@@ -142,7 +143,7 @@ class Save:
                 self.path.rmdir()
 
     def _marker(self) -> marker.Marker | None:
-        step = job.progress.step if type(job.progress.step) is int else None
+        step = runtime.status.step if type(runtime.status.step) is int else None
         when = step, self._global_step, time.time()
         ranks = job.world_size()
         has_company = self._site is not None and peers.have_announced(self._site, range(ranks))

@@ -24,7 +24,8 @@ from safestep.diagnostics import quietly
 from safestep.events import records
 from safestep.recovery.checkpoints import peers
 from safestep.recovery.stopping import last_resort
-from safestep.runtime import owners
+from safestep.runtime import runtime
+from safestep.step.owners import owners
 from safestep.step.stop_requests import STOP_SIGNALS, requests
 from safestep.watch.hangs.termination import finish_last_work
 
@@ -130,7 +131,7 @@ def _progress() -> object:
         return None  # nothing is going to save, whatever else the script does
     deliveries = owners.ledger.deliveries()
     batch = id(deliveries[-1]) if deliveries else None
-    return requests.votes, job.progress.step, job.progress.phase, batch
+    return requests.votes, runtime.status.step, runtime.status.phase, batch
 
 
 def _patience_s() -> float:
@@ -140,7 +141,7 @@ def _patience_s() -> float:
 def _die(waited_s: float) -> None:
     finish_last_work()
     with quietly():
-        when = records.describe_progress(job.progress.step, job.progress.phase)
+        when = records.describe_progress(runtime.status.step, runtime.status.phase)
         records.say(
             f"safestep: rank {job.rank()} got SIGTERM and has made no progress for "
             f"{waited_s:.0f} s{when}, so the signal ends it."

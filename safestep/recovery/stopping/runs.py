@@ -18,7 +18,7 @@ from safestep.policy import Policy, is_switched_off
 from safestep.recovery.saving.save import why_not_saved
 from safestep.recovery.stopping.deadline import deadline_of
 from safestep.recovery.stopping.signals import listener
-from safestep.runtime import job_has_started, log_dir_for
+from safestep.runtime import job_has_started, log_dir_for, runtime
 from safestep.step.stop_requests import DEADLINE, EXIT_CODE, requests
 from safestep.text import printable
 
@@ -153,7 +153,7 @@ class _HandWrittenLoop(_Run):
             self._has_answered = True
             listener.stay_until_exit()
             if job.rank() == min(min(ranks) for ranks in requests.agreed.values()):
-                step = job.progress.step
+                step = runtime.status.step
                 message = f"{requests.describe()}. should_stop() is True after step {step}."
                 self._record(message, step, None)
         return bool(requests.agreed)
@@ -195,7 +195,7 @@ def should_stop() -> bool:
     requests.is_asked_for = True
     if _runs and isinstance(run := _runs[-1], _HandWrittenLoop):
         return run.answer()
-    has_trained = job.progress.phase != "setup" or not job_has_started()
+    has_trained = runtime.status.phase != "setup" or not job_has_started()
     if not _runs and has_trained and not is_switched_off():
         say_unguarded("should_stop() is always False without a guard that has recover=True")
     return False

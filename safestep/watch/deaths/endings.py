@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safestep import job
 from safestep.errors import SafeStepError
 from safestep.events import records
+from safestep.runtime import runtime
 from safestep.text import as_message
 from safestep.watch.deaths import saves
 from safestep.watch.deaths.restart_advice import describe_cut_save
@@ -76,7 +77,7 @@ def failure_record(
 ) -> dict[str, Any]:
     """Holds the error's type but not its text, which may quote a batch or a secret."""
     identity = job.identity()
-    step, phase, host = job.progress.step, job.progress.phase, identity["host"]
+    step, phase, host = runtime.status.step, runtime.status.phase, identity["host"]
     what = {CUT_OFF: "lost its connection to a peer", TIMED_OUT: "timed out"}.get(
         ending.kind, f"raised {ending.cause}"
     )

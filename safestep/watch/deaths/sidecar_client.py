@@ -22,6 +22,8 @@ import torch
 
 import safestep
 from safestep import job
+from safestep.runtime import runtime
+from safestep.status import Status
 from safestep.watch import frameworks
 from safestep.watch.deaths import saves
 from safestep.watch.deaths.sidecar import PROGRESS
@@ -38,7 +40,7 @@ _PIDFD_OPEN = 434
 _shared_progress: mmap.mmap | None = None
 
 
-class _SharedProgress(job.Progress):
+class _SharedProgress(Status):
     """Copies each change into memory that outlives the rank, for SIGKILL gives no notice."""
 
     __slots__ = ()
@@ -51,7 +53,7 @@ class _SharedProgress(job.Progress):
 
 def _share_progress() -> None:
     if _shared_progress is not None:
-        step, phase = job.progress.step, job.progress.phase
+        step, phase = runtime.status.step, runtime.status.phase
         PROGRESS.pack_into(_shared_progress, 0, step if type(step) is int else -1, phase.encode())
 
 
@@ -90,7 +92,7 @@ class SidecarClient:
         self._line.setblocking(False)
         self.tell(**job.identity())
         saves.listeners[:] = [self.tell]
-        job.progress.__class__ = _SharedProgress
+        runtime.status.__class__ = _SharedProgress
         if self._has_faulthandler:
             faulthandler.enable(self._faults, all_threads=True)
 
@@ -112,7 +114,7 @@ class SidecarClient:
     def disown(self) -> None:
         """Let go without a word, as a forked child must."""
         global _shared_progress
-        job.progress.__class__ = job.Progress
+        runtime.status.__class__ = Status
         _shared_progress = None
         saves.listeners.clear()
         if self._has_faulthandler and self._was_enabled:

@@ -7,8 +7,8 @@ import os
 import time
 from typing import Any
 
-from safestep import job
 from safestep.comm import pairwise
+from safestep.runtime import runtime
 from safestep.watch import frameworks
 from safestep.watch.hangs import backends, blocking, collectives, graphs, recorder
 from safestep.watch.hangs.neighbours import identity_of
@@ -54,7 +54,7 @@ class Observer:
         numbers = self._numbers_once_safe_to_dump()
         recorded = {backend: recorder.progress(backend) for backend in recorder.DUMPS}
         ours = [each.progress for each in pairwise.open_channels()]
-        step = (job.progress.step, job.progress.phase, graphs.log.replays)
+        step = (runtime.status.step, runtime.status.phase, graphs.log.replays)
         marks = (numbers, self.unknown_backends, recorded, ours, step)
         self._looked_at = now = time.monotonic()
         if marks != self._marks:
@@ -83,8 +83,8 @@ class Observer:
     def brief_snapshot(self, stack: Stack) -> Snapshot:
         """Without a dump of the recorder, which would hold up a rank that is at work."""
         return self.identity._replace(
-            step=job.progress.step,
-            phase=job.progress.phase,
+            step=runtime.status.step,
+            phase=runtime.status.phase,
             position=position_of(stack),
             channels=tuple(collectives.bare_channels()),
         )

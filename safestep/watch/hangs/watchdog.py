@@ -15,6 +15,7 @@ from safestep.comm.store_client import StoreUnreachable
 from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.events import incidents, records
 from safestep.policy import Policy
+from safestep.runtime import runtime
 from safestep.watch.deaths.endings import Ending, ending_at_destroy
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from safestep.watch.hangs import blocking, stalls
@@ -133,7 +134,7 @@ class Watchdog:
         idle_s, since_round_s = self._observer.idle_s, time.monotonic() - self._rounds.last_at
         if min(idle_s, since_round_s) < self._pace.stall_s:
             return False
-        if job.world_group() is None and job.progress.step is None:
+        if job.world_group() is None and runtime.status.step is None:
             return False  # a launcher, or any other process that has never trained
         due = self._pace.warnings_due
         return (

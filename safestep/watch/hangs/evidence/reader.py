@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from safestep import job
 from safestep.diagnostics import quietly
+from safestep.runtime import runtime
 from safestep.watch import source
 from safestep.watch.hangs.evidence import control_flow, replicas
 from safestep.watch.hangs.evidence.loops import read_loops, read_signal
@@ -41,7 +41,7 @@ def with_evidence(
     # Each part stands alone, so that a framework's change costs only the advice that needs it.
     with _attempt():
         found["framework_line"] = source.framework_line(lines)
-    if (step := job.progress.zero_loss_step) is not None:
+    if (step := runtime.status.zero_loss_step) is not None:
         found["gave_zero_loss"] = snapshot.step in (step, step + 1)
     if doomed or snapshot.ending:
         with _attempt():

@@ -1,0 +1,29 @@
+"""How long safestep waits, in seconds. A test that cannot wait changes ``runtime.timing``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Timing:
+    # For a trial connection between two ranks. gloo's listening side waits five times as long.
+    connect_s: float = 2.0
+    # After an alarm, for the other ranks to call optimizer.step(), if they may never call it.
+    step_arrival_s: float = 5.0
+
+    # After a burst of alerts, the pause between two more.
+    alert_period_s: float = 60.0
+    # For alert hooks, before the process ends.
+    alert_hooks_s: float = 10.0
+
+    # For the other ranks, on a rank that has finished its part of a save.
+    save_peers_s: float = 10.0
+    # For other hosts to say which checkpoints they have.
+    other_hosts_s: float = 30.0
+    # After SIGTERM, for a rank to make progress. Launchers send SIGKILL after 30 s.
+    hung_rank_s: float = 20.0
+    # At a stop, an evaluation that ends sooner than this is left to finish.
+    short_evaluation_s: float = 10.0
+    # At a resume, for loading the epoch's earlier batches again. If slower, rows are skipped.
+    reload_batches_s: float = 60.0

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from safestep.diagnostics import quietly
 
@@ -49,6 +49,26 @@ def _call_pending() -> None:
         if pid == os.getpid():
             with quietly():
                 callback()
+
+
+def fatal_error(handled: BaseException | None) -> BaseException | None:
+    """The error that ends this process: ``handled`` or, at exit, the one that Python printed.
+
+    ``sys.exit(1)`` in an ``except`` block counts as the error that it handles.
+    """
+    last = handled or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    if isinstance(last, SystemExit) and not last.code:
+        return None
+    return next((error for error in chain_of(last) if not isinstance(error, SystemExit)), None)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, then its cause or context, and so on."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def is_in_a_script() -> bool:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
 from collections.abc import Iterator
 
-from safestep.text import as_message
+from safestep.runtime import runtime
+from safestep.text import as_message, printable
 
 logger = logging.getLogger("safestep")
 # dictConfig and fileConfig disable every logger that they do not name, this one included.
 # Somebody who means to disable ours leaves this one alone.
 _control = logging.getLogger("safestep.control")
 
-_warned: set[str] = set()
+
+class Told(set[str]):
+    """The keys of what this process tells only once, and has told."""
+
+    def is_new(self, key: str) -> bool:
+        was_told = key in self
+        self.add(key)
+        return not was_told
 
 
 def warn(message: str) -> None:
@@ -24,8 +33,7 @@ def warn(message: str) -> None:
 
 def warn_once(message: str, key: str | None = None) -> None:
     """Warn unless this process has already warned under ``key`` (by default, the message)."""
-    if (key or message) not in _warned:
-        _warned.add(key or message)
+    if runtime[Told].is_new(key or message):
         warn(message)
 
 
@@ -40,6 +48,13 @@ def inform(message: str) -> None:
         logger.handle(record)
     elif logger.filter(record):  # Python's handler of last resort takes warnings only
         logging.StreamHandler().handle(record)
+
+
+def write_to_stderr(message: str) -> None:
+    # Not through logging or sys.stderr: a stuck thread may hold their locks, and frameworks
+    # silence them on all ranks but the first. One write, so that ranks do not interleave.
+    with contextlib.suppress(OSError):
+        os.write(2, f"\nsafestep: {printable(message)}\n".encode())
 
 
 def log_fatal(message: str) -> None:

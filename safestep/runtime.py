@@ -19,7 +19,8 @@ class Runtime(dict[type, Any]):
     """``runtime[SomeState]`` is the process's one ``SomeState()``, made at its first use.
 
     So a higher floor keeps its state here, though this module cannot import it. A state may have
-    the methods ``close()`` and ``after_fork()``. This is a dict, so a lookup costs no Python call.
+    the methods ``close()`` and ``after_fork()``, and with ``outlasts_reset = True`` it is kept
+    by ``unpatch_all()``. This is a dict, so a lookup costs no Python call.
     """
 
     def __init__(self) -> None:
@@ -39,7 +40,8 @@ class Runtime(dict[type, Any]):
         """Close every state, the newest first, and forget it."""
         self.options = None
         self._call_on_states("close")
-        self.clear()
+        for kind in [kind for kind in self if not getattr(kind, "outlasts_reset", False)]:
+            del self[kind]
         self.status.reset()
 
     def after_fork(self) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,24 @@ from safestep import exits, job
 from safestep.diagnostics import quietly
 from safestep.events import records
 from safestep.events.alerts.hooks import alert, has_listeners
+from safestep.events.formats import Format
 from safestep.log import warn_once
 from safestep.runtime import runtime
 from safestep.text import as_message
 
-FORMAT_VERSION = 1
+FORMAT = Format(1)
 INCIDENT_FILE = "incidents.jsonl"
 MAX_INCIDENT_FILE_BYTES = 64 * 2**20
+_MAX_LINE_BYTES = 2**22
 
-_written_to: set[Path] = set()
+
+class _RunFolders(set[Path]):
+    """The folders that this process has written to. Each gets a record of how it ended."""
+
+    outlasts_reset = True
+
+    def after_fork(self) -> None:
+        self.clear()
 
 
 def run_dir(log_dir: str) -> Path:
@@ -33,19 +43,13 @@ def warn_unwritable(log_dir: str, error: OSError) -> None:
     warn_once(f"cannot write to {log_dir} ({error}). Training goes on without files.", "log_dir")
 
 
-def record(log_dir: str, incident: Mapping[str, Any]) -> None:
-    """Append an incident to this run's log, and alert. Call it on one rank of the job.
-
-    A full or read-only disk costs one warning. A hang, or an ``action`` of ``"raise"``, is fatal:
-    it is logged as an error, and the hooks get a few seconds before this returns.
-    """
-    folder = run_dir(log_dir)
-    stamp = {"version": FORMAT_VERSION, "time": time.time()}
-    if "message" in incident:
-        incident = {**incident, "message": as_message(incident["message"])}
-    line = json.dumps({**stamp, "run": job.run_name(), **job.identity(), **incident})
+def append(log_dir: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the incident as a reader finds it. A full or read-only disk costs one warning."""
+    stamp = {"time": time.time(), "run": job.run_name(), **job.identity()}
+    where = {"step": runtime.status.step, "ranks": [job.rank()], "world_size": job.world_size()}
+    line = FORMAT.dumps({**stamp, **where, **fields, "message": as_message(fields["message"])})
     try:
-        folder = Path(os.path.abspath(folder))
+        folder = Path(os.path.abspath(run_dir(log_dir)))
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / INCIDENT_FILE).open("a", encoding="utf-8") as file:
             if file.tell() < MAX_INCIDENT_FILE_BYTES:
@@ -55,13 +59,35 @@ def record(log_dir: str, incident: Mapping[str, Any]) -> None:
         record_ending_in(folder)
     except OSError as error:
         warn_unwritable(log_dir, error)
+    return FORMAT.loads(line)
+
+
+def read(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
+    """Adds a description of what could not be read to ``unreadable``."""
+    damaged = 0
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                while line := file.readline(_MAX_LINE_BYTES):
+                    try:
+                        yield FORMAT.loads(line)
+                    except ValueError:
+                        damaged += 1
+    except OSError as error:
+        unreadable.append(f"{path.name} ({error.strerror})")
+    if damaged:
+        unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
+
+
+def record(log_dir: str, incident: Mapping[str, Any]) -> None:
+    written = append(log_dir, {"message": "", **incident})
     with quietly():
-        alert(json.loads(line), folder)
+        alert(written, run_dir(log_dir))
 
 
 def record_ending_in(folder: Path) -> None:
     """When the process exits, say how in this run's folder."""
-    _written_to.add(folder)
+    runtime[_RunFolders].add(folder)
     exits.at_exit(_record_ending)
 
 
@@ -82,24 +108,17 @@ def alert_of_failure(log_dir: str, failure: Mapping[str, Any]) -> None:
 
 def hear_of_hang(log_dir: str) -> None:
     """Call on a rank that did not record the hang. It may be the only one that has hooks."""
-    from safestep.events.run_log import read_incidents  # which imports this module
-
     with quietly():
         if has_listeners():
-            known = read_incidents(run_dir(log_dir) / INCIDENT_FILE, [])
+            known = read(run_dir(log_dir) / INCIDENT_FILE, [])
             if hangs := [incident for incident in known if incident.get("kind") == "hang"]:
                 alert(hangs[-1], run_dir(log_dir), is_own=False)
 
 
 def _record_ending() -> None:
-    from safestep.watch.deaths.endings import current_ending
-
-    error = current_ending().error
-    is_exit = error is None or isinstance(error, SystemExit)
-    ending = {"how": "exited"} if is_exit else {"how": "raised", "cause": type(error).__name__}
-    for folder in _written_to:
+    error = exits.fatal_error(sys.exc_info()[1])
+    ending = (
+        {"how": "exited"} if error is None else {"how": "raised", "cause": type(error).__name__}
+    )
+    for folder in runtime[_RunFolders]:
         records.write_ending(folder, {**ending, "step": runtime.status.step})
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_written_to.clear)

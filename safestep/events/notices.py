@@ -1,60 +1,83 @@
-"""Says what is guarded and what is not, once for the job."""
+"""The names that ``Policy.silence`` takes, with how often each is told, and by which rank."""
 
 from __future__ import annotations
 
+import enum
+from typing import NamedTuple
+
 from safestep import job
-from safestep.log import inform, warn
+from safestep.log import Told, inform, warn
 from safestep.runtime import job_options, runtime
 
-# Policy.silence takes these.
-GUARDING = "guarding"
-UNGUARDED = "unguarded"
-PART_OFF = "part-off"
-NON_FINITE_WEIGHTS = "non-finite-weights"
-NON_FINITE_LOSS = "non-finite-loss"
-FLOAT16_ADAM = "float16-adam"
-PARTED_REPLICAS = "parted-replicas"
-NO_GRADIENT = "no-gradient"
-NO_OPTIMIZER = "no-optimizer"
-STILL_WEIGHTS = "still-weights"
-SAME_BATCHES = "same-batches"
-ALL_SKIPPED = "all-skipped"
-DIVERGENCE = "divergence"
-NEW_LEVEL = "new-level"
-LOSS_SCALE = "loss-scale"
-SLOW_RANK = "slow-rank"
-_HEALTH = (
-    *(
-        NON_FINITE_WEIGHTS,
-        NON_FINITE_LOSS,
-        FLOAT16_ADAM,
-        PARTED_REPLICAS,
-        NO_GRADIENT,
-        NO_OPTIMIZER,
-    ),
-    *(STILL_WEIGHTS, SAME_BATCHES, ALL_SKIPPED, DIVERGENCE, NEW_LEVEL, LOSS_SCALE, SLOW_RANK),
-)
-# The watchdog's, which docs/hangs.md explains.
-_WATCHDOG = ("no-progress", "no-flight-recorder", "uncounted-graph", "unknown-backend")
-# Of data, which docs/samples.md explains.
-BAD_SAMPLE = "bad-sample"
-EVALUATION_LOSS = "evaluation-loss"
-EVALUATION_LABELS = "evaluation-labels"
-_DATA = (BAD_SAMPLE, EVALUATION_LOSS, EVALUATION_LABELS)
-# Of checkpoints, which docs/checkpoints.md explains.
-TORN_CHECKPOINT = "torn-checkpoint"
-NO_ROOM = "no-room"
-EMPTY_WEIGHTS = "empty-weights"
-_CHECKPOINTS = (TORN_CHECKPOINT, NO_ROOM, EMPTY_WEIGHTS)
-# Which docs/recovery.md explains.
-INEXACT_RESUME = "inexact-resume"
-OTHER_JOB = "other-job"
-_RESUMING = (INEXACT_RESUME, OTHER_JOB)
-NAMES = (GUARDING, UNGUARDED, PART_OFF, *_RESUMING, *_HEALTH, *_WATCHDOG, *_DATA, *_CHECKPOINTS)
+
+class Once(enum.Enum):
+    FOR_THE_NAME = enum.auto()
+    FOR_EACH_MESSAGE = enum.auto()
 
 
-class NoticesGiven(set[str]):
-    """What this process has already said."""
+class Rule(NamedTuple):
+    once: Once | None = None
+    # Every rank emits it, and rank 0 speaks for them. Otherwise each rank that emits it speaks.
+    on_rank_0: bool = False
+    # The message ends with the name in brackets.
+    shows_name: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+
+def _named(name: str, rule: Rule) -> str:
+    RULES[name] = rule
+    return name
+
+
+_EACH_TIME = Rule()
+_ONCE = Rule(Once.FOR_THE_NAME)
+_FOR_THE_JOB = Rule(Once.FOR_EACH_MESSAGE, on_rank_0=True)
+_FINDING = Rule(Once.FOR_THE_NAME, shows_name=True)
+
+GUARDING = _named("guarding", _FOR_THE_JOB)
+UNGUARDED = _named("unguarded", _FOR_THE_JOB)
+PART_OFF = _named("part-off", Rule(Once.FOR_EACH_MESSAGE))
+
+# docs/recovery.md
+INEXACT_RESUME = _named("inexact-resume", _ONCE)
+OTHER_JOB = _named("other-job", _ONCE)
+
+# docs/health.md
+NON_FINITE_WEIGHTS = _named("non-finite-weights", _FINDING)
+NON_FINITE_LOSS = _named("non-finite-loss", _FINDING)
+FLOAT16_ADAM = _named("float16-adam", _FINDING)
+PARTED_REPLICAS = _named("parted-replicas", _FINDING)
+NO_GRADIENT = _named("no-gradient", _FINDING)
+NO_OPTIMIZER = _named("no-optimizer", _FINDING)
+STILL_WEIGHTS = _named("still-weights", _FINDING)
+SAME_BATCHES = _named("same-batches", _FINDING)
+ALL_SKIPPED = _named("all-skipped", _FINDING)
+DIVERGENCE = _named("divergence", _FINDING)
+NEW_LEVEL = _named("new-level", _FINDING)
+LOSS_SCALE = _named("loss-scale", _FINDING)
+SLOW_RANK = _named("slow-rank", _FINDING)
+
+# docs/hangs.md
+NO_PROGRESS = _named("no-progress", _EACH_TIME)
+NO_FLIGHT_RECORDER = _named("no-flight-recorder", _FINDING)
+UNCOUNTED_GRAPH = _named("uncounted-graph", _FINDING)
+UNKNOWN_BACKEND = _named("unknown-backend", _FINDING)
+
+# docs/samples.md
+BAD_SAMPLE = _named("bad-sample", _EACH_TIME)
+EVALUATION_LOSS = _named("evaluation-loss", _ONCE)
+EVALUATION_LABELS = _named("evaluation-labels", _ONCE)
+
+# docs/checkpoints.md
+TORN_CHECKPOINT = _named("torn-checkpoint", _FOR_THE_JOB)
+NO_ROOM = _named("no-room", _EACH_TIME)
+EMPTY_WEIGHTS = _named("empty-weights", _EACH_TIME)
+
+NAMES = tuple(RULES)
+
+NoticesGiven = Told
 
 
 def say_guarding(what: str) -> bool:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safestep.events.formats import PLAIN_JSON, Format
 from safestep.text import printable
 
-FORMAT_VERSION = 1
+FORMAT = Format(1, most_bytes=2**20)
 FAILURE_FILES = "failure-rank-*.json"
 ENDING_FILE = "ending.json"
 RESTART_FILE = "restart.json"
 FIRST_TO_FAIL = (
     'No earlier failure is known. Ranks that now see "Connection closed by peer" are its victims.'
 )
-
-_MAX_RECORD_BYTES = 2**20
 
 
 def describe_progress(step: int | None, phase: str) -> str:
@@ -41,7 +39,7 @@ def write_error_file(message: str, when: float) -> None:
         details = {"py_callstack": printable(message), "timestamp": str(int(when))}
         headline = printable(message).partition("\n")[0]
         with contextlib.suppress(OSError):
-            write_whole(Path(path), {"message": {"message": headline, "extraInfo": details}})
+            PLAIN_JSON.write(Path(path), {"message": {"message": headline, "extraInfo": details}})
 
 
 def claim(run_dir: Path, task: str) -> bool:
@@ -69,7 +67,7 @@ def as_incident(failure: Mapping[str, Any]) -> dict[str, Any]:
     """A failure record with the keys that every incident has."""
     cause = failure.get("signal") or failure.get("error") or "exit"
     common = {"kind": "failure", "cause": cause, "ranks": [failure["rank"]]}
-    return {"version": FORMAT_VERSION, "time": time.time(), **failure, **common}
+    return FORMAT.stamp({"time": time.time(), **failure, **common})
 
 
 def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
@@ -79,18 +77,14 @@ def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    write_whole(path, {"version": FORMAT_VERSION, "time": time.time(), **record})
+    FORMAT.write(path, {"time": time.time(), **record})
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
     """``None`` for a file that is damaged, or of another version."""
-    try:
-        with path.open("rb") as file:
-            record = json.loads(file.read(_MAX_RECORD_BYTES))
-        valid = record["version"] == FORMAT_VERSION and 0 <= record["time"] < 1e11
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return None
-    return record if valid else None
+    record = FORMAT.read_or_none(path) or {}
+    when = record.get("time")
+    return record if isinstance(when, int | float) and 0 <= when < 1e11 else None
 
 
 def read_failure(path: Path) -> dict[str, Any] | None:
@@ -109,10 +103,4 @@ def read_failures(run_dir: Path) -> list[dict[str, Any]]:
 
 
 def write_whole(path: Path, content: Mapping[str, Any]) -> None:
-    """As JSON, so that no reader sees half of it. That would crash torchrun's parser."""
-    draft = path.with_name(f".{path.name.lstrip('.')}.{os.urandom(4).hex()}")
-    try:
-        draft.write_text(json.dumps(content), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    PLAIN_JSON.write(path, content)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safestep.events import incidents, records
-
-_MAX_LINE_BYTES = 2**22
 
 
 @dataclass
@@ -114,7 +110,7 @@ def _read_run(folder: Path) -> Run:
     steps: dict[tuple[str, str], list[Event]] = defaultdict(list)
     others: Counter[str] = Counter()
     failures = []
-    run.incidents = list(read_incidents(folder / incidents.INCIDENT_FILE, run.unreadable))
+    run.incidents = list(incidents.read(folder / incidents.INCIDENT_FILE, run.unreadable))
     for incident in run.incidents:
         run.learn_from(incident)
         event = event_of(incident)
@@ -192,31 +188,6 @@ def _tally(action: str, cause: str, events: list[Event]) -> Steps:
     by_rank = Counter(rank for event in events for rank in event.ranks)
     first, last = min(numbers, default=None), max(numbers, default=None)
     return Steps(action, cause, len(events), first, last, dict(by_rank.most_common()))
-
-
-def read_incidents(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
-    damaged = 0
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                while line := file.readline(_MAX_LINE_BYTES):
-                    if (incident := _parsed(line)) is not None:
-                        yield incident
-                    else:
-                        damaged += 1
-    except OSError as error:
-        unreadable.append(f"{path.name} ({error.strerror})")
-    if damaged:
-        unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
-
-
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    try:
-        incident = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    known = isinstance(incident, dict) and incident.get("version") == incidents.FORMAT_VERSION
-    return incident if known else None
 
 
 def event_of(fields: dict[str, Any]) -> Event:

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import safestep
-from safestep.indices.messages import Table, headline
-from safestep.indices.records import IndexRecords
+from safestep.step.index_messages import Table, headline
+from safestep.step.index_records import IndexRecords
 from tests import tiny_models
 from tests.contract.runs import read_incidents
 from tests.harness import launch

@@ -10,10 +10,10 @@ from torch import Tensor
 from safestep import job
 from safestep.backends.home_made_skips import with_stand_in
 from safestep.backends.reductions import Reductions
-from safestep.indices.lookups import explain
 from safestep.patches import keep_out_of_dynamo, patch
 from safestep.step.backward import Backward
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.index_records import explain
 from safestep.step.owners import owners
 
 

@@ -10,7 +10,6 @@ from safestep.runtime import job_has_started, log_dir_for, runtime
 from safestep.step.decision import Action
 from safestep.step.owners import owners
 from safestep.step.vote import may_end_the_job
-from safestep.watch.deaths.endings import current_ending
 
 _FEWEST_SKIPS = 2
 
@@ -63,7 +62,7 @@ class AllSkipped(Check):
         if not (job_has_started() and (finding := self.conclude())):
             return
         # In a sweep, another model may have learnt.
-        if self._may_fail and not runtime.status.has_updated and current_ending().error is None:
+        if self._may_fail and not runtime.status.has_updated and exits.fatal_error(None) is None:
             finding.text += " The exit status is 1."
             exits.fail()
         say(finding, None, self._log_dir)

@@ -14,7 +14,6 @@ from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
 from safestep.events import notices, records
 from safestep.events.incidents import run_dir
-from safestep.health import saves
 from safestep.health.all_skipped import AllSkipped
 from safestep.health.check import Check, Moment
 from safestep.health.divergence import Divergence
@@ -34,7 +33,6 @@ from safestep.step.faults import Cause, Fault
 from safestep.step.guard import Guard, Observer
 from safestep.step.owners import owners
 from safestep.step.vote import Vote, may_end_the_job
-from safestep.watch.deaths.endings import current_ending
 
 # In updates. The gap doubles from the first checkup until it is the longest.
 FIRST_CHECKUP, LONGEST_GAP = 8, 256
@@ -54,8 +52,6 @@ class Monitor(Observer):
         self.has_raised = self._goes_on_ruined = owners.weights_are_ruined = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
         self.stopped_for: str | None = None
-        for each in saves.PATCHES:
-            each.apply()
 
     def wants_checkup(self) -> bool:
         return self._updates + 1 >= self._next_checkup
@@ -176,7 +172,7 @@ def _siblings(check: Check) -> list[Any]:
 
 def _check_weights_at_exit() -> None:
     """A hand-written loop does not show where it ends. After an error the device may be stuck."""
-    if job.rank() != 0 or current_ending().error is not None:
+    if job.rank() != 0 or exits.fatal_error(None) is not None:
         return
     for guard in owners.guards.values():
         monitor = guard.observer

@@ -10,36 +10,15 @@ from torch import Tensor, nn
 
 from safestep.diagnostics import quietly
 from safestep.health.tensors import local_part, weights_of
-from safestep.patches import Patch
-from safestep.recovery.saving.torch_save import saving_file
 from safestep.step.owners import owners
 from safestep.trees import has_type, leaves_of
 
 _MOST_NODES = 2**16
 
 
-class _ExportedPatch(Patch):
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        wrapper = super()._wrap(owner, original)
-        wrapper.__module__ = self.module  # where pickle finds it, as for a saving process
-        return wrapper
-
-
 @torch._disable_dynamo
-def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    saved, file = args[0] if args else kwargs.get("obj"), args[1] if args[1:] else kwargs.get("f")
-    with saving_file(saved, file, has_weights=_check(saved)):
-        return wrapped(*args, **kwargs)
-
-
-def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    _check(model)
-    return wrapped(*args, **kwargs)
-
-
-@torch._disable_dynamo
-def _check(saved: Any) -> bool:
-    """Returns whether it holds a guarded model's weights."""
+def check_saved_weights(saved: Any) -> bool:
+    """Whether ``saved`` holds a guarded model's weights. Raises if they must not be saved."""
     guards, concerned = owners.guards_here(), []
     with quietly():
         addresses = set(_addresses_in(saved)) if guards else set()
@@ -57,22 +36,3 @@ def _addresses_in(saved: Any) -> Iterator[int]:
             is_dense = has_type(each, Tensor) and not each.is_nested
             if is_dense and (values := local_part(each)) is not None:
                 yield values.data_ptr()
-
-
-_REASON = "Non-finite weights must not replace a checkpoint."
-PATCHES = [
-    _ExportedPatch("torch", "save", _save, _REASON),
-    # Before it deletes the shards of an earlier save.
-    Patch(
-        "transformers.modeling_utils",
-        "PreTrainedModel.save_pretrained",
-        _save_pretrained,
-        _REASON,
-        optional=True,
-    ),
-    # Its public functions are imported by name. They all call one of these, by release.
-    *(
-        Patch("safetensors.torch", name, _save, _REASON, optional=True)
-        for name in ("_flatten", "_flatten_as_ptr")
-    ),
-]

@@ -20,11 +20,12 @@ from safestep import job
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError
-from safestep.indices.messages import Table, error_message
-from safestep.indices.records import IndexRecords, any_excess
-from safestep.samples.messages import tell_origin
+from safestep.runtime import runtime
+from safestep.step.batch_messages import tell_origin
 from safestep.step.batches import rows_holding
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
+from safestep.step.index_messages import Table, error_message
+from safestep.step.index_records import IndexRecords, any_excess, explain
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
 from safestep.step.owners import owners
@@ -109,14 +110,6 @@ def is_outside_steps() -> bool:
     return not (torch.is_grad_enabled() or is_in_backward())
 
 
-def explain(error: Exception, records: IndexRecords) -> None:
-    """An operation that we do not check may have met a bad index too. If so, raise ours."""
-    if not isinstance(error, BadIndexError) and (fault := records.fault_after_error()):
-        with contextlib.suppress(RuntimeError):  # the device may be lost
-            records.clear()
-        raise BadIndexError(error_message(fault, f"rank {job.rank()}")) from error
-
-
 @contextlib.contextmanager
 def checked_together(model: GuardedModel, voters: Voters, device: torch.device) -> Iterator[None]:
     """Around one evaluation batch: a bad index on any rank raises on all of them."""
@@ -196,7 +189,7 @@ def _raise_if_bad(
                 batch = model.current.batch
                 origin = tell_origin(batch.origin(rows_holding(batch.value, fault)), "that batch")
     lines = [error_message(fault, f"rank {job.rank()}, {where}"), origin]
-    text = "\n  ".join(filter(None, [*lines, error and f"torch says: {error}"]))
+    text = "\n  ".join(filter(None, [*lines, f"torch says: {error}" if error else ""]))
     raise (RuntimeBadIndexError if isinstance(error, RuntimeError) else BadIndexError)(text)
 
 
@@ -252,19 +245,28 @@ def _maker_of(scores: Tensor | None) -> GuardedModel | None:
     return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None
 
 
+class _Holders:
+    """Modules by their parameters. A weak reference to a parameter would stop torch swapping it."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self.date: object = None
+
+
 def _holder_of(weight: Tensor) -> nn.Module | None:
     """In a compiled graph no module makes the call, but the weight's memory gives it away."""
     holder = _known_holder(weight)
     date = (owners.generation, owners.here.votes)
-    if holder is None and owners.holders_date != date:
-        owners.holders_date, owners.holders = date, _find_holders()
+    holders = runtime[_Holders]
+    if holder is None and holders.date != date:
+        holders.date, holders.by_key = date, _find_holders()
         holder = _known_holder(weight)
     return holder
 
 
 def _known_holder(weight: Tensor) -> nn.Module | None:
     key = _key_of(weight)
-    reference, name = owners.holders.get(key, (None, ""))
+    reference, name = runtime[_Holders].by_key.get(key, (None, ""))
     holder = None if reference is None else reference()
     held = None if holder is None else holder._parameters.get(name)
     return holder if held is not None and _key_of(held) == key else None

@@ -24,6 +24,8 @@ from safestep.integrations.saving.patches import watch_saves
 from safestep.patches import wrap_method
 from safestep.policy import Policy, effective_policy, job_policy
 from safestep.recovery.resuming.restart_record import note_restart
+from safestep.recovery.saving.torch_save import guard_own_saves
+from safestep.samples.observer import observe_batches
 from safestep.step import backward, forward, history
 from safestep.step.decision import Action
 from safestep.step.evidence import MicroBatch
@@ -48,6 +50,7 @@ class Handle:
     ) -> None:
         """``policy`` is given only if the user chose one for this entry point."""
         watch_saves()
+        observe_batches()
         self.adapter = adapter
         self.is_implicit, self.records_losses = adapter.is_implicit, adapter.records_losses
         self.chosen_policy = policy
@@ -199,6 +202,7 @@ class Handle:
         self._guards.add(guard)
         if not isinstance(guard.observer, Monitor):
             guard.observer = Monitor()
+            guard_own_saves()
         # The outermost entry point's model comes first, since messages are about it.
         guard.models = list(
             dict.fromkeys(guard.models + models if self.is_implicit else models + guard.models)

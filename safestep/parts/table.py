@@ -80,7 +80,7 @@ CHILDREN = Part("the guard of ranks that the script starts", homes=("integration
 
 STEPS = Part(
     "the guard of training steps",
-    homes=("",),
+    homes=("", "recovery.saving.torch_save"),
     names=(
         *_of("torch:", "_foreach_norm", "_foreach_copy_", "Tensor._version", "Tensor._values"),
         *_of(

@@ -11,15 +11,15 @@ from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
 from safestep.events import incidents
 from safestep.events.notices import BAD_SAMPLE
-from safestep.indices.records import IndexRecords
 from safestep.policy import Policy
 from safestep.runtime import job_options
 from safestep.samples import datasets
 from safestep.samples.fetching import Failure, Repaired
-from safestep.samples.messages import tell_sample
+from safestep.step.batch_messages import tell_sample
 from safestep.step.budget import RATE_WINDOW_STEPS, Budget
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
+from safestep.step.index_records import IndexRecords
 from safestep.step.owners import owners
 
 _MOST_REMEMBERED = 100_000
@@ -93,7 +93,7 @@ class BadSamples:
             raise SkipBudgetError(f"safestep: {text} {error}) on rank {job.rank()}.")
         for guard in heard:
             notes = [(Cause.BAD_SAMPLES, f"{text} {self.last_error.without_text()})")]
-            guard.step.forwards.append(ForwardPass(IndexRecords(), False, 0, notes=notes))
+            guard.step.forwards.append(ForwardPass(IndexRecords(), votes_before=0, notes=notes))
 
 
 def _overrun(budget: Budget, policy: Policy) -> str | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safestep.runtime import runtime
+from safestep.samples.ledger import Ledger
 from safestep.samples.sketch import is_shown, plain_fields, plain_value
-from safestep.step.owners import owners
 from safestep.trees import stored
 
 _SUBSET = ("torch.utils.data.dataset", "Subset")
@@ -73,8 +74,8 @@ def is_plain_loader(loader: Any) -> bool:
 def known_length(loader: Any) -> int | None:
     """``len(loader)``, if somebody has asked for it already, or if no code of the user's counts."""
     part = loader = _unprepared(loader)
-    if is_plain_loader(loader) and loader in owners.ledger.lengths:
-        return owners.ledger.lengths[loader]
+    if is_plain_loader(loader) and loader in runtime[Ledger].lengths:
+        return runtime[Ledger].lengths[loader]
     while attribute := _LENGTH_COMES_FROM.get(_name_of(part)):
         part = stored(part, attribute)
     return len(loader) if _name_of(part) in _KNOW_THEIR_LENGTH else None
@@ -109,7 +110,7 @@ def fields_of(dataset: Any, row: int | str | None) -> dict[str, int | str]:
         return plain_fields({k: v for k, v in dataset[row].items() if is_shown(k)})
     if not is_arrow(dataset):
         return {}
-    whole = owners.whole_datasets.get(dataset)
+    whole = runtime[Ledger].whole_datasets.get(dataset)
     if whole is not None and whole() is not None:
         dataset = whole()
     # From the table itself: indexing the dataset would decode files and run its transform.

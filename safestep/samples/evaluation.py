@@ -17,9 +17,10 @@ from safestep.events.notices import (
     is_news_on_this_rank,
 )
 from safestep.runtime import job_options, runtime
-from safestep.samples.messages import clues, tell_origin
-from safestep.step.batches import labels_of
-from safestep.step.evidence import Batch
+from safestep.samples.origin import origin_of
+from safestep.samples.sketch import Sketch
+from safestep.step.batch_messages import clues, tell_origin
+from safestep.step.batches import RowFlags, labels_of, suspects_in
 from safestep.trees import value_in
 
 _MOST_BATCHES_DESCRIBED = 4
@@ -51,7 +52,9 @@ class Evaluation:
             if _is_loss(loss) and (name := _finding(batch, loss)):
                 self._counts[name] += 1
                 if self._counts[name] <= _MOST_BATCHES_DESCRIBED:
-                    self._described[name].append({"batch": self._batches, **Batch(batch).report()})
+                    rows = RowFlags.of(batch).read()
+                    origin = origin_of(Sketch.of(batch), suspects_in(rows))
+                    self._described[name].append({"batch": self._batches, **rows, **origin})
 
     def announce(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, this was one batch of a loop whose bounds we do not see."""

@@ -7,10 +7,10 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from safestep.step.owners import ByIdentity
 from safestep.trees import stored
 
-if TYPE_CHECKING:
-    from safestep.samples.bad_samples import BadSamples
+if TYPE_CHECKING:  # this module is imported before torch
     from safestep.samples.sketch import Sketch
 
 # Enough for Trainer, which loads a whole accumulation window ahead.
@@ -43,7 +43,8 @@ class Delivery(NamedTuple):
 class Ledger:
     def __init__(self) -> None:
         self.has_seen_a_loader = False
-        self.bad_samples: BadSamples | None = None
+        # By a dataset from which Trainer has removed columns.
+        self.whole_datasets: ByIdentity[weakref.ref[Any]] = ByIdentity()
         # What len() has returned for each DataLoader.
         self.lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)

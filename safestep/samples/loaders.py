@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,14 +18,14 @@ from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
 from safestep.events.notices import say_unguarded
 from safestep.patches import keep_out_of_dynamo
-from safestep.runtime import job_options
+from safestep.runtime import job_options, runtime
 from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Repaired, TolerantCollate
-from safestep.samples.ledger import Delivery, Source
+from safestep.samples.ledger import Delivery, Ledger, Source
 from safestep.samples.sketch import MOST_ROWS, Sketch, bytes_of, plain_value, plain_values
 from safestep.step.batches import is_readable
-from safestep.step.owners import owners
+from safestep.step.owners import ByIdentity
 from safestep.trees import has_type
 
 _T = TypeVar("_T")
@@ -62,6 +63,17 @@ class Feed:
         return answered[0] if len(answered) == 1 else None
 
 
+class _ThisThread(threading.local):
+    # In a framework's predict(), no sample may stand in for another.
+    is_predicting = False
+
+
+class _Loaders:
+    def __init__(self) -> None:
+        self.here = _ThisThread()
+        self.feeds: ByIdentity[Feed] = ByIdentity()
+
+
 @keep_out_of_dynamo
 def begin(wrapped: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     wrapped(loader, *args, **kwargs)
@@ -77,7 +89,7 @@ def ask(wrapped: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
 
 @keep_out_of_dynamo
 def deliver(wrapped: Any, iterator: Any) -> Any:
-    feed = owners.feeds.by_id.get(id(iterator))
+    feed = runtime[_Loaders].feeds.by_id.get(id(iterator))
     if feed is None:
         return wrapped()
     if feed.owed:
@@ -100,17 +112,17 @@ def count(wrapped: Any, loader: Any) -> int:
 
 
 def predict(wrapped: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, owners.here.is_predicting = owners.here.is_predicting, True
+    outer, runtime[_Loaders].here.is_predicting = runtime[_Loaders].here.is_predicting, True
     try:
         return wrapped(*args, **kwargs)
     finally:
-        owners.here.is_predicting = outer
+        runtime[_Loaders].here.is_predicting = outer
 
 
 def remove_columns(wrapped: Any, _: Any, /, dataset: Any, *args: Any, **kwargs: Any) -> Any:
     narrow = wrapped(dataset, *args, **kwargs)
     if narrow is not dataset and datasets.is_arrow(dataset) and datasets.is_arrow(narrow):
-        owners.whole_datasets[narrow] = weakref.ref(dataset)
+        runtime[Ledger].whole_datasets[narrow] = weakref.ref(dataset)
     return narrow
 
 
@@ -129,13 +141,13 @@ def _uncompiled(function: Callable[..., _T]) -> Callable[..., _T]:
 @_uncompiled
 def _begin(iterator: Any, loader: Any) -> None:
     with quietly():
-        feed = owners.feeds[iterator] = Feed(iterator, loader)
-        ledger = owners.ledger
+        feed = runtime[_Loaders].feeds[iterator] = Feed(iterator, loader)
+        ledger = runtime[Ledger]
         ledger.has_seen_a_loader = True
-        if job_options().on_bad_sample != "skip" or owners.here.is_predicting:
+        if job_options().on_bad_sample != "skip" or runtime[_Loaders].here.is_predicting:
             return
         if feed.has_keys:
-            feed.bad_samples = ledger.bad_samples = ledger.bad_samples or BadSamples()
+            feed.bad_samples = runtime[BadSamples]
             iterator._collate_fn = TolerantCollate(iterator._collate_fn)
         else:
             kind = "an iterable dataset" if feed.source.is_iterable else type(loader).__name__
@@ -172,12 +184,12 @@ def _after_repairs(
 @_uncompiled
 def _note_length(loader: Any, length: int) -> None:
     if datasets.is_plain_loader(loader):
-        owners.ledger.lengths[loader] = length
+        runtime[Ledger].lengths[loader] = length
 
 
 @_uncompiled
 def _note_request(iterator: Any, index: Any) -> None:
-    feed = owners.feeds.get(iterator)
+    feed = runtime[_Loaders].feeds.get(iterator)
     if feed is not None and feed.has_keys:
         with quietly():
             feed.note_request(iterator, index)
@@ -188,7 +200,7 @@ def _note_delivery(feed: Feed, keys: list[Any] | None, batch: Any) -> None:
     with quietly():
         sketch = Sketch.of(batch, is_routine=True)
         nbytes = sketch.nbytes() + bytes_of(keys or [])
-        owners.ledger.add(Delivery(feed.source, keys, sketch, nbytes))
+        runtime[Ledger].add(Delivery(feed.source, keys, sketch, nbytes))
 
 
 def _keys_in(index: Any, is_batch: bool, most: int) -> list[Any] | None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safestep.diagnostics import quietly
+from safestep.runtime import runtime
 from safestep.samples import datasets
-from safestep.samples.ledger import Delivery
+from safestep.samples.ledger import Delivery, Ledger
 from safestep.samples.sketch import Probe, Sketch
-from safestep.step.owners import owners
 
 _MOST_SAMPLES = 16
 _MOST_ROWS_LISTED = 64
@@ -62,7 +62,7 @@ def _origin_of(sketch: Sketch, suspects: dict[str, list[int]]) -> dict[str, Any]
         if len(rows) == 1 and not samples:
             fields = sketch.fields_of(0, 1) or datasets.fields_of(*rows[0])
             origin["samples"] = [{"row": 0, "dataset_row": rows[0][1], "fields": fields}]
-    elif owners.ledger.has_seen_a_loader:
+    elif runtime[Ledger].has_seen_a_loader:
         origin["dataset_rows_unknown"] = unknown
     elif not any(sample["fields"] for sample in samples.values()):
         return {}  # there is no dataset to speak of
@@ -97,7 +97,7 @@ def _recognize(sketch: Sketch) -> tuple[_Match | None, str]:
     """The delivery that has the most of these inputs, or else why there is none."""
     matches = []
     telling = {name for name, probe in sketch.probes.items() if _is_telling(probe)}
-    for delivery in owners.ledger.deliveries():
+    for delivery in runtime[Ledger].deliveries():
         names = {
             name: loaded_name
             for name, probe in sketch.probes.items()

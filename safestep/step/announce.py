@@ -8,11 +8,11 @@ from safestep import job, log
 from safestep.comm.voters import Voters
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
 from safestep.events import incidents
-from safestep.indices.messages import error_message
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
+from safestep.step.index_messages import error_message
 
 
 def announce(

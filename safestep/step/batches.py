@@ -113,6 +113,12 @@ class RowFlags:
         }
 
 
+def suspects_in(rows: dict[str, Any]) -> dict[str, list[int]]:
+    """From the result of ``RowFlags.read``: the rows at fault, by the input's name."""
+    unsupervised = rows["unsupervised_rows"]
+    return rows["non_finite_rows"] | ({"labels": unsupervised} if unsupervised else {})
+
+
 def _all_in_row(flags: Tensor) -> Tensor:
     return flags.flatten(1).all(1) if flags.dim() > 1 else flags.reshape(-1)
 

@@ -6,12 +6,12 @@ from torch import nn
 
 from safestep import job, log
 from safestep.events import incidents
-from safestep.indices.records import IndexRecords
 from safestep.policy import Policy
 from safestep.runtime import log_dir_for
 from safestep.step import batches, replay
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.faults import Cause, Fault
+from safestep.step.index_records import IndexRecords
 from safestep.step.owners import owners
 from safestep.step.step import Step
 from safestep.step.vote import Vote

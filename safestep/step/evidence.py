@@ -10,14 +10,26 @@ from typing import Any
 
 from torch import Tensor
 
-from safestep.diagnostics import quietly
-from safestep.indices.records import IndexRecords
-from safestep.samples.origin import origin_of
-from safestep.samples.sketch import Sketch
+from safestep.runtime import runtime
 from safestep.step import batches
 from safestep.step.batches import RowFlags
 from safestep.step.faults import Cause
 from safestep.step.gradients import Measured, local_values
+from safestep.step.index_records import IndexRecords
+
+
+class BatchObserver:
+    """What a step asks about its batches. ``samples/`` replaces ``runtime[BatchObserver]``."""
+
+    def sketch(self, batch: Any) -> Any:
+        """Something small by which ``origin`` can recognize the batch after it is freed."""
+
+    def origin(self, sketch: Any, suspects: dict[str, list[int]]) -> dict[str, Any]:
+        """The batch's samples, as JSON. ``suspects`` has the rows at fault, by the input's name."""
+        return {}
+
+    def check_evaluation(self, batch: Any, loss: Any) -> None:
+        """Called with each batch of a hand-written evaluation loop."""
 
 
 @dataclass(eq=False)
@@ -26,7 +38,7 @@ class Batch:
 
     value: Any = None
     _flags: RowFlags | None = None
-    _sketch: Sketch | None = None
+    _sketch: Any = None
     _size: int | None = None
 
     def size(self) -> int:
@@ -49,18 +61,13 @@ class Batch:
     def report(self) -> dict[str, Any]:
         """The rows at fault and where they came from, as JSON. Reads from the device."""
         rows = self.flags().read()
-        suspects = dict(rows["non_finite_rows"])
-        if rows["unsupervised_rows"]:
-            suspects["labels"] = rows["unsupervised_rows"]
-        return rows | self.origin(suspects)
+        return rows | self.origin(batches.suspects_in(rows))
 
     def origin(self, suspects: dict[str, list[int]]) -> dict[str, Any]:
-        return origin_of(self._sketched(), suspects)
+        return runtime[BatchObserver].origin(self._sketched(), suspects)
 
-    def _sketched(self) -> Sketch:
-        with quietly():
-            return self._sketch or Sketch.of(self.value)
-        return Sketch({}, {})
+    def _sketched(self) -> Any:
+        return self._sketch or runtime[BatchObserver].sketch(self.value)
 
 
 @dataclass(eq=False)

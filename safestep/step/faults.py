@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from safestep.indices.messages import headline
 from safestep.job import describe_ranks
-from safestep.samples.messages import clues, tell_origin
+from safestep.step.batch_messages import clues, tell_origin
+from safestep.step.index_messages import headline
 
 Report = dict[str, Any]
 _MOST_RANKS_DETAILED = 8

@@ -17,15 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from safestep import exits
-from safestep.indices.lookups import explain
 from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
-from safestep.samples.evaluation import Evaluation, loss_in
+from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.batches import named_arguments
-from safestep.step.evidence import MicroBatch
+from safestep.step.evidence import BatchObserver, MicroBatch
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.index_records import explain
 from safestep.step.model import GuardedModel
 from safestep.step.owners import owners
+from safestep.trees import value_in
 
 _BARE_OUTPUTS = (Tensor, tuple)
 
@@ -125,10 +126,10 @@ def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
     if model is None or model.module is None or model.module.training or model.window_is_open:
         return
     is_frameworks = here.records is not None or any(h.adapter.runs_forward for h in model.handles)
-    if not (is_frameworks or is_recorded_for_later()) and (loss := loss_in(output)) is not None:
-        evaluation = Evaluation()
-        evaluation.add(named_arguments(model.argument_names, args, kwargs), loss)
-        evaluation.announce(is_whole=False)
+    if is_frameworks or is_recorded_for_later() or (loss := value_in(output, "loss")) is None:
+        return
+    batch = named_arguments(model.argument_names, args, kwargs)
+    runtime[BatchObserver].check_evaluation(batch, loss)
 
 
 @torch._disable_dynamo

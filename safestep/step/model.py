@@ -12,9 +12,6 @@ from torch import Tensor, nn
 
 from safestep import exits, job
 from safestep.errors import BadIndexError
-from safestep.indices.cuda import CudaRecords
-from safestep.indices.messages import error_message, headline
-from safestep.indices.records import IndexRecords
 from safestep.log import warn, warn_once
 from safestep.policy import Policy
 from safestep.step import phase
@@ -23,6 +20,8 @@ from safestep.step.buffers import BufferSnapshot
 from safestep.step.diagnosis import Diagnosis
 from safestep.step.evidence import Batch, ForwardPass, MicroBatch
 from safestep.step.graphs import is_in_backward
+from safestep.step.index_messages import error_message, headline
+from safestep.step.index_records import CudaRecords, IndexRecords
 from safestep.step.names import class_name, plain_name
 from safestep.step.owners import WeakList, owners
 

@@ -10,16 +10,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from safestep.samples.ledger import Ledger
-
 if TYPE_CHECKING:
-    from safestep.indices.records import IndexRecords
     from safestep.integrations.handle import Handle
-    from safestep.samples.loaders import Feed
     from safestep.step.early_exit import EarlyExits
     from safestep.step.evidence import BackwardPass
     from safestep.step.guard import Guard
     from safestep.step.history import History
+    from safestep.step.index_records import IndexRecords
     from safestep.step.model import GuardedModel
     from safestep.step.schedulers import SchedulerHold
 
@@ -95,8 +92,6 @@ class ThisThread(threading.local):
     early_exits: EarlyExits | None = None
     # Within a guarded update, optimizers that it calls are part of that update.
     is_updating = False
-    # In a framework's predict(), no sample may stand in for another.
-    is_predicting = False
     # Accelerate's prepare methods call each other.
     is_preparing = False
     # The id of a loss that a GradScaler has just scaled, and its value before.
@@ -149,15 +144,6 @@ class Owners:
         # DDP, FSDP and the like. `generation` rises with each new wrapper or model.
         self.wrappers: WeakList[Any] = WeakList()
         self.generation = 0
-        # Holders of parameters, by id and by address. A weak reference to a parameter itself
-        # would make torch refuse to swap it.
-        self.holders: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self.holders_date: object = None
-        # What loaders have handed out, and by iterator, what they are yet to.
-        self.ledger = Ledger()
-        self.feeds: ByIdentity[Feed] = ByIdentity()
-        # By a dataset from which Trainer has removed columns.
-        self.whole_datasets: ByIdentity[weakref.ref[Any]] = ByIdentity()
         # For should_skip() in a process that has no guard.
         self.unguarded_history: History | None = None
 
@@ -180,12 +166,9 @@ class Owners:
             table.clear()
         for items in (self.known_modules, self.wrappers, self.unguarded_optimizers):
             items.clear()
-        self.feeds.clear()
         self.meeting_points.clear()
         self.knows_older_optimizers = self.weights_are_ruined = False
-        self.ledger = Ledger()
-        self.holders = {}
-        self.holders_date = self.unguarded_history = None
+        self.unguarded_history = None
 
     def after_fork(self) -> None:
         """A loader's worker inherits an open step, and will never vote on it."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safestep.step import random_states
 from safestep.step.batches import tensors_in
 from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.names import plain_name
@@ -21,28 +20,16 @@ class RandomState:
     """Every random stream that a forward pass may draw from."""
 
     def __init__(self, device: torch.device) -> None:
-        streams = [(random.getstate, random.setstate), (torch.get_rng_state, torch.set_rng_state)]
-        if numpy := sys.modules.get("numpy"):
-            streams.append((numpy.random.get_state, numpy.random.set_state))
-        if device.type != "cpu":
-            module = getattr(torch, device.type)
-            get, put = module.get_rng_state, module.set_rng_state
-            streams.append((lambda: get(device), lambda state: put(state, device)))
-        self._device = device
-        self._states: list[tuple[Any, Any]] = [(put, get()) for get, put in streams]
-
-    def _restore(self) -> None:
-        for put, state in self._states:
-            put(state)
+        self._device, self._state = device, random_states.capture(device=device)
 
     def rerun(self, function: Callable[[], Tensor]) -> Tensor:
         """Call ``function`` with this state, and leave the streams where they were."""
-        present = RandomState(self._device)
-        self._restore()
+        present = random_states.capture(device=self._device)
+        random_states.restore(self._state, device=self._device)
         try:
             return function()
         finally:
-            present._restore()
+            random_states.restore(present, device=self._device)
 
 
 def locate(model: nn.Module, compute_loss: Callable[[], Tensor], backward: bool) -> str | None:

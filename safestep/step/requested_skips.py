@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from safestep.comm.voters import Voters
-from safestep.indices.records import IndexRecords
 from safestep.policy import effective_policy
 from safestep.runtime import runtime
 from safestep.step import early_exit
@@ -20,6 +19,7 @@ from safestep.step.gradients import local_values
 from safestep.step.graphs import graph_nodes, leaves_of
 from safestep.step.guard import Guard
 from safestep.step.history import History
+from safestep.step.index_records import IndexRecords
 from safestep.step.owners import owners
 from safestep.step.step import Step
 from safestep.step.vote import Vote

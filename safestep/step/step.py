@@ -12,11 +12,11 @@ from torch import Tensor
 
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
-from safestep.indices.records import any_excess
 from safestep.step import batches
 from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values, total_norm
+from safestep.step.index_records import any_excess
 
 # Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
 _MOST_KEPT_BYTES = 32 * 2**20

@@ -21,7 +21,7 @@ HARMLESS = {
         ["_fsdp_flattened", "_local_tensor", "_post_backward_called"],
         "only asked for, or written",
     ),
-    "health.saves": (["_flatten", "_flatten_as_ptr"], "safetensors', and optional"),
+    "recovery.saving.torch_save": (["_flatten", "_flatten_as_ptr"], "safetensors', and optional"),
     "integrations.children": (
         ["_basic_subprocess_cmd", "_hydra_subprocess_cmd"],
         "the switch reaches the ranks, or else the patch is not optional",

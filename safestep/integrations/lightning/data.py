@@ -13,8 +13,8 @@ from safestep.comm.voters import Voters
 from safestep.patches import require_attributes, wrap_method
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.data_position import DataPosition
-from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import rounding_differences, say_what_differs
+from safestep.step.random_states import State
 
 # A stream whose earlier batches would take longer than this to read again starts over.
 _MOST_READING_S = 600.0

@@ -20,8 +20,8 @@ from safestep.policy import Policy
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place
 from safestep.recovery.resuming.identity import Facts
-from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import Resume, say_resuming
+from safestep.step.random_states import State
 from safestep.step.stop_requests import requests
 
 # Version 1 had no job.

@@ -14,8 +14,8 @@ from safestep.comm.voters import Voters
 from safestep.patches import patch, patch_class, wrap_method
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.data_position import DataPosition
-from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import rounding_differences, say_what_differs
+from safestep.step.random_states import State
 
 _OTHER_PLACE = "the data order, as Trainer works out another place in the data from the step"
 

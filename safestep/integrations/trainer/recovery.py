@@ -29,11 +29,11 @@ from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place
 from safestep.recovery.resuming.identity import Facts
-from safestep.recovery.resuming.random_states import State
 from safestep.recovery.resuming.resume import Resume, say_resuming
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
 from safestep.recovery.stopping.runs import FrameworkRun
+from safestep.step.random_states import State
 from safestep.step.stop_requests import requests
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"

@@ -22,9 +22,9 @@ from safestep.recovery.rescue.abort_hooks import AbortHooks
 from safestep.recovery.rescue.alone import on_a_free_stream
 from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
 from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
-from safestep.recovery.resuming import random_states
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
+from safestep.step import random_states
 from safestep.text import printable
 from safestep.watch.deaths.endings import ending_at_destroy
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT

@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import dataloader
 
-from safestep.recovery.resuming import random_states
-from safestep.recovery.resuming.random_states import State
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.samples.ledger import Ledger
+from safestep.step import random_states
+from safestep.step.random_states import State
 
 # Loading the epoch's earlier batches again may take this long. Otherwise their rows are skipped.
 MOST_RELOADING_S = 60.0
@@ -149,7 +150,7 @@ class DataPosition:
 
     def _jump(self, done: int, count: int) -> int:
         """Take rows from the sampler and load none of them. Returns for how many batches."""
-        deliveries = owners.ledger.deliveries()
+        deliveries = runtime[Ledger].deliveries()
         source = deliveries[-1].source if deliveries else None
         iterator: Any = source and source.iterator()
         if source is None or source.is_iterable or type(iterator) not in _TORCHS:

@@ -6,7 +6,11 @@ import contextlib
 import traceback
 from typing import Any
 
+import torch
+
 from safestep.diagnostics import quietly
+from safestep.health.saves import check_saved_weights
+from safestep.patches import Patch
 from safestep.recovery.checkpoints.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.tensors import bytes_in, warn_of_placeholders
@@ -28,3 +32,46 @@ def _name_of(file: Any) -> str:
         if frame.f_globals.get("__name__") == "safetensors.torch" and "filename" in frame.f_locals:
             return str(frame.f_locals["filename"])
     return str(file) if is_local(file) else "a stream"
+
+
+class _ExportedPatch(Patch):
+    def _wrap(self, owner: Any, original: Any) -> Any:
+        wrapper = super()._wrap(owner, original)
+        wrapper.__module__ = self.module  # where pickle finds it, as for a saving process
+        return wrapper
+
+
+@torch._disable_dynamo
+def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    saved, file = args[0] if args else kwargs.get("obj"), args[1] if args[1:] else kwargs.get("f")
+    with saving_file(saved, file, has_weights=check_saved_weights(saved)):
+        return wrapped(*args, **kwargs)
+
+
+def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    check_saved_weights(model)
+    return wrapped(*args, **kwargs)
+
+
+_REASON = "Non-finite weights must not replace a checkpoint."
+_PATCHES = [
+    _ExportedPatch("torch", "save", _save, _REASON),
+    # Before it deletes the shards of an earlier save.
+    Patch(
+        "transformers.modeling_utils",
+        "PreTrainedModel.save_pretrained",
+        _save_pretrained,
+        _REASON,
+        optional=True,
+    ),
+    # Its public functions are imported by name. They all call one of these, by release.
+    *(
+        Patch("safetensors.torch", name, _save, _REASON, optional=True)
+        for name in ("_flatten", "_flatten_as_ptr")
+    ),
+]
+
+
+def guard_own_saves() -> None:
+    for each in _PATCHES:
+        each.apply()

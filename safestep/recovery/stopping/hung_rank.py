@@ -25,7 +25,7 @@ from safestep.events import records
 from safestep.recovery.checkpoints import peers
 from safestep.recovery.stopping import last_resort
 from safestep.runtime import runtime
-from safestep.step.owners import owners
+from safestep.samples.ledger import Ledger
 from safestep.step.stop_requests import STOP_SIGNALS, requests
 from safestep.watch.hangs.termination import finish_last_work
 
@@ -129,7 +129,7 @@ class HungRankTimer:
 def _progress() -> object:
     if not requests.polls or (requests.quorum is None and not requests.is_asked_for):
         return None  # nothing is going to save, whatever else the script does
-    deliveries = owners.ledger.deliveries()
+    deliveries = runtime[Ledger].deliveries()
     batch = id(deliveries[-1]) if deliveries else None
     return requests.votes, runtime.status.step, runtime.status.phase, batch
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from safestep.indices.cuda import CudaRecords
-from safestep.indices.messages import Table, describe
+from safestep import job
+from safestep.errors import BadIndexError
 from safestep.step.gradients import local_values
+from safestep.step.index_messages import Table, describe, error_message
 
 # Past this many lookups in one pass, they are read, so that the records stay small.
 _MOST_ENTRIES = 2**15
@@ -18,6 +20,8 @@ _MOST_KEPT_WHOLE = 2**21
 # Token ids come first, and are what other kernels index with too.
 _MOST_MIRRORED = 2
 _MOST_LOSSES = 8
+_GRAPH_ROWS = 1024
+_MIRROR_ROWS = 64
 
 
 class _Entry(NamedTuple):
@@ -118,6 +122,80 @@ class IndexRecords:
         if not any_excess(parts, parts[0].device):
             return None
         return next(entry for entry in self._entries if entry.excess.any())
+
+
+class CudaRecords:
+    """One model's evidence that survives a CUDA graph's replay and a lost CUDA context.
+
+    Each row has the least and the greatest excess of a lookup.
+    """
+
+    def __init__(self) -> None:
+        self._in_graphs: Tensor | None = None
+        self._graph_rows: dict[tuple[Table, int], int] = {}
+        self._mirror: Tensor | None = None
+        self._mirrored: dict[int, tuple[Table, int]] = {}
+        self._next_mirror_row = 0
+
+    def allocate(self, device: torch.device) -> None:
+        """Call it outside compiled code: a graph's memory pool allows no tensor to stay behind."""
+        if device.type == "cuda" and self._in_graphs is None:
+            with torch.inference_mode(False):
+                self._in_graphs = torch.zeros(_GRAPH_ROWS, 2, dtype=torch.int64, device=device)
+
+    def record(self, excess: Tensor, size: int, table: Table) -> bool:
+        """Within a CUDA graph, whose replays run kernels and no Python. False if it cannot."""
+        rows = self._graph_rows
+        if self._in_graphs is None or self._in_graphs.device != excess.device:
+            return False
+        if len(rows) == _GRAPH_ROWS and (table, size) not in rows:
+            return False
+        least, greatest = self._in_graphs[rows.setdefault((table, size), len(rows))]
+        least.clamp_(max=excess.min())
+        greatest.clamp_(min=excess.max())
+        return True
+
+    def excesses(self) -> list[Tensor]:
+        is_used = self._in_graphs is not None and self._graph_rows
+        return [self._in_graphs.flatten()] if is_used else []  # type: ignore[union-attr]
+
+    def first_fault(self) -> dict[str, Any] | None:
+        return _first_in(self._in_graphs, {row: key for key, row in self._graph_rows.items()})
+
+    def mirror(self, excess: Tensor, size: int, table: Table) -> None:
+        """Copy to the host without waiting, in case a kernel that we do not check meets it too."""
+        if self._mirror is None:
+            with torch.inference_mode(False):
+                zeros = torch.zeros(_MIRROR_ROWS, 2, dtype=torch.int64, device="cpu")
+                self._mirror = zeros.pin_memory()
+        row = self._next_mirror_row
+        self._next_mirror_row = (row + 1) % _MIRROR_ROWS
+        self._mirrored[row] = table, size
+        self._mirror[row].copy_(torch.stack(torch.aminmax(excess)).long(), non_blocking=True)
+
+    def mirrored_fault(self) -> dict[str, Any] | None:
+        return _first_in(self._mirror, self._mirrored)
+
+    def clear(self) -> None:
+        self._mirrored.clear()
+        for excess in self.excesses():
+            excess.zero_()
+
+
+def _first_in(rows: Tensor | None, known: dict[int, tuple[Table, int]]) -> dict[str, Any] | None:
+    values = rows.tolist() if rows is not None and known else []
+    for row, (table, size) in known.items():
+        if excess := values[row][1] or values[row][0]:
+            return describe(table, size, excess, None)
+    return None
+
+
+def explain(error: Exception, records: IndexRecords) -> None:
+    """An operation that we do not check may have met a bad index too. If so, raise ours."""
+    if not isinstance(error, BadIndexError) and (fault := records.fault_after_error()):
+        with contextlib.suppress(RuntimeError):  # the device may be lost
+            records.clear()
+        raise BadIndexError(error_message(fault, f"rank {job.rank()}")) from error
 
 
 def any_excess(parts: list[Tensor], device: torch.device) -> Tensor:

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import mmap
+import struct
 from dataclasses import dataclass, field
+
+# The step (-1 for none) and the phase. SIGKILL gives no notice, so each change is written at once.
+SHARED_STATUS = struct.Struct("q32s")
 
 
 @dataclass(slots=True)
@@ -17,6 +22,15 @@ class Status:
     first_entered: dict[str, float] = field(default_factory=dict)
     # Whether any guard of this process has let an update through.
     has_updated: bool = False
+    # How many have begun: a guarded model's forward passes with gradients and without them, and
+    # backward passes. A hang's advice compares them between ranks.
+    forward_passes: int = 0
+    no_grad_passes: int = 0
+    backward_passes: int = 0
+    # How many ranks take part in the current vote, or took part in the last one.
+    vote_size: int = 1
+    # While there is a sidecar: memory that outlives this process, in the format of SHARED_STATUS.
+    shared: mmap.mmap | None = None
     # The last step whose loss was a zero from no parameter, and could not be made a skip.
     zero_loss_step: int | None = None
 

@@ -12,6 +12,17 @@ class Timing:
     # After an alarm, for the other ranks to call optimizer.step(), if they may never call it.
     step_arrival_s: float = 5.0
 
+    # How often the watchdog looks at its rank.
+    tick_s: float = 0.5
+    # No progress for this long is a stall. It is also the pause between two rounds of snapshots.
+    stall_s: float = 3.0
+    # For the other ranks' snapshots, and for an answer from the store.
+    answer_s: float = 2.0
+    # A proof of a deadlock must come out the same again after this long.
+    confirm_s: float = 2.0
+    # The first warning of a stall. Each further one takes twice as long.
+    warn_s: float = 60.0
+
     # After a burst of alerts, the pause between two more.
     alert_period_s: float = 60.0
     # For alert hooks, before the process ends.
@@ -23,6 +34,8 @@ class Timing:
     other_hosts_s: float = 30.0
     # After SIGTERM, for a rank to make progress. Launchers send SIGKILL after 30 s.
     hung_rank_s: float = 20.0
+    # The sidecar waits this much longer, for a rank whose threads cannot get the GIL.
+    held_gil_s: float = 5.0
     # At a stop, an evaluation that ends sooner than this is left to finish.
     short_evaluation_s: float = 10.0
     # At a resume, for loading the epoch's earlier batches again. If slower, rows are skipped.

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from safestep.integrations.trainer.mixin import SafeTrainerMixin
     from safestep.integrations.trainer.safe_trainer import SafeTrainer
     from safestep.policy import Policy
-    from safestep.recovery.checkpoints.latest import latest_checkpoint
+    from safestep.recovery.saving.latest import latest_checkpoint
     from safestep.recovery.stopping.runs import should_stop
 
 # Written out, since type checkers and editors read it without running it.
@@ -75,7 +75,7 @@ _HOMES = {
     "set_timeout": "comm.timeouts",
     "group_timeouts": "comm.timeouts",
     "on_incident": "events.alerts.hooks",
-    "latest_checkpoint": "recovery.checkpoints.latest",
+    "latest_checkpoint": "recovery.saving.latest",
 }
 
 # Hidden from type checkers, for which it would make every misspelt name valid.

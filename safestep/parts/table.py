@@ -134,7 +134,7 @@ LOADER_WORKERS = Part(
 # Extra, since the first use may be a save after hours of training.
 SAVES = Part(
     "marking complete checkpoints",
-    homes=("integrations.saving", "recovery.checkpoints", "recovery.saving"),
+    homes=("integrations.saving", "recovery.saving"),
     names=(f"{C10D}:_get_default_store",),
     requires=(BASE,),
     is_extra=True,

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.recovery.checkpoints import peers
+from safestep.recovery.saving import peers
 from tests.harness import cpu_shims
 
 STEPS = 6

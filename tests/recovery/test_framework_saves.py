@@ -15,8 +15,9 @@ import torch.distributed as dist
 from transformers.trainer_utils import get_last_checkpoint  # before patch_all(), as scripts do
 
 import safestep
-from safestep.recovery.checkpoints import hosts, marker, peers
-from safestep.recovery.checkpoints.flaws import flaw_of
+from safestep.checkpoints import marker
+from safestep.checkpoints.flaws import flaw_of
+from safestep.recovery.saving import hosts, peers
 from safestep.recovery.saving.save import Writers, saving
 from tests.harness import cpu_shims, run_job, run_ranks
 from tests.recovery import saving_jobs as jobs

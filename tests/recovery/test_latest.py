@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,10 @@ import safetensors.torch
 import torch
 
 import safestep
-from safestep.recovery.checkpoints import marker
-from safestep.recovery.checkpoints.file_formats import is_cut_short
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.checkpoints.latest import newest_whole_checkpoint, own_save
+from safestep.checkpoints import marker
+from safestep.checkpoints.file_formats import is_cut_short
+from safestep.checkpoints.flaws import flaw_of
+from safestep.recovery.saving.latest import newest_whole_checkpoint, own_save
 from safestep.recovery.saving.save import Writers, saving
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -161,7 +162,8 @@ def test_a_torch_save_that_raised_is_cut_short_though_its_archive_is_closed():
 
 def test_files_of_other_formats_count_as_whole():
     torch.save(torch.ones(2), "old.pt", _use_new_zipfile_serialization=False)
-    torch.jit.script(torch.nn.Linear(1, 1)).save("scripted.pt")
+    with zipfile.ZipFile("exported.pt", "w") as archive:  # as torch.export writes one
+        archive.writestr("model/archive_format", "pt2")
     Path("plain.pkl").write_bytes(pickle.dumps([1]))
     Path("pointer.safetensors").write_text("version 1 of a pointer to a large file")
     assert [path for path in Path().iterdir() if is_cut_short(path)] == []

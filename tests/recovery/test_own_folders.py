@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 
 import safestep
+from safestep.checkpoints import marker
+from safestep.checkpoints.flaws import flaw_of
+from safestep.checkpoints.listing import checkpoints_in
 from safestep.integrations import patching
-from safestep.recovery.checkpoints import marker, peers
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.checkpoints.listing import checkpoints_in
+from safestep.recovery.saving import peers
 from safestep.recovery.saving.save import Writers, saving
 from safestep.runtime import runtime
 from safestep.step.owners import owners

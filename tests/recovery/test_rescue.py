@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import safestep
 from safestep.events.run_log import read_runs
-from safestep.recovery.rescue.repeats import ATTEMPT_FILE
+from safestep.recovery.resuming.attempts import ATTEMPT_FILE
 from safestep.watch.restarts import join_restarts
 from tests.contract import fronts
 from tests.harness import launch

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.recovery.checkpoints import peers
+from safestep.recovery.saving import peers
 from safestep.recovery.stopping import hung_rank
 from tests.harness import run_job
 from tests.recovery.test_signals import guarded_step

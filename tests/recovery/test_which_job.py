@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from safestep.recovery.rescue.repeats import ATTEMPT_FILE
+from safestep.recovery.resuming.attempts import ATTEMPT_FILE
 from tests.recovery.small_jobs import (
     FRONTS,
     STEPS,

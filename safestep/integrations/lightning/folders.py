@@ -10,9 +10,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from safestep.recovery.checkpoints.latest import is_remote
 from safestep.recovery.resuming.job_record import OPENING, JobRecord, Unrecorded
 from safestep.recovery.resuming.search import Search
+from safestep.recovery.saving.latest import is_remote
 
 RESUME_KEY = "safestep_resume"
 

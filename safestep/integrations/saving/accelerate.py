@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from safestep import job
+from safestep.checkpoints.flaws import flaw_of
+from safestep.checkpoints.listing import highest_first
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument
 from safestep.log import warn
 from safestep.patches import wrap_method
-from safestep.recovery.checkpoints import peers
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.checkpoints.hosts import PATIENCE_S, veto_of
-from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
-from safestep.recovery.checkpoints.listing import highest_first
-from safestep.recovery.saving.room import shortfall, size_of
-from safestep.recovery.saving.rotation import to_spare
-from safestep.recovery.saving.save import Writers, has_ruined_weights, saving
-from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.saving import peers
+from safestep.recovery.saving.hosts import PATIENCE_S, veto_of
+from safestep.recovery.saving.latest import choose, is_local, warn_if_torn
+from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, to_spare
+from safestep.recovery.saving.warnings import bytes_in, shortfall, size_of
 from safestep.text import printable
 
 _NUMBERED = re.compile(r"checkpoint_\d+")

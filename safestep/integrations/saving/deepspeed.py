@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safestep.checkpoints import marker
+from safestep.checkpoints.flaws import UNFINISHED
+from safestep.checkpoints.listing import are_named_alike, checkpoints_in, newest_first
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery.checkpoints import marker
-from safestep.recovery.checkpoints.flaws import UNFINISHED
-from safestep.recovery.checkpoints.latest import choose, is_local, warn_if_torn
-from safestep.recovery.checkpoints.listing import are_named_alike, checkpoints_in, newest_first
+from safestep.recovery.saving.latest import choose, is_local, warn_if_torn
 from safestep.recovery.saving.save import Writers, saving
-from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.saving.warnings import bytes_in
 from safestep.text import printable
 
 # Lightning's. Its checkpoint, like Trainer's, is a DeepSpeed folder with a single tag.

@@ -6,15 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safestep.checkpoints import marker
+from safestep.checkpoints.file_formats import mentions
+from safestep.checkpoints.flaws import flaw_of
+from safestep.checkpoints.listing import newest_first
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery.checkpoints import marker
-from safestep.recovery.checkpoints.file_formats import mentions
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.checkpoints.latest import Choice, is_local, use_folder, warn_if_torn
-from safestep.recovery.checkpoints.listing import newest_first
+from safestep.recovery.saving.latest import Choice, is_local, use_folder, warn_if_torn
 from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, weights_are_ruined
-from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.saving.warnings import bytes_in
 from safestep.text import printable
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from safestep.integrations.saving.calls import argument
 from safestep.recovery.saving.save import Writers, saving
-from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.saving.warnings import bytes_in
 from safestep.step.stop_requests import requests
 
 

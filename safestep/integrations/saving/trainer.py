@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from safestep import job
+from safestep.checkpoints.file_formats import TRAINER_STATE
+from safestep.checkpoints.flaws import Flaw, flaw_of
+from safestep.checkpoints.listing import trainer_checkpoints_in
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
-from safestep.recovery.checkpoints.file_formats import TRAINER_STATE
-from safestep.recovery.checkpoints.flaws import Flaw, flaw_of
-from safestep.recovery.checkpoints.latest import choose, is_local, own_save, warn_if_torn
-from safestep.recovery.checkpoints.listing import trainer_checkpoints_in
-from safestep.recovery.saving.rotation import to_spare
-from safestep.recovery.saving.save import Writers, announce_folder, save_in_progress, saving
-from safestep.recovery.saving.tensors import bytes_in
+from safestep.recovery.saving.latest import choose, is_local, own_save, warn_if_torn
+from safestep.recovery.saving.save import (
+    Writers,
+    announce_folder,
+    save_in_progress,
+    saving,
+    to_spare,
+)
+from safestep.recovery.saving.warnings import bytes_in
 
 _TRAINER = "transformers.trainer"
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from safestep.checkpoints.listing import TRAINER_NAME
 from safestep.comm.voters import Voters
 from safestep.integrations.accelerate import voters_of
 from safestep.integrations.trainer import identity
@@ -24,7 +25,6 @@ from safestep.integrations.trainer.data import TrainingData
 from safestep.log import warn
 from safestep.patches import require_attributes, wrap_method
 from safestep.policy import Policy
-from safestep.recovery.checkpoints.listing import TRAINER_NAME
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place

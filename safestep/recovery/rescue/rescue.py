@@ -6,22 +6,21 @@ import contextlib
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safestep import job
+from safestep import job, random_states
 from safestep.comm import process_groups
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
 from safestep.events import incidents, records
 from safestep.policy import Policy
-from safestep.recovery.checkpoints.latest import is_remote, newest_whole_checkpoint
-from safestep.recovery.rescue.abort_hooks import AbortHooks
-from safestep.recovery.rescue.alone import on_a_free_stream
 from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
-from safestep.recovery.rescue.survivor import Saver, Survivor, remove_drafts
+from safestep.recovery.rescue.survivor import Saver, Survivor, on_a_free_stream, remove_drafts
+from safestep.recovery.saving.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
 from safestep.step import random_states
@@ -181,7 +180,7 @@ class Rescue:
                 if not all(self._gather(path is not None)):
                     path = self._saver.save_together(mark)
             self._gather(None)  # every rank has written its part
-            flaw = why_not_saved(path and str(path)) if self._voters.is_first else None
+            flaw = why_not_saved(str(path) if path else None) if self._voters.is_first else None
             # The first rank to exit would bring the launcher down on the rest.
             if flaw := self._gather(flaw)[0]:
                 self._tell_of_failure(f"the save has failed: {flaw}", "nothing was saved")
@@ -241,3 +240,35 @@ def _reason(error: Exception) -> str:
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     place = f"{Path(frame.f_code.co_filename).name}:{line}"
     return f"the save raised {type(error).__name__}{detail} at {place}"
+
+
+class AbortHooks:
+    """torch calls ``save`` on the thread that meets the error, and aborts once it has returned."""
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save = save
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def cover_new_groups(self) -> None:
+        """An error in any group ends the process, and the script may make one at any time."""
+        for group in process_groups.all_groups():
+            if group not in self._seen:
+                self._seen.add(group)
+                for backend in _with_hooks(group):
+                    backend.impl.register_abort_hook(id(self), self._hook)
+
+    def remove(self) -> None:
+        for group in list(self._seen):
+            for backend in _with_hooks(group):
+                if not backend.has_failed():  # else torch's thread may be walking its hooks
+                    backend.impl.unregister_abort_hook(id(self))
+        self._seen.clear()
+
+    def _hook(self) -> None:
+        if self._seen:
+            with quietly():
+                self._save()
+
+
+def _with_hooks(group: Any) -> list[process_groups.Backend]:
+    return [backend for backend in process_groups.backends_of(group) if backend.has_abort_hooks]

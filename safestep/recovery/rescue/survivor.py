@@ -7,24 +7,34 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
+import torch
+import torch.distributed as dist
 
 from safestep import job
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.checkpoints.latest import use_folder
-from safestep.recovery.rescue.alone import as_the_only_rank
+from safestep.checkpoints.flaws import flaw_of
+from safestep.patches import wrap_method
 from safestep.recovery.rescue.last_step import CannotSave, Mark
-from safestep.recovery.rescue.repeats import Attempts
+from safestep.recovery.resuming.attempts import Attempts
+from safestep.recovery.saving.latest import use_folder
 
 _DRAFTS = ".rescue-"
 # Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.
 _HEAD_START_S = 1.0
+_COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "gather"),
+    *("scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
+    *("all_gather_object", "gather_object", "broadcast_object_list", "send", "recv"),
+)
 
 
 class Saver(abc.ABC):
@@ -157,3 +167,34 @@ def _draft_in(folder: Path) -> Iterator[Path]:
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def as_the_only_rank() -> Iterator[None]:
+    """Other threads see no change. ``save_pretrained`` writes nothing unless it is on rank 0."""
+    thread = threading.get_ident()
+
+    def answer(substitute: Callable[[], Any], method: Any, *args: Any, **kwargs: Any) -> Any:
+        return substitute() if threading.get_ident() == thread else method(*args, **kwargs)
+
+    substitutes: dict[str, Callable[[], Any]] = {"get_rank": lambda: 0, "barrier": lambda: None}
+    substitutes |= {name: functools.partial(_refuse, name) for name in _COLLECTIVES}
+    with contextlib.ExitStack() as undo:
+        for name, substitute in substitutes.items():
+            undo.callback(wrap_method(dist, name, functools.partial(answer, substitute)))
+        yield
+
+
+@contextlib.contextmanager
+def on_a_free_stream(device: torch.device) -> Iterator[None]:
+    """The training stream may be waiting for a collective that never ends."""
+    if device.type != "cuda":
+        yield
+        return
+    # With a priority, it is not one of the pool that NCCL's streams come from by default.
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        yield
+
+
+def _refuse(name: str) -> None:
+    raise CannotSave(f"the save calls torch.distributed.{name}, which needs the other ranks")

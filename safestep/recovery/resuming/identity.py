@@ -127,10 +127,10 @@ class Facts:
         self.add("SLURM_ARRAY_TASK_ID", os.environ.get("SLURM_ARRAY_TASK_ID"))
         sources = list(map(_text_of, _own_files()))
         self._add(CODE, "the code or a config file", sorted(map(zlib.crc32, sources)))
-        words = {
+        quoted = {
             word.decode() for text in sources for word in re.findall(rb"['\"](\w+)['\"]", text)
         }
-        for name in sorted(words.intersection(os.environ)):
+        for name in sorted(quoted.intersection(os.environ)):
             if not _LAUNCHERS_VARIABLE.fullmatch(name):
                 self.add(f"${name}", os.environ[name], CODE)
 

@@ -17,16 +17,15 @@ import psutil
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.checkpoints.flaws import flaw_of
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import SetupError
 from safestep.events.notices import INEXACT_RESUME, OTHER_JOB, is_news_on_this_rank, say_unguarded
 from safestep.log import inform, warn
 from safestep.policy import Policy
-from safestep.recovery.checkpoints import latest
-from safestep.recovery.checkpoints.flaws import flaw_of
-from safestep.recovery.rescue.repeats import ATTEMPT_FILE, Attempts, checksum_of_program
 from safestep.recovery.resuming import job_record
+from safestep.recovery.resuming.attempts import ATTEMPT_FILE, Attempts, checksum_of_program
 from safestep.recovery.resuming.choice import Chooser, Request, Verdict
 from safestep.recovery.resuming.identity import (
     ATTRIBUTES,
@@ -42,6 +41,7 @@ from safestep.recovery.resuming.identity import (
 from safestep.recovery.resuming.job_record import JobRecord
 from safestep.recovery.resuming.restart_record import is_announced_restart
 from safestep.recovery.resuming.search import Found, Search, checksum_of_path
+from safestep.recovery.saving import latest
 from safestep.runtime import log_dir_for
 from safestep.text import list_some, printable
 
@@ -82,8 +82,8 @@ class Resume:
             return named
         record, origin = self._record, None
         if named is not None:
-            origin = self._search.read(Path(named)) if os.path.exists(named) else None
-            origin = origin if isinstance(origin, JobRecord) else None
+            read = self._search.read(Path(named)) if os.path.exists(named) else None
+            origin = read if isinstance(read, JobRecord) else None
             record.origin = [checksum_of_path(named), origin and [origin.id, origin.step]]
         found, verdict = self._agree(request, origin)
         _calls.append([record.id, self._identity.digests])

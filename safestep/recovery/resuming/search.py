@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safestep.checkpoints.listing import newest_first
 from safestep.errors import SetupError
-from safestep.recovery.checkpoints.listing import newest_first
 from safestep.recovery.resuming.job_record import JobRecord, Unrecorded
 from safestep.recovery.resuming.volatile import Volatile
 from safestep.text import printable

@@ -1,1 +1,1 @@
-"""What goes around a save: its marker, the warnings before it, and rotation after it."""
+"""What goes around a save, and the choice of the latest checkpoint that every host has."""

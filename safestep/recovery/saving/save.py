@@ -9,23 +9,29 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from safestep import job
+from safestep.checkpoints import marker
+from safestep.checkpoints.flaws import flaw_of, is_unfinished, sizes_in
+from safestep.checkpoints.listing import (
+    are_named_alike,
+    describe_cut_save,
+    folder_of_checkpoints,
+    highest_first,
+)
 from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
 from safestep.log import warn, warn_once
-from safestep.recovery.checkpoints import hosts, marker, peers
-from safestep.recovery.checkpoints.flaws import flaw_of, is_unfinished, sizes_in
-from safestep.recovery.checkpoints.latest import is_remote, own_save, use_folder
-from safestep.recovery.checkpoints.listing import are_named_alike, folder_of_checkpoints
-from safestep.recovery.saving.room import warn_if_no_room
+from safestep.recovery.saving import hosts, peers
+from safestep.recovery.saving.hosts import veto_of
+from safestep.recovery.saving.latest import is_remote, own_save, use_folder
+from safestep.recovery.saving.warnings import warn_if_no_room
 from safestep.runtime import runtime
 from safestep.step.owners import owners
 from safestep.step.stop_requests import requests
 from safestep.watch.deaths import saves as deaths
-from safestep.watch.deaths.restart_advice import describe_cut_save
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64
@@ -316,3 +322,31 @@ def _call_site() -> str:
     lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
     ends = [place for place, (name, _) in enumerate(lines) if name == "<module>"]
     return hashlib.sha256(repr(lines[: ends[0] + 1] if ends else lines).encode()).hexdigest()[:16]
+
+
+def to_spare(
+    paths: Sequence[Path], kept: Collection[Path], save: Save | None = None
+) -> Path | None:
+    """The newest whole one of ``paths``, unless one of those that are ``kept`` is whole.
+
+    Those whose weights are not finite count only if no other is whole.
+
+    ``save`` is the one that this rank has just written, and other ranks may still be writing.
+    """
+    if save is not None:
+        save.finish()
+    finite = [path for path in paths if not has_ruined_weights(path)]
+    if len(finite) < len(paths) and not all(map(flaw_of, finite)):
+        paths = finite
+    newest, own = None, None
+    for path in highest_first(paths):
+        if save is not None and path.absolute() == save.path:
+            own = path
+        elif not flaw_of(path) and not veto_of(path):
+            if path in kept:
+                return None
+            newest = newest or path
+    matters = own is not None and (newest is not None or own not in kept)
+    if save is not None and matters and save.wait_until_whole():
+        return None if own in kept else own
+    return newest

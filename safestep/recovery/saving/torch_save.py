@@ -11,9 +11,9 @@ import torch
 from safestep.diagnostics import quietly
 from safestep.health.saves import check_saved_weights
 from safestep.patches import Patch
-from safestep.recovery.checkpoints.latest import is_local
+from safestep.recovery.saving.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
-from safestep.recovery.saving.tensors import bytes_in, warn_of_placeholders
+from safestep.recovery.saving.warnings import bytes_in, warn_of_placeholders
 from safestep.step.stop_requests import requests
 
 

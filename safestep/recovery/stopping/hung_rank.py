@@ -22,7 +22,7 @@ from collections.abc import Callable
 from safestep import job
 from safestep.diagnostics import quietly
 from safestep.events import records
-from safestep.recovery.checkpoints import peers
+from safestep.recovery.saving import peers
 from safestep.recovery.stopping import last_resort
 from safestep.runtime import runtime
 from safestep.samples.ledger import Ledger

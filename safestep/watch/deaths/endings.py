@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safestep import job
+from safestep.checkpoints.listing import describe_cut_save
 from safestep.errors import SafeStepError
 from safestep.events import records
 from safestep.runtime import runtime
 from safestep.text import as_message
 from safestep.watch.deaths import saves
-from safestep.watch.deaths.restart_advice import describe_cut_save
 from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT, TIMED_OUT, Position
 
 _FROM_A_BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)

@@ -20,13 +20,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from safestep.checkpoints.listing import describe_cut_save
 from safestep.diagnostics import note_swallowed_error
 from safestep.events import records
 from safestep.events.alerts.hooks import alert_by_command
 from safestep.events.run_log import read_runs
 from safestep.step.stop_requests import EXIT_CODE
 from safestep.watch.deaths.evidence import Evidence
-from safestep.watch.deaths.restart_advice import describe_cut_save
 from safestep.watch.source import Line, user_line, without_bootstrap
 
 # The rank's step (-1 for none) and phase, in memory that the two share.

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from safestep.recovery.checkpoints import marker
-from safestep.recovery.checkpoints.file_formats import TENSOR_SUFFIXES, global_step_in
+from safestep.checkpoints import marker
+from safestep.checkpoints.file_formats import TENSOR_SUFFIXES, global_step_in
+from safestep.checkpoints.flaws import flaw_of
 
 TRAINER_NAME = re.compile(r"checkpoint-\d+")
 
@@ -90,3 +91,18 @@ def _is_checkpoint(path: Path) -> bool:
 
 def _walk(path: Path) -> Iterator[tuple[Path, list[str]]]:
     return itertools.islice(marker.walk(path), _MOST_FOLDERS_SEARCHED)
+
+
+def describe_cut_save(path: Path) -> str:
+    return f"It was saving {path}. {what_to_use(path)}"
+
+
+def what_to_use(torn: Path) -> str:
+    folder = folder_of_checkpoints(torn)
+    try:
+        whole = next((path for path in checkpoints_in(folder) if not flaw_of(path)), None)
+    except OSError:
+        whole = None
+    if whole is None:
+        return f"No whole checkpoint is in {folder}."
+    return f"The newest whole checkpoint is {whole}."

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safestep import job
-from safestep.recovery.checkpoints import marker
-from safestep.recovery.checkpoints.file_formats import TENSOR_SUFFIXES, TRAINER_STATE, is_cut_short
+from safestep.checkpoints import marker
+from safestep.checkpoints.file_formats import TENSOR_SUFFIXES, TRAINER_STATE, is_cut_short
 
 UNFINISHED = "its save did not finish"
 

@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 
 from safestep import job
+from safestep.checkpoints import marker
+from safestep.checkpoints.flaws import UNFINISHED, Flaw, flaw_of
+from safestep.checkpoints.listing import written_at
 from safestep.errors import SafeStepError
 from safestep.log import warn
 from safestep.machine import is_networked, mount_holding
-from safestep.recovery.checkpoints import marker, peers
-from safestep.recovery.checkpoints.flaws import UNFINISHED, Flaw, flaw_of
-from safestep.recovery.checkpoints.listing import written_at
+from safestep.recovery.saving import peers
 from safestep.text import printable
 
 # How long to wait for the other ranks, if they are sure to ask too, and if they may not.

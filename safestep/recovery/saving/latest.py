@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safestep import job
+from safestep.checkpoints.flaws import Flaw, flaw_of, is_unfinished
+from safestep.checkpoints.listing import checkpoints_in, what_to_use
 from safestep.diagnostics import quietly
 from safestep.events.notices import TORN_CHECKPOINT, NoticesGiven
 from safestep.log import warn
-from safestep.recovery.checkpoints import hosts, peers
-from safestep.recovery.checkpoints.flaws import Flaw, flaw_of, is_unfinished
-from safestep.recovery.checkpoints.listing import checkpoints_in
+from safestep.recovery.saving import hosts, peers
 from safestep.runtime import job_options, runtime
 from safestep.text import list_some
-from safestep.watch.deaths.restart_advice import what_to_use
 
 # Where this process has last saved, or looked for a checkpoint.
 _folder_in_use: list[Path] = []

@@ -1,0 +1,1 @@
+"""Tells complete checkpoints from incomplete ones, by their files. Imports no torch."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safestep import job, random_states
+from safestep import job
 from safestep.comm import process_groups
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly

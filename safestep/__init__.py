@@ -89,7 +89,7 @@ if not TYPE_CHECKING:
         # Under SAFESTEP_ENABLE=1, the script's own calls come after the implied patch_all().
         if autostart := sys.modules.get("safestep.autostart"):
             autostart.start_if_armed()
-        importlib.import_module("safestep.asked").set_asked(True)
+        importlib.import_module("safestep.runtime").runtime.has_asked = True
         # Importing an adapter needs torch's names. patch_all() must not import torch.
         if _HOMES[name].startswith("integrations.") and "patch_all" not in name:
             importlib.import_module("safestep.integrations.patching").require_steps()

@@ -14,10 +14,15 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from safestep.diagnostics import quietly
+from safestep.runtime import runtime
 
-# In the order of asking, each with its process's id.
-_pending: dict[tuple[int, Callable[[], None]], None] = {}
 _RUNNERS = ("unittest.", "doctest", "IPython.", "marimo.")
+
+
+class _Pending(dict[tuple[int, Callable[[], None]], None]):
+    """The callbacks, in the order of asking, each with its process's id."""
+
+    outlasts_reset = True
 
 
 def at_exit(callback: Callable[[], None]) -> None:
@@ -26,9 +31,9 @@ def at_exit(callback: Callable[[], None]) -> None:
     It runs before other libraries' exit handlers, which may close what an alert needs.
     """
     entry = (os.getpid(), callback)
-    if entry in _pending:
+    if entry in runtime[_Pending]:
         return
-    _pending[entry] = None
+    runtime[_Pending][entry] = None
     atexit.register(_call_pending)
     # The last handler to be registered runs first. Python calls this hook just before them all,
     # unless it is shutting down already.
@@ -39,13 +44,13 @@ def at_exit(callback: Callable[[], None]) -> None:
 
 
 def cancel(callback: Callable[[], None]) -> None:
-    _pending.pop((os.getpid(), callback), None)
+    runtime[_Pending].pop((os.getpid(), callback), None)
 
 
 def _call_pending() -> None:
     """The latest first, as atexit does. A callback may add others."""
-    while _pending:
-        (pid, callback), _ = _pending.popitem()
+    while runtime[_Pending]:
+        (pid, callback), _ = runtime[_Pending].popitem()
         if pid == os.getpid():
             with quietly():
                 callback()

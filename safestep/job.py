@@ -1,4 +1,4 @@
-"""What this process knows about its job: its rank, the run's name, and how far it has come."""
+"""What this process knows about its job: its rank, its command and the run's name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import time
 import zlib
 from collections.abc import Iterable
 from typing import Any
+
+from safestep.runtime import runtime
 
 C10D = "torch.distributed.distributed_c10d"
 
@@ -24,9 +26,6 @@ _JOB_ID_VARIABLES = (
     "AZUREML_RUN_ID",
     "JOB_ID",
 )
-
-
-_run_name: str | None = None
 
 
 def c10d_world() -> Any:
@@ -61,16 +60,14 @@ def new_run_name() -> str:
 
 def run_name() -> str:
     """The name of this run's folder under ``log_dir``. Names sort by starting time."""
-    global _run_name
-    if _run_name is None:
-        _run_name = new_run_name()
-    return _run_name
+    if runtime.run_name is None:
+        runtime.run_name = new_run_name()
+    return runtime.run_name
 
 
 def set_run_name(name: str) -> None:
     """Adopt the name that the job's ranks agreed on."""
-    global _run_name
-    _run_name = name
+    runtime.run_name = name
 
 
 def identity() -> dict[str, str | None]:

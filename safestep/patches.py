@@ -1,4 +1,8 @@
-"""The one way in which safestep changes other libraries: listed, idempotent, reversible patches."""
+"""The one way in which safestep changes other libraries: listed, idempotent, reversible patches.
+
+A ``Patch`` changes a module or a class, and is a row of one table while it is applied.
+``wrap_method`` changes one object.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,15 @@ from safestep.errors import SetupError
 from safestep.parts.names import is_being_imported, lack_of
 from safestep.parts.part import ADVICE, Part
 from safestep.parts.table import STEPS, part_of
+from safestep.runtime import runtime
 
 # wrapt's convention: (wrapped, instance, args, kwargs).
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+# Given a patch, the owner and the original, it returns what takes the original's place.
+Build = Callable[["Patch", Any, Any], Any]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ABSENT = object()
-_applied: list[Patch] = []
-# A patched class keeps its patch alive, and not the other way round: it may hold a model.
-_applied_to_classes: weakref.WeakSet[Patch] = weakref.WeakSet()
-_on_removal: list[Callable[[], object]] = []
 
 
 class Patch:
@@ -32,19 +35,32 @@ class Patch:
 
     ``attribute`` may be dotted, as in ``"Trainer.train"``. The patch belongs to the part whose
     home has ``wrapper`` (see ``parts/table.py``), and does nothing while that part is off. If
-    ``attribute`` is missing, the part goes off, unless the patch is ``optional``.
+    ``attribute`` is missing, ``fallback`` is applied instead. Without one the part goes off,
+    unless the patch is ``optional``. ``build`` is for a site that ``replacement`` does not suit.
     """
 
     def __init__(
-        self, module: str, attribute: str, wrapper: Wrapper, reason: str, optional: bool = False
+        self,
+        module: str,
+        attribute: str,
+        wrapper: Wrapper,
+        reason: str,
+        optional: bool = False,
+        *,
+        build: Build | None = None,
+        fallback: Patch | None = None,
     ) -> None:
         self.module = module
         self.attribute = attribute
         self.wrapper = wrapper
         self.reason = reason
         self.optional = optional
+        self.build = build
+        self.fallback = fallback
         self.part = part_of(wrapper.__module__, module) or Part(f"the patch of {self.target}")
         self.active = False
+        # Whether it was made by patch_class(), for a class that is known only at run time.
+        self.is_dynamic = False
         self._awaiting_import = False
         # The owner, what its __dict__ held before, and what it holds now.
         self._site: tuple[Any, Any, Any] | None = None
@@ -57,7 +73,7 @@ class Patch:
         if self.active:
             return
         self.active = True
-        _applied.append(self)
+        runtime[_Table].by_name.append(self)
         if not self._awaiting_import:
             self._awaiting_import = True
             wrapt.register_post_import_hook(self._install, self.module)
@@ -67,11 +83,14 @@ class Patch:
         if not self.active:
             return
         self.active = False
-        if self in _applied:
-            _applied.remove(self)
-        _applied_to_classes.discard(self)
+        table = runtime[_Table]
+        (table.dynamic if self.is_dynamic else table.by_name).remove(self)
         if self._site is not None and _restore(self.attribute.rpartition(".")[2], *self._site):
             self._site = None
+
+    def __reduce__(self) -> Any:
+        """cloudpickle and dill copy a script's classes whole. In the copy, the patch is off."""
+        return functools.partial(SimpleNamespace, active=False), ()
 
     def _install(self, module: Any) -> None:
         self._awaiting_import = False
@@ -82,9 +101,13 @@ class Patch:
             owner = functools.reduce(getattr, path, module)
             original = inspect.getattr_static(owner, name)
         except AttributeError:
-            return self._note_absence()
-        self._site = (owner, vars(owner).get(name, _ABSENT), self._wrap(owner, original))
-        setattr(owner, name, self._site[2])
+            return self.fallback.apply() if self.fallback else self._note_absence()
+        installed = self._wrap(owner, original)
+        self._site = (owner, vars(owner).get(name, _ABSENT), installed)
+        setattr(owner, name, installed)
+
+    def _wrap(self, owner: Any, original: Any) -> Any:
+        return (self.build or replacement)(self, owner, original)
 
     def _note_absence(self) -> None:
         if not self.optional:
@@ -94,26 +117,24 @@ class Patch:
         if not is_being_imported("torch") and self.part.find_lack(finished=self.module):
             self.part.check()
 
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        @keep_out_of_dynamo
-        def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-            if not (self.active and self.part.is_on):
-                return wrapped(*args, **kwargs)
-            return self.wrapper(wrapped, instance, args, kwargs)
 
-        if not inspect.isfunction(original):
-            return wrapt.FunctionWrapper(original, call)
+class _Table:
+    """The patches that are applied."""
 
-        # Not a proxy, which torch.compile would take for the original function and look inside.
-        @keep_out_of_dynamo
-        def function(*args: Any, **kwargs: Any) -> Any:
-            return call(original, None, args, kwargs)
+    # Another state's close() may still remove a patch.
+    outlasts_reset = True
 
-        @keep_out_of_dynamo
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return call(MethodType(original, self), self, args, kwargs)
+    def __init__(self) -> None:
+        self.by_name: list[Patch] = []
+        # A patched class keeps its patch alive, and not the other way round: it may hold a model.
+        self.dynamic: weakref.WeakSet[Patch] = weakref.WeakSet()
+        self.on_removal: list[Callable[[], object]] = []
 
-        return functools.wraps(original)(method if isinstance(owner, type) else function)
+    def close(self) -> None:
+        for applied in reversed(applied_patches()):
+            applied.remove()
+        while self.on_removal:
+            self.on_removal.pop()()
 
 
 def patch(
@@ -121,6 +142,34 @@ def patch(
 ) -> Callable[[Wrapper], Patch]:
     """Declare a :class:`Patch` by decorating its wrapper. Nothing changes until ``apply()``."""
     return lambda wrapper: Patch(module, attribute, wrapper, reason, optional)
+
+
+def replacement(patch: Patch, owner: Any, original: Any) -> Any:
+    """The usual ``build``. Each kind costs one Python frame before the wrapper."""
+
+    @keep_out_of_dynamo
+    def through_proxy(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if patch.active and patch.part.is_on:
+            return patch.wrapper(wrapped, instance, args, kwargs)
+        return wrapped(*args, **kwargs)
+
+    if not inspect.isfunction(original):
+        return wrapt.FunctionWrapper(original, through_proxy)
+
+    # Not a proxy, which torch.compile would take for the original function and look inside.
+    @keep_out_of_dynamo
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if patch.active and patch.part.is_on:
+            return patch.wrapper(original, None, args, kwargs)
+        return original(*args, **kwargs)
+
+    @keep_out_of_dynamo
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if patch.active and patch.part.is_on:
+            return patch.wrapper(MethodType(original, self), self, args, kwargs)
+        return original(self, *args, **kwargs)
+
+    return functools.wraps(original)(method if isinstance(owner, type) else function)
 
 
 def keep_out_of_dynamo(function: _F) -> _F:
@@ -140,49 +189,57 @@ def keep_out_of_dynamo(function: _F) -> _F:
 
 
 def applied_patches() -> list[Patch]:
-    return [*_applied, *_applied_to_classes]
-
-
-def remove_all_patches() -> None:
-    for applied in reversed(applied_patches()):
-        applied.remove()
-    while _on_removal:
-        _on_removal.pop()()
+    return [*runtime[_Table].by_name, *runtime[_Table].dynamic]
 
 
 def on_removal(undo: Callable[[], object]) -> None:
     """For a change that is no wrapper, such as a global hook or a setting."""
-    _on_removal.append(undo)
+    runtime[_Table].on_removal.append(undo)
+
+
+def patch_class(
+    kind: type,
+    method: str,
+    wrapper: Wrapper,
+    reason: str,
+    *,
+    build: Build | None = None,
+    only_kind: bool = False,
+) -> bool:
+    """Patch a class that is known only at run time, and may have no importable name.
+
+    That is the base of ``kind`` which defines the method, or with ``only_kind``, ``kind`` itself.
+    Returns False if there is no such method.
+    """
+    definer = next((base for base in kind.__mro__ if method in vars(base)), None)
+    if definer is None:
+        return False
+    owner, applied = kind if only_kind else definer, runtime[_Table].dynamic
+    if any(p.wrapper is wrapper and p._site and p._site[0] is owner for p in list(applied)):
+        return True
+    new = Patch(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason, build=build)
+    new.active = new.is_dynamic = True
+    applied.add(new)
+    new._install(SimpleNamespace(**{owner.__name__: owner}))
+    if inspect.isfunction(installed := vars(owner)[method]):
+        # Or dill would pickle all of that module's globals with the class.
+        installed.__module__ = installed.__globals__["__name__"]
+    return True
 
 
 class ClassPatch(Patch):
-    """A patch of a class that is known only at run time, and may have no importable name."""
-
     def __init__(self, owner: type, method: str, wrapper: Wrapper, reason: str) -> None:
         super().__init__(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason)
-        self.active = True
-        _applied_to_classes.add(self)
+        self.active = self.is_dynamic = True
+        runtime[_Table].dynamic.add(self)
         self._install(SimpleNamespace(**{owner.__name__: owner}))
         if inspect.isfunction(installed := vars(owner)[method]):
-            # Or dill would pickle all of that module's globals with the class.
             installed.__module__ = installed.__globals__["__name__"]
-
-    def __reduce__(self) -> Any:
-        """cloudpickle and dill copy a script's classes whole. In the copy, the patch is off."""
-        return functools.partial(SimpleNamespace, active=False), ()
 
     @staticmethod
     def is_on(owner: type, wrapper: Wrapper) -> bool:
-        sites = (p._site for p in list(_applied_to_classes) if p.wrapper is wrapper)
+        sites = (p._site for p in list(runtime[_Table].dynamic) if p.wrapper is wrapper)
         return any(site is not None and site[0] is owner for site in sites)
-
-
-def patch_class(kind: type, method: str, wrapper: Wrapper, reason: str) -> bool:
-    """Patch the class that defines ``kind``'s method. False if none does."""
-    owner = next((base for base in kind.__mro__ if method in vars(base)), None)
-    if owner is not None and not ClassPatch.is_on(owner, wrapper):
-        ClassPatch(owner, method, wrapper, reason)
-    return owner is not None
 
 
 class _MethodWrapper(wrapt.FunctionWrapper):
@@ -203,8 +260,15 @@ class _MethodWrapper(wrapt.FunctionWrapper):
 
 
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """Send one object's method through ``wrapper(method, *args, **kwargs)``; return the undo."""
-    require_attributes(owner, name)
+    """Send one object's method through ``wrapper(method, *args, **kwargs)``; return the undo.
+
+    Parts check private names beforehand. A public method that is gone is reported here.
+    """
+    if not hasattr(owner, name):
+        kind = type(owner)
+        target = f"{kind.__qualname__}.{name}"
+        Part(f"the patch of {target}", lack=lack_of(kind.__module__, target)).check()
+        return lambda: None
     active = True
 
     def call(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:

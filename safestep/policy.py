@@ -311,25 +311,16 @@ def checked_seconds(name: str, value: Any) -> float:
     return _parsed(name, value, _seconds)
 
 
-_job_policy: Policy | None = None
-
-
-def set_job_policy(policy: Policy | None) -> None:
-    """Remember the policy of ``patch_all()``, for entry points that are given none."""
-    global _job_policy
-    _job_policy = policy
-
-
 def job_policy() -> Policy | None:
-    """That of ``patch_all()``, if it is on."""
-    return _job_policy
+    from safestep.runtime import runtime
+
+    return runtime.policy
 
 
 def effective_policy(policy: Policy | None = None) -> Policy:
-    """Return ``policy``, else that of ``patch_all()``, else the environment's."""
-    if policy is not None and not isinstance(policy, Policy):
-        raise PolicyError(f"safestep: policy={policy!r} is not valid. Pass a safestep.Policy.")
-    return policy or _job_policy or Policy()
+    from safestep import runtime
+
+    return runtime.effective_policy(policy)
 
 
 def require_one_policy(by_rank: list[tuple[int, dict[str, Any]]]) -> None:

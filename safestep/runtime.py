@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from safestep.errors import PolicyError
 from safestep.policy import Policy, job_options_set_by
 from safestep.status import Status
 from safestep.timing import Timing
@@ -28,6 +29,12 @@ class Runtime(dict[type, Any]):
         self.timing = Timing()
         # The job options in force. None until the first entry point has started the job.
         self.options: Policy | None = None
+        # The policy of patch_all(), while that is on.
+        self.policy: Policy | None = None
+        # False if only SAFESTEP_ENABLE or `safestep run` has turned safestep on.
+        self.has_asked = True
+        # Kept by reset(), so that one process writes to one folder.
+        self.run_name: str | None = None
 
     if TYPE_CHECKING:
 
@@ -38,7 +45,8 @@ class Runtime(dict[type, Any]):
 
     def reset(self) -> None:
         """Close every state, the newest first, and forget it."""
-        self.options = None
+        self.options = self.policy = None
+        self.has_asked = True
         self._call_on_states("close")
         for kind in [kind for kind in self if not getattr(kind, "outlasts_reset", False)]:
             del self[kind]
@@ -56,6 +64,23 @@ class Runtime(dict[type, Any]):
 runtime = Runtime()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=runtime.after_fork)
+
+
+def has_asked(*options: str) -> bool:
+    """Whether the script uses a name of ours. If not, its author cannot know to catch our errors.
+
+    An option that the user has set counts as asking, for that option. docs/running.md lists what
+    this decides.
+    """
+    variables = (f"SAFESTEP_{option.upper()}" for option in options)
+    return runtime.has_asked or any(os.environ.get(name, "").strip() for name in variables)
+
+
+def effective_policy(policy: Policy | None = None) -> Policy:
+    """Return ``policy``, else that of ``patch_all()``, else the environment's."""
+    if policy is not None and not isinstance(policy, Policy):
+        raise PolicyError(f"safestep: policy={policy!r} is not valid. Pass a safestep.Policy.")
+    return policy or runtime.policy or Policy()
 
 
 def job_has_started() -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -24,7 +26,9 @@ class SecretCommand(tuple[str, ...]):
         return SecretCommand, (tuple(self),)
 
 
-def _from_environment() -> Any:
-    from safestep.policy import Policy  # which imports this module
-
-    return Policy().alert_command
+def _from_environment() -> SecretCommand | None:
+    """Checkpoints name this function, so it must keep its name and its module."""
+    try:
+        return SecretCommand(shlex.split(os.environ.get("SAFESTEP_ALERT_COMMAND", ""))) or None
+    except ValueError:  # Policy reports it
+        return None

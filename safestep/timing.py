@@ -23,6 +23,11 @@ class Timing:
     # The first warning of a stall. Each further one takes twice as long.
     warn_s: float = 60.0
 
+    # For all ranks to say which parts they lack. A rank that runs without safestep never does.
+    part_agreement_s: float = 120.0
+
+    # For alert_command, after which it is killed.
+    alert_command_s: float = 30.0
     # After a burst of alerts, the pause between two more.
     alert_period_s: float = 60.0
     # For alert hooks, before the process ends.

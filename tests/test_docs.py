@@ -10,7 +10,7 @@ import torch
 
 import safestep
 from safestep.integrations.pytorch import Protection
-from safestep.patches import ClassPatch, applied_patches
+from safestep.patches import applied_patches
 from tests import tiny_models
 from tests.harness import cpu_shims, run_ranks
 from tests.harness.launchers import ROOT
@@ -135,7 +135,7 @@ def every_patch():
     Accelerator(cpu=True).prepare(model, torch.optim.SGD(model.parameters(), lr=1))
     # The manual names the method of a class that is known only at run time.
     return [
-        patch.attribute.rpartition(".")[2] if isinstance(patch, ClassPatch) else patch.attribute
+        patch.attribute.rpartition(".")[2] if patch.is_dynamic else patch.attribute
         for patch in applied_patches()
     ]
 

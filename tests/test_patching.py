@@ -10,6 +10,7 @@ import torch
 
 import safestep
 from safestep.patches import Patch, applied_patches
+from safestep.runtime import runtime
 from tests.harness import launch, launcher_command, run_ranks
 
 FRAMEWORKS = ("torch", "transformers", "accelerate", "deepspeed", "lightning", "pytorch_lightning")
@@ -122,7 +123,7 @@ def test_a_missing_private_name_is_reported_with_the_version(library):
 
 
 def test_in_a_script_that_never_asked_a_missing_name_is_a_warning(library, monkeypatch, caplog):
-    monkeypatch.setattr("safestep.asked._has_asked", False)
+    monkeypatch.setattr(runtime, "has_asked", False)
     Patch("some_library", "_gone", lambda *_: None, "To test.").apply()
     assert "is off, as it needs some_library._gone" in caplog.text
 
@@ -169,7 +170,7 @@ def test_run_names_a_missing_script_and_a_wrong_variable(tmp_path):
 
 
 def report_policy(index, path):
-    from safestep.policy import effective_policy
+    from safestep.runtime import effective_policy
 
     path.write_text(f"{effective_policy().max_consecutive_skips} {bool(applied_patches())}")
 

@@ -10,7 +10,7 @@ from safestep.doctor.findings import NAMES, Finding
 from safestep.doctor.job_setup import Setup
 from safestep.events import notices
 
-_SILENCEABLE = (*NAMES, *notices.NAMES)
+_SILENCEABLE = (*NAMES, *notices.RULES)
 
 
 def check_silenced_names(setup: Setup) -> Iterator[Finding]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from safestep.doctor.findings import Finding
-from safestep.doctor.job_setup import MAX_RANKS
-from safestep.doctor.zero import ZeroSettings, zero_settings
+from safestep.doctor.job_setup import MAX_RANKS, ZeroSettings
+from safestep.doctor.zero import zero_settings
 from safestep.errors import SetupError, require_framework
 
 # Real configs have a few kilobytes, four levels and no alias.

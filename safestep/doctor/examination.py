@@ -6,14 +6,17 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safestep.doctor import pretrained, tables, versions, zero
+from safestep.doctor import tables, versions, zero
 from safestep.doctor.checks import CHECKS
 from safestep.doctor.config_file import ConfigError, ConfigFile, read_config
 from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import Setup
 from safestep.policy import Policy
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _FRAMEWORK_TIMEOUT_S = 1800.0
 _NCCL_TIMEOUT_S = 600.0
@@ -81,7 +84,7 @@ def _config(path: str, report: Report) -> ConfigFile | None:
 
 def _model(source: str, report: Report) -> Any:
     try:
-        return pretrained.empty_model(source)
+        return _empty_model(source)
     except Exception as error:  # transformers has no common base for what a bad config raises
         report.findings.append(_unreadable("model", source, "config.json", error))
         return None
@@ -91,7 +94,7 @@ def _tokenizer(source: str | None, model_source: str | None, report: Report) -> 
     if (chosen := source or model_source) is None:
         return None
     try:
-        return pretrained.load_tokenizer(chosen)
+        return _load_tokenizer(chosen)
     except Exception as error:
         # A model need not come with a tokenizer.
         if source is not None:
@@ -197,3 +200,35 @@ def _timeouts(policy: Policy, uses_deepspeed: bool) -> list[dict[str, Any]]:
     world = {"group": "world", "seconds": seconds, "source": source, "without_safestep": stock}
     others = {"group": "others", "seconds": policy.timeout or stock, "source": "the job's timeout"}
     return [world, world | others | {"without_safestep": _NCCL_TIMEOUT_S}]
+
+
+def _empty_model(name_or_dir: str) -> nn.Module:
+    """The model on the meta device: every parameter has its shape, and takes no memory."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name_or_dir, trust_remote_code=False)
+    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    # The constructor would refuse this id, and a check has better words for it.
+    pad_id, vocabulary = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None)
+    hide_pad_id = isinstance(pad_id, int) and isinstance(vocabulary, int) and pad_id >= vocabulary
+    if hide_pad_id:
+        config.pad_token_id = 0
+    with torch.device("meta"):
+        if isinstance(saved_as, type) and issubclass(saved_as, transformers.PreTrainedModel):
+            model = saved_as(config)
+        else:
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    if hide_pad_id:
+        model.config.pad_token_id = pad_id
+    return model
+
+
+def _load_tokenizer(name_or_dir: str) -> Any:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_dir, trust_remote_code=False)
+    # Given a model's config alone, transformers 5 makes up a tokenizer of special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise ValueError("it has no vocabulary")
+    return tokenizer

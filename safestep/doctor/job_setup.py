@@ -8,9 +8,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
-    from safestep.doctor.zero import ZeroSettings
-
 MAX_RANKS = 10**7
+
+
+@dataclass(frozen=True)
+class ZeroSettings:
+    stage: int
+    sub_group_size: int
+    fp16: bool
+    optimizer_device: str
+    # The share of the optimizer's state that goes to that device.
+    offload_ratio: float
+    parameter_device: str
+    # None when the script brings its own optimizer.
+    optimizer: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safestep.doctor.findings import Finding, Severity
 from safestep.doctor.host import memory_limit
-from safestep.doctor.job_setup import Setup
+from safestep.doctor.job_setup import Setup, ZeroSettings
 from safestep.text import describe_bytes
 
 if TYPE_CHECKING:
@@ -21,19 +20,6 @@ _INT32_OVERFLOW = 2**31
 # An optimizer's name in a config, and the CUDA op that DeepSpeed runs for it.
 _FUSED_OPS = {"adam": "adam", "adamw": "adam", "lion": "lion"}
 _HALF_PRECISION_BYTES = 2
-
-
-@dataclass(frozen=True)
-class ZeroSettings:
-    stage: int
-    sub_group_size: int
-    fp16: bool
-    optimizer_device: str
-    # The share of the optimizer's state that goes to that device.
-    offload_ratio: float
-    parameter_device: str
-    # None when the script brings its own optimizer.
-    optimizer: str | None
 
 
 def zero_settings(config: Mapping[str, Any]) -> ZeroSettings:

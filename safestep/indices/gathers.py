@@ -14,7 +14,7 @@ import wrapt
 from torch import Tensor
 
 from safestep.indices.lookups import clamp_labels, explain_labels
-from safestep.patches import Patch, keep_out_of_dynamo
+from safestep.patches import Patch, keep_out_of_dynamo, replacement
 
 _PARAMETERS = ("input", "dim", "index")
 
@@ -30,11 +30,9 @@ class _PicklableWrapper(wrapt.FunctionWrapper):
     __deepcopy__: Any = None
 
 
-class _FunctionPatch(Patch):
+def _picklable(patch: Patch, owner: Any, original: Any) -> Any:
     """Scripts name ``torch.gather`` themselves, and may keep it in a model that is saved."""
-
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        return _PicklableWrapper(original, super()._wrap(owner, original)._self_wrapper)
+    return _PicklableWrapper(original, replacement(patch, owner, original)._self_wrapper)
 
 
 class _OnInstancesOnly:
@@ -54,14 +52,14 @@ class _OnInstancesOnly:
         return tensor.gather(*args, **kwargs)
 
 
-class _MethodPatch(Patch):
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        @keep_out_of_dynamo
-        def gather(*args: Any, **kwargs: Any) -> Any:
-            is_on = self.active and self.part.is_on
-            return _gather(original, None, args, kwargs) if is_on else original(*args, **kwargs)
+def _on_instances_only(patch: Patch, owner: Any, original: Any) -> Any:
+    @keep_out_of_dynamo
+    def gather(*args: Any, **kwargs: Any) -> Any:
+        if patch.active and patch.part.is_on:
+            return patch.wrapper(original, None, args, kwargs)
+        return original(*args, **kwargs)
 
-        return _OnInstancesOnly(original, gather)
+    return _OnInstancesOnly(original, gather)
 
 
 @keep_out_of_dynamo
@@ -114,5 +112,5 @@ def _picks_one_class(scores: Any, dim: Any, labels: Any) -> bool:
 
 
 _REASON = "A custom loss may gather with a label of -100, which destroys the CUDA context."
-FUNCTION_PATCH = _FunctionPatch("torch", "gather", _gather, _REASON)
-METHOD_PATCH = _MethodPatch("torch", "Tensor.gather", _gather, _REASON)
+FUNCTION_PATCH = Patch("torch", "gather", _gather, _REASON, build=_picklable)
+METHOD_PATCH = Patch("torch", "Tensor.gather", _gather, _REASON, build=_on_instances_only)

@@ -14,10 +14,10 @@ from typing import Any
 
 import wrapt
 
-from safestep.parts.agreement import tell_peers
+from safestep.comm.part_agreement import tell_peers
 from safestep.parts.table import ACCELERATE, BASE, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import Patch
-from safestep.policy import job_policy
+from safestep.runtime import runtime
 from safestep.step.owners import owners
 
 
@@ -85,7 +85,7 @@ def watch_plain_loops() -> None:
     is_late = "torch" in sys.modules
 
     def watch(_: Any) -> None:
-        if job_policy() is None:
+        if runtime.policy is None:
             return
         if BASE.find_lack(finished="torch"):
             return _first_optimizer.apply()

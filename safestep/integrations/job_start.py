@@ -42,7 +42,7 @@ def start_job(policy: Policy, replaces: bool = False) -> None:
 
 
 def stop_job() -> None:
-    """Stop what :func:`start_job` started, patches apart."""
+    """Stop what :func:`start_job` started, and remove every patch."""
     owners.close_all()
     stop_watching()
     timeouts.forget_timeouts()

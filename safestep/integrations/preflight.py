@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import Setup
 from safestep.doctor.versions import installed_versions
 from safestep.doctor.zero import zero_settings
-from safestep.log import logger, warn_once
+from safestep.events import Event, emit
 from safestep.policy import Policy
 from safestep.runtime import job_options
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _T = TypeVar("_T")
+_logger = logging.getLogger("safestep")
 
 
 def run_preflight(
@@ -85,8 +87,9 @@ def run_preflight(
             silenced.add(layerdrop.FINDING)  # every rank will drop the same layers
         for finding, place in [*_once_each(by_rank, hosts), *((each, "") for each in differences)]:
             if finding.name not in silenced:
-                warn_once(f"{place}{finding.problem} [{finding.name}]\n  {finding.fix}")
-        logger.debug("safestep: timeouts in seconds: %s", _or_none(timeouts.group_timeouts))
+                message = f"{place}{finding.problem} [{finding.name}]\n  {finding.fix}"
+                emit(Event(message, once=True))
+        _logger.debug("safestep: timeouts in seconds: %s", _or_none(timeouts.group_timeouts))
 
 
 def _or_none(function: Callable[..., _T], *args: Any) -> _T | None:
@@ -94,7 +97,7 @@ def _or_none(function: Callable[..., _T], *args: Any) -> _T | None:
     try:
         return function(*args)
     except Exception:
-        logger.debug("safestep: a preflight check could not run", exc_info=True)
+        _logger.debug("safestep: a preflight check could not run", exc_info=True)
         return None
 
 

@@ -6,15 +6,16 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from safestep import job
-from safestep.asked import has_asked
 from safestep.errors import SetupError
-from safestep.log import warn
+from safestep.events import Event, emit
+from safestep.events.notices import PART_OFF
 from safestep.parts.names import first_lack
-from safestep.policy import effective_policy
+from safestep.runtime import effective_policy, has_asked, job_options, runtime
 
 ADVICE = "Use a release from safestep's support table (docs/support.md), or update safestep."
 
@@ -64,12 +65,14 @@ class Part:
 
     def find_lack(self, finished: str = "") -> str | None:
         """Silent. Once the part is in use, its answer stays: a later import may be one rank's."""
+        runtime[_Checked].add(self)
         if self.lack is None and not self.is_in_use:
             self.lack = first_lack(self.names, finished)
         return self.lack
 
     def switch_off(self, lack: str) -> None:
         """For a lack that shows in another way. It is reported once the part is in use."""
+        runtime[_Checked].add(self)
         if self.lack is None:
             self.lack = lack
             if self.is_in_use:
@@ -94,11 +97,6 @@ class Part:
         return next(filter(None, (part._root_lack() for part in self.requires)), self.lack)
 
     def _report(self, lack: str) -> None:
-        from safestep.events.notices import (
-            PART_OFF,  # which imports the runtime, and so the patches
-        )
-        from safestep.runtime import job_options
-
         policies = effective_policy(), job_options()
         for option, default in self.options.items():
             if any(getattr(policy, option) != default for policy in policies):
@@ -110,8 +108,19 @@ class Part:
         self._was_reported = True
         if self.undo is not None and vars(self).get("is_on"):
             self.undo()
-        if lack is self.lack and _is_first_rank() and PART_OFF not in job_options().silence:
-            warn(f"{self.what} is off, as {lack}. {ADVICE}")
+        if lack is self.lack and _is_first_rank():
+            emit(Event(f"{self.what} is off, as {lack}. {ADVICE}", PART_OFF))
+
+
+class _Checked(weakref.WeakSet[Part]):
+    """The parts that hold a result. It is kept on each part, where the hot path reads it."""
+
+    # Another state's close() may check a part once more.
+    outlasts_reset = True
+
+    def close(self) -> None:
+        while self:
+            self.pop().forget()
 
 
 def _is_first_rank() -> bool:

@@ -76,7 +76,9 @@ SAMPLES = Part(
 )
 
 # A rank that starts without safestep would never vote.
-CHILDREN = Part("the guard of ranks that the script starts", homes=("integrations.children",))
+CHILDREN = Part(
+    "the guard of ranks that the script starts", homes=("integrations.patching", "cli.run")
+)
 
 STEPS = Part(
     "the guard of training steps",
@@ -332,7 +334,7 @@ PARTS = tuple(
 def part_of(home: str, patched_module: str) -> Part | None:
     """The part that a patch belongs to, given the module of safestep that has its wrapper."""
     package, _, home = home.partition(".")
-    if package != "safestep" or home.startswith("parts."):  # the agreement is never off
+    if package != "safestep" or home == "comm.part_agreement":  # the agreement is never off
         return None
     fitting = (
         (part, (len(prefix), len(part.framework)))

@@ -56,7 +56,7 @@ def watch_lone_process() -> None:
     global _session
     if _policy is None or world_group() is not None:
         return
-    if _policy.alert_command or _policy.stall_limit or hooks.functions:
+    if _policy.alert_command or _policy.stall_limit or runtime[hooks.Functions]:
         with _quietly():
             from safestep.watch.session import Session
 

@@ -20,7 +20,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
-from safestep.events.alerts import bursts, command, hooks
+from safestep.events.alerts.hooks import BURST, BurstLimit
+from safestep.runtime import runtime
 from safestep.watch.deaths.sidecar_client import SidecarClient
 from tests.alerts.support import (
     SECRET,
@@ -91,9 +92,9 @@ def test_a_burst_is_thinned_out_and_counted(tmp_path):
 
 
 def test_what_is_held_back_comes_when_its_time_has_come(monkeypatch):
-    monkeypatch.setattr(bursts, "PERIOD_S", 0.5)
+    monkeypatch.setattr(runtime.timing, "alert_period_s", 0.5)
     sent = []
-    limit = bursts.BurstLimit(sent.append)
+    limit = BurstLimit(sent.append)
     for step in range(50):
         limit.offer({"step": step})
     wait_until(lambda: sent[-1]["step"] == 49)
@@ -127,7 +128,7 @@ def catch_every_error():
 
 def test_errors_that_the_script_catches_are_a_burst_too(tmp_path):
     run_ranks(catch_every_error, world=1, cwd=tmp_path)
-    assert len(called(tmp_path)) == 2 * bursts.BURST + 1
+    assert len(called(tmp_path)) == 2 * BURST + 1
     assert sum(1 + each.get("suppressed", 0) for each in called(tmp_path)) == 30
 
 
@@ -137,7 +138,7 @@ def post(incident):
 
 
 def train_with_bad_hooks(words):
-    hooks.PATIENCE_S, command.TIME_LIMIT_S = 0.1, 0.5
+    runtime.timing.alert_hooks_s, runtime.timing.alert_command_s = 0.1, 0.5
     logging.basicConfig(filename="train.log", force=True)
     for function in (lambda _: threading.Event().wait(), post, append):
         safestep.on_incident(function)

@@ -66,7 +66,7 @@ def test_the_scripts_own_calls_come_after_it(installed, tmp_path):
         return installed.run("-c", code, cwd=tmp_path, SAFESTEP_ENABLE="1").stdout
 
     assert output(f"import safestep; safestep.unpatch_all()\n{FIND_TORCH}{IS_ON}") == "False\n"
-    budget = "print(safestep.policy.effective_policy().max_consecutive_skips)"
+    budget = "print(safestep.runtime.effective_policy().max_consecutive_skips)"
     patch = "import safestep; safestep.patch_all(max_consecutive_skips=3)"
     assert output(f"{patch}\n{FIND_TORCH}{budget}") == "3\n"
 
@@ -83,7 +83,7 @@ def test_a_wrong_value_is_named_and_the_process_goes_on(installed, tmp_path, var
 
 def test_switched_off_run_patches_nothing_and_no_hook_is_added(installed, tmp_path):
     hook = "import safestep; safestep.on_incident(print)\n"
-    hook += "print(safestep.events.alerts.hooks.functions)"
+    hook += "print(safestep.runtime.runtime[safestep.events.alerts.hooks.Functions])"
     (tmp_path / "train.py").write_text(IS_ON + hook)
     done = installed.run("-m", "safestep", "run", "train.py", cwd=tmp_path, SAFESTEP_ENABLE="0")
     assert done.stdout == "False\n[]\n"

@@ -15,10 +15,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-TIME_LIMIT_S = 30.0
 
-
-def run_command(words: Sequence[str], line: str, patience_s: float | None = None) -> str:
+def run_command(
+    words: Sequence[str], line: str, limit_s: float, patience_s: float | None = None
+) -> str:
     """Returns what went wrong, or an empty text. After ``patience_s`` it runs on unobserved."""
     environment = {**os.environ, "SAFESTEP_ENABLE": "0"}
     environment.pop("SAFESTEP_ALERT_COMMAND", None)
@@ -33,11 +33,11 @@ def run_command(words: Sequence[str], line: str, patience_s: float | None = None
         ) as runner:
             assert runner.stdin is not None and runner.stdout is not None
             # A line, since a loader worker that is forked now would keep the pipe from closing.
-            runner.stdin.write(json.dumps([list(words), line, TIME_LIMIT_S]).encode() + b"\n")
+            runner.stdin.write(json.dumps([list(words), line, limit_s]).encode() + b"\n")
             runner.stdin.flush()
             outcome = select.poll()
             outcome.register(runner.stdout, select.POLLIN)
-            if not outcome.poll(1000 * (patience_s or 2 * TIME_LIMIT_S)):
+            if not outcome.poll(1000 * (patience_s or 2 * limit_s)):
                 return ""
             return runner.stdout.readline().decode().strip()
     except OSError as error:

@@ -22,8 +22,8 @@ from torch import nn
 import safestep
 from benchmarks.scale import gather_in_one_process, run_exchanges
 from safestep.comm import pairwise, voters
-from safestep.comm.side_channel import side_channel
-from safestep.comm.voters import Voters
+from safestep.comm.voters import Flags, Voters
+from safestep.runtime import runtime
 from tests.harness import run_job, run_ranks
 from tests.watch.support import only_report, place, row, run_watched
 
@@ -55,7 +55,7 @@ def descriptors_left(count):
 
 
 def roll_call(*values):
-    return side_channel(Voters(), CPU).all_reduce_sum(torch.tensor(values))
+    return Voters().connect_on_cpu(CPU).sum_on_cpu(torch.tensor(values))
 
 
 @pytest.mark.parametrize("size", [*range(2, 20), 1000, 1024, 1025])
@@ -153,7 +153,7 @@ def talk_in_parts_of_a_mesh():
     totals = []
     for some in (Voters(row), Voters(column), Voters(column, row)):
         assert some.all_gather_json(rank) == some.ranks
-        totals += side_channel(some, CPU).all_reduce_sum(torch.tensor([10**rank]))
+        totals += some.connect_on_cpu(CPU).sum_on_cpu(torch.tensor([10**rank]))
     return totals
 
 
@@ -184,8 +184,8 @@ def connect_in_two_worlds(path):
         )
         dist.barrier()
         before = descriptors()
-        channel = side_channel(Voters(), CPU)
-        assert channel.all_reduce_sum(torch.tensor([1])) == [2]
+        channel = Voters().connect_on_cpu(CPU)
+        assert channel.sum_on_cpu(torch.tensor([1])) == [2]
         assert descriptors() > before
         kept += [channel, dist.group.WORLD]  # as a guard and a DDP model would
         dist.barrier()
@@ -229,7 +229,7 @@ def call_the_roll_with_rank_2_cut_off(how):
     elif how == "no descriptors":
         roll_call(0)
     if how == "unreachable":
-        pairwise._CONNECT_TIMEOUT = timedelta(seconds=1)
+        runtime.timing.connect_s = 1
         if dist.get_rank() == 2:  # it leaves its address where nobody looks
             connect = pairwise._connect_pair
             pairwise._connect_pair = lambda _, *rest: connect(dist.HashStore(), *rest)
@@ -245,7 +245,7 @@ def test_if_one_rank_cannot_connect_all_use_the_jobs_own_group(how):
 
 
 def wait_for_a_late_rank(gives_up):
-    pairwise._CONNECT_TIMEOUT = timedelta(seconds=3)
+    runtime.timing.connect_s = 3
     dist.barrier()
     if gives_up:
         safestep.set_timeout(6)
@@ -280,11 +280,11 @@ def test_torchs_fake_back_end_needs_no_peers():
 
 def wait_in_a_subgroup_with_a_longer_timeout():
     group = dist.new_group(timeout=timedelta(seconds=100))
-    channel = side_channel(Voters(group), CPU)
+    channel = Voters(group).connect_on_cpu(CPU)
     safestep.set_timeout(1)
     if dist.get_rank() == 1:
         time.sleep(2)
-    return channel.all_reduce_sum(torch.tensor([1]))
+    return channel.sum_on_cpu(torch.tensor([1]))
 
 
 def test_a_groups_own_longer_timeout_holds_for_its_roll_calls():
@@ -294,7 +294,7 @@ def test_a_groups_own_longer_timeout_holds_for_its_roll_calls():
 def call_the_roll_without_rank_0():
     group, total = dist.new_group([1, 2]), None
     if dist.get_rank() > 0:
-        total = side_channel(Voters(group), CPU).all_reduce_sum(torch.tensor([1]))
+        total = Voters(group).connect_on_cpu(CPU).sum_on_cpu(torch.tensor([1]))
     later, count = dist.new_group(), torch.ones(())
     dist.all_reduce(count, group=later)
     return total, later.group_name, count.item()
@@ -347,8 +347,8 @@ def count_store_connections_after_the_end():
     port, before = int(os.environ["MASTER_PORT"]), connections()
     gc.disable()
     dist.init_process_group("gloo")
-    channel = side_channel(Voters(), CPU)
-    total = channel.all_reduce_sum(torch.tensor([1]))
+    channel = Voters().connect_on_cpu(CPU)
+    total = channel.sum_on_cpu(torch.tensor([1]))
     dist.barrier()
     dist.destroy_process_group()
     return total, connections().count(port) - before.count(port), channel.size
@@ -356,3 +356,10 @@ def count_store_connections_after_the_end():
 
 def test_a_channel_that_outlives_its_group_does_not_keep_the_store_alive():
     assert run_ranks(count_store_connections_after_the_end, backend=None) == [([2], 0, 1)] * 2
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 4095, 4096, 2**20])
+def test_each_flag_is_counted_apart_at_any_size(size):
+    words = Flags(1, 0, 1, 0, 1).pack(size) * (size - 1) + Flags(1, 1, 0, 0, 1).pack(size)
+    assert Flags.unpack(words.tolist(), size) == (size, 1, size - 1, 0, size)
+    assert len(words) == (1 if size < 4096 else 2)

@@ -3,20 +3,19 @@
 import os
 import socket
 import time
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from safestep.comm import addresses, pairwise
-from safestep.comm.side_channel import side_channel
 from safestep.comm.voters import Voters
+from safestep.runtime import runtime
 from tests.harness import run_job, run_ranks
 
 
 def count_ranks():
-    (total,) = side_channel(Voters(), torch.device("cpu")).all_reduce_sum(torch.tensor([1]))
+    (total,) = Voters().connect_on_cpu(torch.device("cpu")).sum_on_cpu(torch.tensor([1]))
     return total, len(pairwise.open_channels())
 
 
@@ -61,7 +60,7 @@ def test_ranks_that_cannot_reach_each_other_all_fall_back_after_one_short_try():
 
 
 def connect_with_a_slow_rank():
-    pairwise._CONNECT_TIMEOUT = timedelta(seconds=3)
+    runtime.timing.connect_s = 3
     connect, delays = pairwise._connect_pair, [4]
 
     def slowly(*args):

@@ -20,10 +20,9 @@ from torch import Tensor
 
 from safestep import job
 from safestep.comm import addresses, timeouts
+from safestep.runtime import runtime
 
-# For a trial connection, counted from when both partners are ready. gloo's listening side waits
-# five times as long. It grows with the group, as all members use one store at the same time.
-_CONNECT_TIMEOUT = timedelta(seconds=2)
+# The time for a trial connection grows with the group, as all members use one store at once.
 _MEMBERS_PER_DOUBLED_TIMEOUT = 512
 # Besides a socket for each partner: gloo's listener and poller, and a few left for the script.
 _OTHER_DESCRIPTORS = 5
@@ -90,8 +89,8 @@ class Connection(NamedTuple):
     failure: str = ""
 
 
-# By the group's store, which torch drops on destroying the group. A model may hold the group on.
-_connections: weakref.WeakKeyDictionary[Any, dict[str, Connection]] = weakref.WeakKeyDictionary()
+class _Connections(weakref.WeakKeyDictionary[Any, dict[str, Connection]]):
+    """By the group's store, which torch drops with the group. A model may hold the group on."""
 
 
 def connection_of(group: Any, purpose: str, gather: Gather) -> Connection:
@@ -102,7 +101,7 @@ def connection_of(group: Any, purpose: str, gather: Gather) -> Connection:
     backend, store = job.c10d_world().pg_map.get(group, (None, None))
     if store is None or backend == "fake":  # which is one process posing as many
         return Connection(None)
-    known = _connections.setdefault(store, {})
+    known = runtime[_Connections].setdefault(store, {})
     name = f"{NAME_PREFIX}{purpose} in group {group.group_name}"
     if name not in known:
         known[name] = _connect(name, group, store, gather)
@@ -112,7 +111,7 @@ def connection_of(group: Any, purpose: str, gather: Gather) -> Connection:
 def open_channels() -> list[PairwiseChannel]:
     """Those of the groups that torch still knows. Safe to call from another thread."""
     stores = [store for _, store in list(job.c10d_world().pg_map.values()) if store is not None]
-    known = (list(_connections.get(store, {}).values()) for store in stores)
+    known = (list(runtime[_Connections].get(store, {}).values()) for store in stores)
     return list(dict.fromkeys(channel for each in known for channel, _ in each if channel))
 
 
@@ -143,7 +142,8 @@ def _connect(name: str, group: Any, store: Any, gather: Gather) -> Connection:
     # A trial first: the real pairs need the job's timeout, and old gloo cannot change its own.
     # The trial must end before ranks that wait for its outcome run into the group's own timeout.
     timeout, trial = timeout_for(group), []
-    patience = _CONNECT_TIMEOUT * (1 + group.size() / _MEMBERS_PER_DOUBLED_TIMEOUT)
+    patience = timedelta(seconds=runtime.timing.connect_s)
+    patience *= 1 + group.size() / _MEMBERS_PER_DOUBLED_TIMEOUT
     patience = min(patience, (timeouts.timeout_of(group) or timeout) / 10)
     trial_keys = dist.PrefixStore("trial", keys)
     for partner in partners:

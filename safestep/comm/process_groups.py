@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import sys
 import weakref
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from safestep import job
-from safestep.log import warn_once
+from safestep.events import Event, emit
+from safestep.events.notices import UNKNOWN_BACKEND
+from safestep.runtime import runtime
 
 GLOO, NCCL = "gloo", "nccl"
-UNKNOWN_BACKEND = "unknown-backend"
 
 _BLOCKING_HOOK_ID = 0x5AFE0001
-_last_blocking: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
-class Backend(NamedTuple):
+@dataclass(frozen=True)
+class Backend:
     """What carries one group's collectives on one type of device."""
 
     group: Any
@@ -117,20 +119,25 @@ def tell_of_unknown_backends(silence: tuple[str, ...]) -> None:
     ]
     if any(each.count() is None for each in unknown):
         off.append("the vote in a hand-written DDP loop without safestep.protect")
-    warn_once(
-        f"safestep does not know the backend {names}. On its groups, these are off:\n  "
-        + "\n  ".join(f"- {each}" for each in off)
-        + f" [{UNKNOWN_BACKEND}]",
-        UNKNOWN_BACKEND,
-    )
+    lines = [f"safestep does not know the backend {names}. On its groups, these are off:"]
+    emit(Event("\n  - ".join([*lines, *off]), UNKNOWN_BACKEND))
+
+
+class _LastBlocking(weakref.WeakKeyDictionary[Any, list[int]]):
+    """By group: the numbers of its last blocking NCCL call, and of its last call of any kind."""
+
+    def close(self) -> None:
+        for group in list(self):
+            del self[group]
+            group.unregister_post_hook(_BLOCKING_HOOK_ID)
 
 
 def note_blocking_calls(group: Any) -> None:
     """The Flight Recorder does not say which calls have ``async_op``. A hook does (torch 2.14)."""
     nccl = [each.impl for each in backends_of(group) if each.library == NCCL]
-    if not nccl or group in _last_blocking or not hasattr(group, "register_post_hook"):
+    if not nccl or group in runtime[_LastBlocking] or not hasattr(group, "register_post_hook"):
         return
-    last = _last_blocking[group] = [0, _count_of(nccl[0]) or 0]
+    last = runtime[_LastBlocking][group] = [0, _count_of(nccl[0]) or 0]
 
     def after(call: Any) -> None:
         before, last[1] = last[1], _count_of(nccl[0]) or 0
@@ -142,13 +149,12 @@ def note_blocking_calls(group: Any) -> None:
 
 def last_blocking_calls() -> dict[Any, int]:
     """For each group that is noted: the number of its last NCCL collective without ``async_op``."""
-    return {group: _last_blocking[group][0] for group in all_groups() if group in _last_blocking}
+    noted = runtime[_LastBlocking]
+    return {group: noted[group][0] for group in all_groups() if group in noted}
 
 
 def stop_noting_calls() -> None:
-    for group in list(_last_blocking):
-        del _last_blocking[group]
-        group.unregister_post_hook(_BLOCKING_HOOK_ID)
+    runtime[_LastBlocking].close()
 
 
 def _library_of(impl: Any) -> str | None:

@@ -15,6 +15,7 @@ import torch
 
 from safestep import job
 from safestep.comm import process_groups
+from safestep.runtime import runtime
 
 
 @dataclass(slots=True)
@@ -28,13 +29,14 @@ class Route:
     device: torch.device | None = None
 
 
-_routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
+class _Routes(weakref.WeakKeyDictionary[Any, Route]):
+    """By process group."""
 
 
 def route_of(group: Any) -> Route:
-    if (route := _routes.get(group)) is None:
+    if (route := runtime[_Routes].get(group)) is None:
         backends = {kind: each.library for kind, each in _backends(group).items()}
-        route = _routes[group] = Route(
+        route = runtime[_Routes][group] = Route(
             device_type="cpu" if "cpu" in backends else next(iter(backends), "cpu"),
             has_gloo=backends.get("cpu") == process_groups.GLOO,
             has_nccl=backends.get("cuda") == process_groups.NCCL,

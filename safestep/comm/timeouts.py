@@ -13,12 +13,12 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from safestep import job
-from safestep.asked import has_asked
 from safestep.comm import process_groups
+from safestep.events import Event, emit
 from safestep.job import C10D, world_group
-from safestep.log import warn_once
 from safestep.patches import patch
 from safestep.policy import checked_seconds, is_switched_off
+from safestep.runtime import has_asked, runtime
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,10 +33,14 @@ class _Inherited(timedelta):
     """Marks a timeout that the group's maker did not ask for, on its way through torch."""
 
 
-_chosen: timedelta | None = None
-_declared: timedelta | None = None
-# The timeout that each group had when we last saw it, or None if its maker has chosen one.
-_followers: weakref.WeakKeyDictionary[ProcessGroup, timedelta | None] = weakref.WeakKeyDictionary()
+class _Timeouts:
+    def __init__(self) -> None:
+        # By the script or its policy, and by an option of its framework.
+        self.chosen: timedelta | None = None
+        self.declared: timedelta | None = None
+        # The timeout that each group had when we last saw it, or None if its maker chose one.
+        self.followers: weakref.WeakKeyDictionary[ProcessGroup, timedelta | None]
+        self.followers = weakref.WeakKeyDictionary()
 
 
 def set_timeout(seconds: float | timedelta) -> None:
@@ -51,12 +55,11 @@ def set_timeout(seconds: float | timedelta) -> None:
     Raises:
         PolicyError: If it is not from 0.001 to 1e9 seconds.
     """
-    global _chosen
     if is_switched_off():
         return
-    _chosen = timedelta(seconds=checked_seconds("seconds", seconds))
+    runtime[_Timeouts].chosen = timedelta(seconds=checked_seconds("seconds", seconds))
     if (world := world_group()) is not None:
-        _followers[world] = timeout_of(world)
+        runtime[_Timeouts].followers[world] = timeout_of(world)
     inherit_timeouts()
 
 
@@ -77,45 +80,43 @@ def group_timeouts() -> dict[str, float]:
 
 def inherit_timeouts(seconds: float | None = None) -> None:
     """Update the groups that exist, and cover later ones. ``seconds`` is ``Policy.timeout``."""
-    global _chosen
     if seconds is not None:
-        _chosen = timedelta(seconds=seconds)
+        runtime[_Timeouts].chosen = timedelta(seconds=seconds)
     for timeout_patch in (_default_timeout, _new_group, _split_group):
         timeout_patch.apply()
+    followers = runtime[_Timeouts].followers
     for group in process_groups.all_groups():
         current = timeout_of(group)
-        expected = _followers.setdefault(group, current if _is_stock(group, current) else None)
+        expected = followers.setdefault(group, current if _is_stock(group, current) else None)
         # With another value than expected, the script has called dist.set_timeout on it.
         if current is not None and current == expected and _in_place_of(current) != current:
             _change_timeout(group, _in_place_of(current))
-            _followers[group] = timeout_of(group)
+            followers[group] = timeout_of(group)
 
 
 def declare_timeout(timeout: timedelta) -> None:
     """Take note of the timeout that a framework was asked for, unless it is only its default."""
-    global _declared
     if timeout != _STOCK_TIMEOUT:
-        _declared = timeout
+        runtime[_Timeouts].declared = timeout
     inherit_timeouts()
 
 
 def forget_timeouts() -> None:
-    global _chosen, _declared
-    _chosen = _declared = None
+    runtime.pop(_Timeouts, None)
 
 
 def job_timeout() -> timedelta | None:
     """``None`` if nobody chose one: NCCL's default must not shorten that of a gloo group."""
     world = world_group()
-    if _chosen or _declared or world is None:
-        return _chosen or _declared
+    if (wanted := runtime[_Timeouts].chosen or runtime[_Timeouts].declared) or world is None:
+        return wanted
     return None if timeout_of(world) == _default_of(world) else timeout_of(world)
 
 
 def _in_place_of(stock: timedelta) -> timedelta:
     """What a group gets that would otherwise have ``stock``."""
     timeout = job_timeout() or stock
-    return timeout if _chosen or has_asked() else max(timeout, stock)
+    return timeout if runtime[_Timeouts].chosen or has_asked() else max(timeout, stock)
 
 
 @patch(C10D, "_get_default_timeout", "A group made without a timeout gets the job's.")
@@ -133,7 +134,7 @@ def _new_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         call.arguments["timeout"] = _in_place_of(timeout)
     group, store = wrapped(*call.args, **call.kwargs)
     if store is not None:  # None on a rank outside the group
-        _followers[group] = timeout_of(group) if follows_job else None
+        runtime[_Timeouts].followers[group] = timeout_of(group) if follows_job else None
     return group, store
 
 
@@ -142,7 +143,7 @@ def _split_group(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     group = wrapped(*args, **kwargs)
     if group is not None:
         follows_job = isinstance(kwargs.get("timeout"), _Inherited)
-        _followers[group] = timeout_of(group) if follows_job else None
+        runtime[_Timeouts].followers[group] = timeout_of(group) if follows_job else None
     return group
 
 
@@ -165,7 +166,8 @@ def _default_of(group: ProcessGroup) -> timedelta:
 def _change_timeout(group: ProcessGroup, timeout: timedelta) -> None:
     for backend in process_groups.backends_of(group):
         if backend.library and not backend.set_timeout(timeout) and job.rank() == 0:
-            warn_once(
+            message = (
                 f"this torch does not enforce a new timeout on a {backend.library} group that "
                 "exists already. Call safestep.set_timeout() before the group is made."
             )
+            emit(Event(message, once=True))

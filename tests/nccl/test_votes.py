@@ -11,7 +11,6 @@ from torch import nn
 
 import safestep
 from safestep.backends.ddp import collectives_of
-from safestep.comm.side_channel import side_channel
 from safestep.comm.voters import Voters
 from tests.harness import run_ranks
 
@@ -144,9 +143,9 @@ def call_the_roll_beside_nccl():
 
     dist.all_reduce(total := torch.ones(1, device="cuda"))
     before = connections()
-    channel = side_channel(Voters(), total.device)
+    channel = Voters().connect_on_cpu(total.device)
     sent = issued("cuda")
-    count, added = channel.all_reduce_sum(torch.tensor([1])), connections() - before
+    count, added = channel.sum_on_cpu(torch.tensor([1])), connections() - before
     assert issued("cuda") == sent
     dist.all_reduce(total)
     return count, added, total.item()

@@ -95,7 +95,10 @@ STEPS = Part(
         _COUNT,
         *_of(_MODULE, "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
         *_of(_DDP, "_join_config", "_comm_hooks", "_pre_forward", "_post_forward"),
-        f"{_DDP}_has_rebuilt_buckets",
+        *_of(_DDP, "_has_rebuilt_buckets", "_module_parameters"),
+        *_of("torch:_C._functions.MulBackward0.", "_saved_self", "_saved_other"),
+        "torch.optim.optimizer:Optimizer._optimizer_step_pre_hooks",
+        "torch.optim.optimizer:_global_optimizer_pre_hooks",
         "torch.distributed.algorithms.join:Join._joinables",
         *_of(
             "torch.amp.grad_scaler:GradScaler.",
@@ -106,6 +109,17 @@ STEPS = Part(
     ),
     requires=(BASE, CHILDREN),
     options={"on_invalid": "skip", "spike_factor": None, **_RECOVER},
+)
+
+PIPELINES = Part(
+    "the vote among a pipeline's stages",
+    homes=("backends.pipelining",),
+    names=_of(
+        "torch.distributed.pipelining.schedules:PipelineSchedule",
+        *("Single._has_backward", "Single._stage", "Multi._stages"),
+    ),
+    requires=(STEPS,),
+    options=STEPS.options,
 )
 
 INDICES = Part(
@@ -297,18 +311,23 @@ class LightningParts:
             options=_RECOVER,
         )
         self.saves = _saves(
-            f"{namespace}'s", package, f"{checkpoints}_parse_ckpt_path(state_fn, ckpt_path, ...)"
+            f"{namespace}'s",
+            package,
+            f"{checkpoints}_parse_ckpt_path(state_fn, ckpt_path, ...)",
+            f"{namespace}.callbacks.model_checkpoint:ModelCheckpoint._remove_checkpoint",
         )
         self.recovery = Part(
             f"recover under {namespace}",
             homes=tuple(
-                f"integrations.lightning.{each}" for each in ("recovery", "rescue", "data")
+                f"integrations.lightning.{each}"
+                for each in ("recovery", "rescue", "data", "identity")
             ),
             names=(
                 *_of(trainer, "_checkpoint_connector", "_logger_connector"),
                 *_of(checkpoints, "_restore_modules_and_callbacks", "dump_checkpoint"),
                 f"{connectors}.logger_connector.logger_connector:_LoggerConnector._callback_metrics",
                 *_of(fit_loop, "_restarting", "_last_train_dl_reload_epoch", "_combined_loader"),
+                f"{fit_loop}_data_source",
                 *_of(fit_loop, "_load_combined_loader_states()", "on_advance_start()", "advance"),
                 *_of(epoch_loop, "_num_ready_batches_reached", "update_lr_schedulers"),
                 *_of(epoch_loop, "on_run_start(data_fetcher)", "reset()"),

@@ -81,6 +81,23 @@ def plain(spoiled):
     return outcome(model, optimizer)
 
 
+def pipeline(_):
+    """Two stages on two ranks. No batch is spoiled."""
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    make_world()
+    torch.manual_seed(0)
+    model, rank = nn.Linear(2, 2), dist.get_rank()
+    optimizer, _ = optimizer_and_scheduler(model)
+    stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+    for _ in range(STEPS):
+        schedule.step(torch.ones(4, 2)) if rank == 0 else schedule.step(target=torch.ones(4, 2))
+        optimizer.step()
+        optimizer.zero_grad()
+    return outcome(model, optimizer)
+
+
 def accelerate(spoiled):
     from accelerate import Accelerator
 

@@ -1,12 +1,12 @@
 """The table of parts has every private name that the package uses, and only names that exist."""
 
-import importlib
+import importlib.util
 import re
 
 import pytest
 
 from safestep.parts.names import first_lack
-from safestep.parts.table import PARTS
+from safestep.parts.table import PARTS, PIPELINES
 from tests.harness import run_ranks
 from tests.releases.scan import private_names, private_names_in
 
@@ -22,7 +22,7 @@ HARMLESS = {
         "only asked for, or written",
     ),
     "recovery.saving.torch_save": (["_flatten", "_flatten_as_ptr"], "safetensors', and optional"),
-    "integrations.children": (
+    "cli.run": (
         ["_basic_subprocess_cmd", "_hydra_subprocess_cmd"],
         "the switch reaches the ranks, or else the patch is not optional",
     ),
@@ -31,21 +31,24 @@ HARMLESS = {
         "only written, or a fix for a function that only some releases have",
     ),
     "integrations.lightning.validation": (["_results"], "its caller is quiet"),
-    "recovery.resuming.random_states": (["_sampler"], "read with a default"),
-    "recovery.stopping.loader_workers": (["_popen"], "Python's"),
+    "step.random_states": (["_sampler"], "read with a default"),
+    "recovery.stopping.loader_workers": (["_popen", "_forkserver", "_preload_modules"], "Python's"),
+    "comm.part_agreement": (["_update_default_pg"], "the patch has a fallback"),
+    "recovery.resuming.fingerprint": (["_data", "_indices"], "the data is then not compared"),
+    "recovery.resuming.identity": (["_hparams", "_value_"], "only asked for, or Python's"),
     "samples.datasets": (["_indices"], "the datasets library's, and its callers are quiet"),
     "samples.patches": (["_remove_unused_columns"], "a sample is then named by its row alone"),
     "step.announce": (["_voters"], "our own"),
-    "step.indices.functional": (["_inductor"], "compared with the names of frames"),
-    "step.indices.gathers": (["_self_wrapper"], "wrapt's"),
+    "indices.functional": (["_inductor"], "compared with the names of frames"),
+    "indices.gathers": (["_self_wrapper"], "wrapt's"),
     "step.names": ([ALL], "they only shorten the names in messages"),
-    "step.pairwise": (
+    "comm.pairwise": (
         ["_Options", "_devices", "_threads", "_timeout"],
         "the ranks agree to do without pairs",
     ),
     "watch.hangs.collectives": (["_all_gather_base", "_reduce_scatter_base"], "they word a report"),
     "watch.hangs.recorder": (
-        ["_dump_fr_trace_json", "_dump_nccl_trace_json"],
+        ["_dump_fr_trace", "_dump_nccl_trace"],
         "read with a default",
     ),
     "watch.frameworks": ([ALL], "names of frames, which only word a report"),
@@ -88,9 +91,11 @@ def test_every_private_name_is_declared_or_harmless():
 
 def test_no_harmless_name_is_out_of_use():
     used = list(private_names())
+    unused = {}
     for home, (names, _) in HARMLESS.items():
         found = {name for module, _, name in used if module.startswith(home)}
-        assert found and set(names) - found <= {ALL}, home
+        unused[home] = set(names) - found - ({ALL} if found else set())
+    assert {home: names for home, names in unused.items() if names} == {}
 
 
 @pytest.mark.parametrize(
@@ -110,9 +115,11 @@ def test_the_scan_finds_each_kind_of_use(source, found):
 
 
 def lacks_with_every_module_imported():
-    for module in re.findall(r"([\w.]+):", " ".join(" ".join(part.names) for part in PARTS)):
+    has_pipelines = importlib.util.find_spec("torch.distributed.pipelining") is not None
+    parts = [part for part in PARTS if has_pipelines or part is not PIPELINES]
+    for module in re.findall(r"([\w.]+):", " ".join(" ".join(part.names) for part in parts)):
         importlib.import_module(module)
-    return [lack for part in PARTS for name in part.names if (lack := first_lack([name]))]
+    return [lack for part in parts for name in part.names if (lack := first_lack([name]))]
 
 
 def test_the_installed_releases_have_every_name():

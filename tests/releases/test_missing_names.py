@@ -39,6 +39,7 @@ GUARDS = {
 }
 RECOVERIES = table.RECOVERY, table.TRAINER_RECOVERY, LIGHTNING.recovery, OLD_LIGHTNING.recovery
 RECOVER = {"SAFESTEP_RECOVER": "1"}
+_EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def private_names_of(part):
@@ -106,6 +107,7 @@ def check_without(name, job, world, ranks=None):
         pytest.param(part, name, id=f"{JOBS.get(part, 'plain')}-{name}")
         for part in table.PARTS
         for name in private_names_of(part)
+        if part is not table.PIPELINES  # it has a test of its own
     ],
 )
 def test_each_name_in_turn(part, name):
@@ -170,6 +172,24 @@ def test_a_name_that_one_host_lacks_switches_the_part_off_on_all(name, job, rank
     if name == "_get_default_store" and not hasattr(dist.ProcessGroup, "get_group_store"):
         pytest.skip("this torch has no other way to the store")
     assert len(check_without(name, job, world=2, ranks=[rank])) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_stage",
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("_stages", "_has_backward")),
+    ],
+)
+def test_a_pipeline_trains_without_its_vote(name):
+    pipelining = pytest.importorskip("torch.distributed.pipelining")
+    inputs = inspect.signature(pipelining.PipelineStage).parameters["input_args"]
+    if inputs.default is inputs.empty:
+        pytest.skip("this torch cannot infer the shapes of a stage")
+    done = run_job(run_without, name, "pipeline", backend=None)
+    assert done.results == stock("pipeline", 2), done.output
+    assert parts_said_to_be_off(done, name) == [table.PIPELINES.what]
 
 
 def rename_in_trainer(old, new):

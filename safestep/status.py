@@ -27,8 +27,8 @@ class Status:
     forward_passes: int = 0
     no_grad_passes: int = 0
     backward_passes: int = 0
-    # How many ranks take part in the current vote, or took part in the last one.
-    vote_size: int = 1
+    # The host is reading the result of one of our collectives. Under NCCL, that is where it waits.
+    reads_collective: bool = False
     # While there is a sidecar: memory that outlives this process, in the format of SHARED_STATUS.
     shared: mmap.mmap | None = None
     # The last step whose loss was a zero from no parameter, and could not be made a skip.

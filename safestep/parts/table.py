@@ -54,6 +54,7 @@ WATCHDOG = Part(
     homes=("watch",),
     names=(
         *_of(f"{C10D}:", "_update_default_pg", "_new_process_group_helper", "_get_default_group"),
+        "torch.distributed.c10d_logger:_get_msg_dict",
         _COUNT,
     ),
     requires=(BASE,),

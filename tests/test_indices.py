@@ -21,6 +21,7 @@ from tests.contract.runs import read_incidents
 from tests.harness import launch
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # gone in torch 2.16
 
 
 def step(model, loss_of):
@@ -239,7 +240,8 @@ def test_a_guarded_model_still_scripts_pickles_and_maps():
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids[0]), expected)
     assert torch.equal(copy.deepcopy(model)(ids[0]), expected)
     assert torch.equal(torch.vmap(model[0])(ids), model[0](ids))
-    torch.jit.save(torch.jit.script(model[0]), io.BytesIO())
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.script(model[0]), io.BytesIO())
 
 
 def test_references_to_torchs_functions_are_checked_and_still_pickle():
@@ -252,7 +254,8 @@ def test_references_to_torchs_functions_are_checked_and_still_pickle():
     assert "label 7 is out" in step(model, lambda model: model.after(model(ids), ids * 7))
     for clone in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert (clone.before, clone.after) == (model.before, model.after)
-    assert torch.jit.script(Classifier())(ids, ids).isfinite()
+    if HAS_TORCHSCRIPT:
+        assert torch.jit.script(Classifier())(ids, ids).isfinite()
 
 
 class Kernels(TorchDispatchMode):

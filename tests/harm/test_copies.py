@@ -39,7 +39,7 @@ def outcomes_of(value):
         return modules_named_in(saved)
 
     def as_the_original(twin):
-        return set() if type(twin).__name__ == type(value).__name__ else {"another type"}
+        return set() if type(twin).__name__ == value.__class__.__name__ else {"another type"}
 
     ways = {
         "pickle": lambda: by(pickle),

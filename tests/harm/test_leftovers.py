@@ -34,8 +34,10 @@ def test_a_guarded_model_scripts_traces_copies_and_loads_with_weights_only(entry
     _kept = trained(entry_point, model)
     torch.save(model, file := io.BytesIO())
     assert b"safestep" not in file.getvalue()
-    copies = [torch.jit.script(model), torch.jit.script(copy.deepcopy(model))]
-    copies += [torch.jit.trace(model, X), traced := torch.fx.symbolic_trace(nn.Sequential(model))]
+    copies = [traced := torch.fx.symbolic_trace(nn.Sequential(model)), copy.deepcopy(model)]
+    if hasattr(torch.jit, "script"):  # gone in torch 2.16
+        copies += [torch.jit.script(model), torch.jit.script(copy.deepcopy(model))]
+        copies.append(torch.jit.trace(model, X))
     assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
     if hasattr(torch.serialization, "safe_globals"):
         with torch.serialization.safe_globals([nn.Sequential, nn.Linear]):

@@ -114,8 +114,10 @@ def use_gather_in_every_way(compiles_first):
     expected = model(X, GOOD)
     _, optimizer = loop.set_up(model, sgd(model))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    traced = torch.jit.trace(model, (X, GOOD))
-    for each in (compiled, traced, torch.jit.script(model), torch.fx.symbolic_trace(model)):
+    copies = [compiled, torch.fx.symbolic_trace(model)]
+    if hasattr(torch.jit, "script"):  # gone in torch 2.16
+        copies += [torch.jit.trace(model, (X, GOOD)), torch.jit.script(model)]
+    for each in copies:
         assert torch.equal(each(X, GOOD), expected)
     assert torch.equal(torch.export.export(Picker(), (X, GOOD)).module()(X * 0, GOOD) * 0, GOOD * 0)
     assert torch.vmap(lambda x: x.gather(-1, GOOD))(torch.ones(4, 2, 3)).shape == (4, 2, 1)

@@ -1,19 +1,42 @@
-"""What the monitor asks of each health check."""
+"""What a health check is, and how its findings are reported."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from safestep.health.findings import Finding
+from safestep.events import Event, Show, emit
 from safestep.step.decision import Decision
 from safestep.step.guard import Guard
 from safestep.step.vote import Vote
+from safestep.text import list_some, one_line
+
+NEVER = math.inf
+_MOST_NAMES = 4
+
+# By rank, for the voters whose check measured something.
+Measurements = dict[int, Any]
+
+
+@dataclass
+class Finding:
+    name: str  # one of notices.NAMES
+    text: str
+    ranks: list[int] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
-class Moment:
+class Updates:
+    """The updates that one guard has let through. The monitor counts, and its checks read."""
+
+    count: int = 0
+    last_step: int | None = None
+
+
+class Moment(NamedTuple):
     """A vote that has just been held. Do not keep it: it holds gradients and batches."""
 
     guard: Guard
@@ -23,24 +46,23 @@ class Moment:
     is_update: bool
     # How many updates this guard has let through, this one included.
     updates: int
-    # Whether this rank tells the job of findings.
-    speaks: bool
-    # The same check in this process's other guards.
-    siblings: Callable[[Any], list[Any]]
-
-
-# By rank, of the voters that had something to tell.
-Measurements = dict[int, Any]
+    # Whether this rank reports findings for the whole job.
+    is_reporter: bool
+    # Given a check, yields the same check of this thread's other guards.
+    siblings: Callable[[Any], Iterator[Any]]
 
 
 class Check:
-    """One guard's check. It keeps no parameter, and holds no collective outside ``follow_up``."""
+    """One guard's check. It keeps no parameter, and runs no collective outside ``follow_up``."""
 
-    # Turned off while an update can tell it nothing. It then observes only the other votes.
-    observes_updates = True
+    # Healthy updates are shown to observe() from this one on. Every other vote is always shown.
+    due_at: float = 1
+
+    def __init__(self, updates: Updates) -> None:
+        self.updates = updates
 
     def observe(self, moment: Moment) -> Finding | None:
-        """After every vote. On an ordinary step it must not read from the device."""
+        """After a vote. In an ordinary step it must not read from the device."""
         return None
 
     def measure(self, moment: Moment) -> Any:
@@ -54,3 +76,21 @@ class Check:
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         """Called on every voter with the same ``measurements``, if there are any."""
         return None
+
+
+def report(finding: Finding, step: int | None, log_dir: str, is_raised: bool = False) -> None:
+    """Call it on one rank. A warning is given once. An error's own text is not logged again."""
+    incident = {
+        "kind": "health",
+        "step": step,
+        "action": "raise" if is_raised else "warn",
+        "cause": finding.name,
+        "ranks": finding.ranks,
+        **finding.details,
+    }
+    name, show = (None, Show.NOWHERE) if is_raised else (finding.name, Show.WARNING)
+    emit(Event(finding.text, name, show=show, incident=incident, log_dir=log_dir))
+
+
+def list_names(names: Sequence[str]) -> str:
+    return one_line(list_some(names, _MOST_NAMES))

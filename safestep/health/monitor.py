@@ -7,26 +7,23 @@ whatever their own counts say.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from safestep import exits, job
 from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
 from safestep.events import notices, records
 from safestep.events.incidents import run_dir
-from safestep.health.all_skipped import AllSkipped
-from safestep.health.check import Check, Moment
-from safestep.health.divergence import Divergence
-from safestep.health.findings import Finding, record, say
-from safestep.health.loss_scale import LossScale
-from safestep.health.new_level import NewLevel
-from safestep.health.no_gradient import NoGradient
-from safestep.health.no_optimizer import NoOptimizer
-from safestep.health.replicas import PartedReplicas
-from safestep.health.same_batches import SameBatches
+from safestep.health.check import Check, Finding, Moment, Updates, report
+from safestep.health.divergence import Divergence, LossScale, NewLevel
+from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
+from safestep.health.replicas import PartedReplicas, SameBatches
 from safestep.health.slow_rank import SlowRank
-from safestep.health.still_weights import StillWeights
-from safestep.health.weights import NonFiniteWeights
+from safestep.health.tensors import addresses_in, weights_of
+from safestep.health.weights import NonFiniteWeights, RuinedWeights
 from safestep.runtime import log_dir_for, runtime
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
@@ -37,58 +34,76 @@ from safestep.step.vote import Vote, may_end_the_job
 # In updates. The gap doubles from the first checkup until it is the longest.
 FIRST_CHECKUP, LONGEST_GAP = 8, 256
 
+# At a checkup, the ranks' measurements are matched by their place here.
+_CHECKS: tuple[type[Check], ...] = (
+    SlowRank,
+    NonFiniteWeights,
+    PartedReplicas,
+    AllSkipped,
+    NoGradient,
+    NoOptimizer,
+    StillWeights,
+    SameBatches,
+    Divergence,
+    NewLevel,
+    LossScale,
+)
+
 
 class Monitor(Observer):
     def __init__(self) -> None:
-        self.weights, self._all_skipped = NonFiniteWeights(), AllSkipped()
-        self.checks: list[Check] = [
-            *(SlowRank(), self.weights, PartedReplicas(), self._all_skipped),
-            *(NoGradient(), NoOptimizer(), StillWeights(), SameBatches()),
-            *(Divergence(), NewLevel(), LossScale()),
-        ]
-        self._updates = 0
+        self._updates = Updates()
+        self.checks: dict[type[Check], Any] = {kind: kind(self._updates) for kind in _CHECKS}
+        self.weights: NonFiniteWeights = self.checks[NonFiniteWeights]
+        self.is_checkup_due = False
         self._next_checkup = FIRST_CHECKUP
         self._is_final = True
-        self.has_raised = self._goes_on_ruined = owners.weights_are_ruined = False
+        self.has_raised = self._goes_on_ruined = runtime[RuinedWeights].are_in_use = False
+        owners.weights_are_ruined = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
         self.stopped_for: str | None = None
 
     def wants_checkup(self) -> bool:
-        return self._updates + 1 >= self._next_checkup
+        return self.is_checkup_due
 
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
         self._is_final = is_final
         # Within the step of LBFGS or SAM, the weights are on trial and may be put back.
         if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
-            vote.asks_for_checkup = self.wants_checkup()
+            vote.asks_for_checkup = self.is_checkup_due
             if not self._goes_on_ruined:
                 vote.find_ruined_weights = functools.partial(self.reason_to_stop, guard)
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
-        is_update = decision.action in (Action.APPLY, Action.DROP)
-        is_first = not vote.voters_key or vote.voters.is_first
-        speaks = job.rank() == 0 if vote.is_isolated else is_first
-        is_counted = self._is_final or not is_update
+        is_update, fault = decision.action in (Action.APPLY, Action.DROP), decision.fault
         self.has_raised |= decision.action is Action.RAISE
-        fault = decision.fault
         self.stopped_for = fault.text if fault and fault.cause is Cause.RUINED_WEIGHTS else None
-        self._updates += is_update and is_counted
-        moment = Moment(guard, vote, decision, step, is_update, self._updates, speaks, _siblings)
+        updates, is_counted = self._updates, self._is_final or not is_update
+        if is_update and is_counted:
+            updates.count, updates.last_step = updates.count + 1, step
+            if updates.count == 1:
+                exits.at_exit(_check_weights_at_exit)
+        if vote.is_isolated:
+            is_reporter = job.rank() == 0
+        else:
+            is_reporter = not vote.voters_key or vote.voters.is_first
+        count = updates.count
+        moment = Moment(guard, vote, decision, step, is_update, count, is_reporter, _siblings)
+        is_healthy = is_update and fault is None and not decision.overrun
         findings = []
-        for check in self.checks if is_counted else ():
-            try:  # quietly() would take longer than most of these
-                if check.observes_updates or not is_update:
+        for check in self.checks.values() if is_counted else ():
+            if check.due_at <= count or not is_healthy:
+                try:  # quietly() would take longer than most of these
                     findings.append(check.observe(moment))
-            except Exception:
-                note_swallowed_error()
+                except Exception:
+                    note_swallowed_error()
         if decision.tolerated is not None and decision.tolerated.has_sound_gradients:
             findings.append(_frequent_non_finite_loss(decision.tolerated, step))
         if vote.is_checkup and is_update:
             findings += self._hold_checkup(moment)
-        if is_update and self._updates == 1:
-            exits.at_exit(_check_weights_at_exit)
-        for finding in filter(None, findings) if speaks else ():
-            say(finding, step, log_dir_for(guard.policy))
+        self.is_checkup_due = count + 1 >= self._next_checkup
+        for finding in filter(None, findings) if is_reporter else ():
+            report(finding, step, log_dir_for(guard.policy))
 
     def before_save(self, guard: Guard) -> None:
         if text := self.reason_to_stop(guard):
@@ -97,9 +112,9 @@ class Monitor(Observer):
 
     def training_ends(self, guard: Guard) -> None:
         self.before_save(guard)
-        if finding := self._all_skipped.conclude():
+        if finding := self.checks[AllSkipped].conclude():
             if not may_end_the_job():
-                return say(finding, runtime.status.step, log_dir_for(guard.policy))
+                return report(finding, runtime.status.step, log_dir_for(guard.policy))
             self._record_stop(guard, finding)
             raise SkipBudgetError(f"safestep: {finding.text}")
         return None
@@ -111,26 +126,27 @@ class Monitor(Observer):
             return f"{text}\n  These weights are not saved. Go on from the last checkpoint."
         self._goes_on_ruined = text is not None
         monitors = (self, *(each.observer for each in guard.models[0].guards))  # type: ignore[attr-defined]
-        owners.weights_are_ruined = any(each._goes_on_ruined for each in monitors)
+        runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
+        owners.weights_are_ruined = runtime[RuinedWeights].are_in_use
         if text is not None:
             text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
-            say(finding, runtime.status.step, log_dir_for(guard.policy))
+            report(finding, runtime.status.step, log_dir_for(guard.policy))
         return None
 
     def _hold_checkup(self, moment: Moment) -> list[Finding | None]:
         """Every voter must call this."""
-        if self._updates >= self._next_checkup:
+        if moment.updates >= self._next_checkup:
             self._next_checkup += min(self._next_checkup, LONGEST_GAP)
         mine: list[Any] = [None] * len(self.checks)
-        for place, check in enumerate(self.checks):
+        for place, check in enumerate(self.checks.values()):
             with quietly():
                 mine[place] = check.measure(moment)
         voters = moment.vote.voters
         everyone = voters.all_gather_json(mine, moment.vote.device)
         by_rank = sorted(zip(voters.ranks, everyone, strict=True), key=lambda pair: pair[0])
         findings = []
-        for place, check in enumerate(self.checks):
+        for place, check in enumerate(self.checks.values()):
             told = {rank: each[place] for rank, each in by_rank if each[place] is not None}
             if told := check.follow_up(moment, told):
                 with quietly():
@@ -142,7 +158,21 @@ class Monitor(Observer):
         log_dir, self.has_raised = log_dir_for(guard.policy), True
         with quietly():
             if records.claim(run_dir(log_dir), finding.name):
-                record(finding, runtime.status.step, log_dir, "raise")
+                report(finding, runtime.status.step, log_dir, is_raised=True)
+
+
+@torch._disable_dynamo
+def check_saved_weights(saved: Any) -> bool:
+    """Whether ``saved`` holds a guarded model's weights. Raises if they must not be saved."""
+    guards, concerned = owners.guards_here(), []
+    with quietly():
+        addresses = set(addresses_in(saved)) if guards else set()
+        for guard in guards if addresses else ():
+            if any(each.data_ptr() in addresses for each in weights_of(guard).values()):
+                concerned.append(guard)
+    for guard in concerned:
+        guard.observer.before_save(guard)
+    return bool(concerned)
 
 
 def check_after_failure(guards: list[Guard]) -> None:
@@ -164,10 +194,11 @@ def _frequent_non_finite_loss(fault: Fault, step: int) -> Finding:
     return Finding(notices.NON_FINITE_LOSS, text, fault.ranks)
 
 
-def _siblings(check: Check) -> list[Any]:
-    monitors = (guard.observer for guard in owners.guards_here())
-    checks = (each for monitor in monitors for each in getattr(monitor, "checks", ()))
-    return [each for each in checks if type(each) is type(check) and each is not check]
+def _siblings(check: Check) -> Iterator[Any]:
+    for guard in owners.guards_here():
+        monitor = guard.observer
+        if isinstance(monitor, Monitor) and monitor.checks[type(check)] is not check:
+            yield monitor.checks[type(check)]
 
 
 def _check_weights_at_exit() -> None:
@@ -180,4 +211,4 @@ def _check_weights_at_exit() -> None:
             continue
         if text := monitor.weights.find(guard):
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
-            say(finding, runtime.status.step, log_dir_for(guard.policy))
+            report(finding, runtime.status.step, log_dir_for(guard.policy))

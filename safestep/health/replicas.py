@@ -1,9 +1,11 @@
-"""DDP's or DeepSpeed's replicas, which should be equal and have parted."""
+"""Data-parallel ranks whose weights should be equal and differ, or whose batches are the same."""
 
 from __future__ import annotations
 
 import collections
 import hashlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +16,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
 from safestep.backends.ddp import DataParallelLayout, collectives_of
+from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.deepspeed_parameters import engine_of, is_replicated, replica_group
+from safestep.backends.wrappers import wrappers_of
 from safestep.diagnostics import quietly
 from safestep.events import notices
-from safestep.health.check import Check, Measurements, Moment
-from safestep.health.findings import Finding, list_names
-from safestep.health.tensors import checksums, local_part, trained_parameters
+from safestep.health.check import NEVER, Check, Finding, Measurements, Moment, Updates, list_names
+from safestep.health.tensors import checksum, checksums, local_part, read, trained_parameters
+from safestep.step.batches import tensors_in
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
 
@@ -35,9 +39,17 @@ _BYPASS = (
     "unwrap_model(). Call the wrapped model."
 )
 
+# Those that lead up to the first two checkups.
+_COMPARED_UPDATES = (5, 6, 7, 8, 13, 14, 15, 16)
+_MOST_TENSORS = 16
+_SPLITS_A_BATCH = re.compile(r"(^|_)(tp|cp|sp|pp|ep)($|_)|tensor|context|seq|model")
+
 
 class PartedReplicas(Check):
-    def __init__(self) -> None:
+    """DDP's or DeepSpeed's replicas that are no longer equal."""
+
+    def __init__(self, updates: Updates) -> None:
+        super().__init__(updates)
         self.has_reduced = False
         self._unreduced = 0
         # Set by local SGD, and once the finding is made.
@@ -48,9 +60,10 @@ class PartedReplicas(Check):
         if moment.vote.step.reduced_over is not None:
             self.has_reduced = True
             return None
-        if self._is_off or not (moment.is_update and moment.vote.step.backwards):
+        is_alone = not (moment.vote.voters_key or moment.vote.is_isolated)
+        if self._is_off or is_alone or not (moment.is_update and moment.vote.step.backwards):
             return None
-        if not (wrappers := wrappers_of(moment.guard)):
+        if not (wrappers := ddp_wrappers(moment.guard)):
             return None
         self._unreduced += 1
         self._is_off = any(map(_was_told_not_to_reduce, wrappers))
@@ -81,7 +94,7 @@ class PartedReplicas(Check):
         weights = {} if self._is_off or moment.vote.is_isolated else _replicated(moment.guard)
         if not weights:
             return None
-        groups = [each.process_group for each in wrappers_of(moment.guard)]
+        groups = [each.process_group for each in ddp_wrappers(moment.guard)]
         groups = groups or [replica_group(engine_of(moment.guard))]
         return {
             "group": _digest([dist.get_process_group_ranks(group) for group in groups]),
@@ -138,7 +151,7 @@ class PartedReplicas(Check):
         return Finding(notices.PARTED_REPLICAS, text, ranks, {"parameter": names[0]})
 
 
-def wrappers_of(guard: Guard) -> list[DistributedDataParallel]:
+def ddp_wrappers(guard: Guard) -> list[DistributedDataParallel]:
     layout = guard.backend.layout()
     wrappers = layout.wrappers() if isinstance(layout, DataParallelLayout) else []
     return [each for each in wrappers if each.process_group.size() > 1]
@@ -168,7 +181,7 @@ def _replicated(guard: Guard) -> dict[str, Tensor]:
 
 
 def _named_replicas(guard: Guard) -> Iterator[tuple[str, Tensor]]:
-    engine, wrappers = engine_of(guard), wrappers_of(guard)
+    engine, wrappers = engine_of(guard), ddp_wrappers(guard)
     if engine is not None and replica_group(engine) is not None:
         yield from (each for each in engine.module.named_parameters() if is_replicated(each[1]))
     for ddp in wrappers:
@@ -211,3 +224,64 @@ def _is_beyond_rounding(samples: list[dict[str, Any]]) -> bool:
             if any(abs(a - b) > allowed for a, b in pairs):
                 return True
     return False
+
+
+class SameBatches(Check):
+    """Data-parallel ranks that are all fed the same batches."""
+
+    def __init__(self, updates: Updates) -> None:
+        super().__init__(updates)
+        self.have_differed = False
+        self._checksums: dict[tuple[int, int], Tensor] = {}
+        self._times_equal = 0
+
+    def observe(self, moment: Moment) -> None:
+        self.due_at = next((each for each in _COMPARED_UPDATES if each > moment.updates), NEVER)
+        if moment.updates not in _COMPARED_UPDATES or self.have_differed or not moment.is_update:
+            return
+        losses = moment.vote.step.losses
+        if not losses or moment.vote.voters.size == 1 or not _is_data_parallel(moment.guard):
+            return
+        batch = losses[-1].batch
+        found = (each for _, each in tensors_in(batch.value) if not each.is_complex())
+        tensors = list(itertools.islice(found, _MOST_TENSORS))
+        if not batch.has_labels():
+            tensors.append(losses[-1].magnitude)  # the targets may differ where we cannot see
+        for place, each in enumerate(tensors):
+            self._checksums[moment.updates, place] = checksum(each.resolve_neg())
+
+    def measure(self, moment: Moment) -> Any:
+        values, self._checksums = read(self._checksums), {}
+        by_update = itertools.groupby(values, lambda key: key[0])
+        return [[values[key] for key in keys] for _, keys in by_update] or None
+
+    def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
+        first, *others = measurements.values()
+        size = moment.vote.voters.size
+        if len(measurements) < size or any(each != first for each in others):
+            self.have_differed = True
+            return None
+        # A benchmark repeats one batch. The last number may be the loss's, which changes anyway.
+        self._times_equal += len({tuple(each[:-1]) for each in first}) > 1
+        # A generator's noise may be alike on all ranks, while the discriminator's data is not.
+        if self._times_equal < 2 or any(each.have_differed for each in moment.siblings(self)):
+            return None
+        text = (
+            f"all {size} ranks got the same batch in each step that was compared, so they do the "
+            "work of one.\n  Give the loader a DistributedSampler, or split the stream by rank."
+        )
+        return Finding(notices.SAME_BATCHES, text, list(measurements))
+
+
+def _is_data_parallel(guard: Guard) -> bool:
+    """Under tensor, context or sequence parallelism, ranks share a batch by design."""
+    layout = guard.backend.layout()
+    wrappers: list[Any] = wrappers_of(guard.models[0])
+    for engine in filter(is_engine, wrappers):
+        is_split = getattr(engine, "sequence_parallel_size", 1) > 1 or engine.mpu is not None
+        return not is_split and engine.dp_world_size == job.world_size()
+    if layout.name == "FSDP2":
+        meshes = {getattr(each, "device_mesh", None) for each in guard.backend.parameters()}
+        names = [name for each in meshes for name in getattr(each, "mesh_dim_names", None) or ()]
+        return not any(_SPLITS_A_BATCH.search(name.lower()) for name in names)
+    return layout.name == "FSDP1" or bool(ddp_wrappers(guard))

@@ -10,23 +10,26 @@ import collections
 import socket
 import statistics
 import time
+import weakref
 from typing import Any
 
 from safestep import job
 from safestep.events import notices
-from safestep.health.check import Check, Measurements, Moment
-from safestep.health.findings import Finding
-from safestep.health.replicas import wrappers_of
+from safestep.health.check import Check, Finding, Measurements, Moment, Updates
+from safestep.health.replicas import ddp_wrappers
 from safestep.runtime import runtime
+from safestep.step.guard import Guard
+from safestep.step.owners import owners
 from safestep.text import one_line
 
+_ACCUMULATED = "accumulated gradients"
 # Each point of a step, and what a rank that is first late there has been slow in.
 _POINTS = {
     "between steps": "in the optimizer's step",
     "forward": "between steps, where batches are loaded",
     "backward": "in the forward pass",
     "gradients": "in the backward pass",
-    "accumulated gradients": "over a step's micro-batches",
+    _ACCUMULATED: "over a step's micro-batches",
     "vote": "in or after the backward pass",
 }
 _FEWEST_STEPS, _MOST_STEPS = 16, 256
@@ -34,43 +37,52 @@ _LEAST_DELAY_S, _LEAST_SHARE = 0.02, 0.1
 
 
 class SlowRank(Check):
-    def __init__(self) -> None:
-        self._arrivals: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_STEPS)
+    def __init__(self, updates: Updates) -> None:
+        super().__init__(updates)
+        # For each step: when the vote before it ended, and when it reached each point.
+        self._steps: collections.deque[tuple[float, dict[str, float]]] = collections.deque(
+            maxlen=_MOST_STEPS
+        )
+        # The guard's one DDP wrapper, if it has just one, and the set-up for which that holds.
+        self._wrapper: weakref.ref[Any] | None = None
+        self._setup: object = None
 
     def observe(self, moment: Moment) -> None:
-        progress, voters = runtime.status, moment.vote.voters_key
-        now = time.perf_counter()
+        status, vote, now = runtime.status, moment.vote, time.perf_counter()
         # A pipeline's stages have different work.
-        is_comparable = moment.is_update and not moment.vote.step.is_pipelined
-        if voters and voters == progress.last_voters and is_comparable:
-            times = {**progress.first_entered, **_gradients_were_ready(moment), "end": now}
-            self._arrivals.append({name: at - progress.last_vote for name, at in times.items()})
-        progress.last_vote, progress.last_voters, progress.first_entered = now, voters, {}
+        is_comparable = moment.is_update and not vote.step.is_pipelined
+        if vote.voters_key and vote.voters_key == status.last_voters and is_comparable:
+            times = {**status.first_entered, "end": now}
+            if vote.step.reduced_over is not None and (ready := self._last_gradient(moment.guard)):
+                times["gradients" if len(vote.step.backwards) == 1 else _ACCUMULATED] = ready
+            self._steps.append((status.last_vote, times))
+        status.last_vote, status.last_voters, status.first_entered = now, vote.voters_key, {}
+
+    def _last_gradient(self, guard: Guard) -> float | None:
+        """All ranks leave DDP's backward pass together, but it notes when each gradient came."""
+        if self._setup != (setup := (owners.generation, len(guard.models))):
+            wrappers = ddp_wrappers(guard) if len(guard.models) == 1 else []
+            self._wrapper = weakref.ref(wrappers[0]) if len(wrappers) == 1 else None
+            self._setup = setup
+        wrapper = None if self._wrapper is None else self._wrapper()
+        returned_at = guard.models[0].returned_at
+        if wrapper is None or not returned_at:
+            return None
+        # In nanoseconds from the end of its forward pass.
+        return returned_at + max(wrapper.reducer.get_backward_stats(), default=0) / 1e9
 
     def measure(self, moment: Moment) -> Any:
         # Without DDP, FSDP or ZeRO, ranks may have different work, as a pipeline's stages do.
-        if len(self._arrivals) < _FEWEST_STEPS or not moment.guard.backend.layout().name:
+        if len(self._steps) < _FEWEST_STEPS or not moment.guard.backend.layout().name:
             return None
-        steps = list(self._arrivals)
-        self._arrivals.clear()
+        steps = [{name: at - start for name, at in times.items()} for start, times in self._steps]
+        self._steps.clear()
         points = [point for point in (*_POINTS, "end") if all(point in each for each in steps)]
         times = {point: _spread([each[point] for each in steps]) for point in points}
         return {"host": socket.gethostname(), "steps": len(steps), "times": times}
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         return find_slow_rank(measurements)
-
-
-def _gradients_were_ready(moment: Moment) -> dict[str, float]:
-    """All ranks leave DDP's backward pass together, but it notes when each gradient was ready."""
-    guard, step = moment.guard, moment.vote.step
-    wrappers = wrappers_of(guard) if step.reduced_over is not None else []
-    if len(wrappers) != 1 or len(guard.models) != 1 or not guard.models[0].returned_at:
-        return {}
-    # In nanoseconds from the end of its forward pass.
-    latest = max(wrappers[0].reducer.get_backward_stats(), default=0)
-    point = "gradients" if len(step.backwards) == 1 else "accumulated gradients"
-    return {point: guard.models[0].returned_at + latest / 1e9}
 
 
 def _spread(seconds: list[float]) -> list[float]:

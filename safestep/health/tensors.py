@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safestep.backends.deepspeed_parameters import engine_of, optimized_parameters
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
+from safestep.trees import has_type, leaves_of
 
 _K = TypeVar("_K")
+_MOST_NODES = 2**16
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -51,6 +53,15 @@ def local_part(parameter: Any) -> Tensor | None:
         return None
     # FSDP frees a tensor's storage and leaves its shape.
     return values if values.dtype in _FLOATS and values.untyped_storage().size() else None
+
+
+def addresses_in(saved: Any) -> Iterator[int]:
+    """Where the floating-point tensors of a checkpoint, or of a module in it, lie in memory."""
+    for leaf in leaves_of(saved, _MOST_NODES):
+        for each in leaf.value.parameters() if has_type(leaf.value, nn.Module) else [leaf.value]:
+            is_dense = has_type(each, Tensor) and not each.is_nested
+            if is_dense and (values := local_part(each)) is not None:
+                yield values.data_ptr()
 
 
 def checksum(values: Tensor) -> Tensor:

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events import notices
-from safestep.health.check import Check, Moment
-from safestep.health.findings import Finding, is_silenced
+from safestep.events import is_silenced, notices
+from safestep.health.check import NEVER, Check, Finding, Moment, Updates
 from safestep.health.tensors import named_parameters, read, weights_of
 from safestep.step.guard import Guard
 from safestep.text import one_line
@@ -27,44 +26,67 @@ _AFTER_A_SKIP = (
 )
 
 
+class RuinedWeights:
+    """In a script that never asked, training and saves go on with weights that are not finite."""
+
+    are_in_use = False
+
+
 class NonFiniteWeights(Check):
-    def __init__(self) -> None:
+    def __init__(self, updates: Updates) -> None:
+        super().__init__(updates)
         # The parameters that were finite before an update. A mask may hold -inf by design.
         self._were_finite: set[int] = set()
-        # The last step, while nobody has seen that it left the weights finite.
-        self._unchecked_step: int | None = None
-        self._was_update = False
+        # Those of them that held huge values then, as a mask of finfo.min does.
+        self._were_huge: set[int] = set()
+        # How many updates there had been when the weights were last seen to be finite.
+        self._updates_checked = 0
+        # The first skipped step since then, if no update came before it.
+        self._skipped_step: int | None = None
         # The first step since then that was applied with non-finite gradients.
         self._faulty_step: int | None = None
 
     def observe(self, moment: Moment) -> Finding | None:
-        # A skip is watched too, since code around the optimizer may still use the bad gradients.
-        if moment.is_update or (self._unchecked_step is None and moment.updates):
-            self._unchecked_step, self._was_update = moment.step, moment.is_update
-        if moment.is_update and moment.decision.overrun and self._faulty_step is None:
+        if not moment.is_update:
+            # Code around the optimizer may still use the bad gradients.
+            if moment.updates and self._skipped_step is None:
+                self._skipped_step = moment.step
+            return None
+        self.due_at = NEVER
+        if moment.decision.overrun and self._faulty_step is None:
             self._faulty_step = moment.step
-        if not moment.is_update or moment.updates > 1:
+        if moment.updates > 1:
             return None
         weights = weights_of(moment.guard)
-        self._were_finite = weights.keys() - _count_non_finite(weights).keys()
+        self._note_state(weights, _sums_of(weights))
         advice = _float16_advice(moment.guard)
         text = f"the first update is likely to make weights non-finite. {advice}"
         return Finding(notices.FLOAT16_ADAM, text) if advice else None
 
     def find(self, guard: Guard) -> str | None:
         """Say what is ruined, if anything is. It reads from the device."""
-        if self._unchecked_step is not None and not is_silenced(notices.NON_FINITE_WEIGHTS):
+        may_have_changed = self._has_new_updates() or self._skipped_step is not None
+        if may_have_changed and not is_silenced(notices.NON_FINITE_WEIGHTS):
             with quietly():
                 return self._find(guard)
         return None
 
+    def _has_new_updates(self) -> bool:
+        return self.updates.count > self._updates_checked
+
+    def _note_state(self, weights: dict[int, Tensor], sums: dict[int, float]) -> None:
+        self._were_finite = weights.keys() - _count_non_finite(weights, sums).keys()
+        self._were_huge = {key for key in self._were_finite if _is_huge(sums[key], weights[key])}
+
     def _find(self, guard: Guard) -> str | None:
         weights = weights_of(guard)
-        counts = _count_non_finite(weights)
-        ruined = {key: count for key, count in counts.items() if key in self._were_finite}
-        if not ruined or _are_masked(weights):
-            self._faulty_step = None
-            self._were_finite, self._unchecked_step = weights.keys() - counts.keys(), None
+        sums = _sums_of(weights)
+        watched = {key: each for key, each in weights.items() if key in self._were_finite}
+        ruined = _count_non_finite(watched, sums)
+        if not ruined or _are_masked(watched, self._were_huge):
+            self._note_state(weights, sums)
+            self._updates_checked = self.updates.count
+            self._skipped_step = self._faulty_step = None
             return None
         total = sum(values.numel() for values in weights.values())
         shard = f" in rank {job.rank()}'s shard" if guard.is_sharded() else ""
@@ -73,11 +95,11 @@ class NonFiniteWeights(Check):
         if self._faulty_step is not None:
             when = f"step {self._faulty_step}, which was applied when the skip budget was spent"
             advice = "The incident log has the cause of each skip before it."
-        elif self._was_update:
-            when = f"the update of step {self._unchecked_step}, whose gradients were finite"
+        elif self._has_new_updates():
+            when = f"the update of step {self.updates.last_step}, whose gradients were finite"
             advice = _float16_advice(guard) or _AFTER_AN_UPDATE
         else:
-            when = f"step {self._unchecked_step}, which {guard.backend.name} skipped"
+            when = f"step {self._skipped_step}, which {guard.backend.name} skipped"
             advice = _AFTER_A_SKIP
         return (
             f"{sum(ruined.values())} of {total} weights{shard} are not finite after {when}{first}."
@@ -85,23 +107,31 @@ class NonFiniteWeights(Check):
         )
 
 
-def _count_non_finite(weights: dict[int, Tensor]) -> dict[int, int]:
+def _sums_of(weights: dict[int, Tensor]) -> dict[int, float]:
+    return read({key: values.sum() for key, values in weights.items()})
+
+
+def _is_huge(number: float, values: Tensor) -> bool:
+    return not abs(number) <= math.sqrt(torch.finfo(values.dtype).max)
+
+
+def _count_non_finite(weights: dict[int, Tensor], sums: dict[int, float]) -> dict[int, int]:
     """A sum needs no memory, but may overflow, so it only picks the suspects."""
-    sums = read({key: values.sum() for key, values in weights.items()})
-    suspects = {key: weights[key] for key, total in sums.items() if not math.isfinite(total)}
+    suspects = {key: each for key, each in weights.items() if not math.isfinite(sums[key])}
     counts = {key: each.numel() - int(each.isfinite().sum()) for key, each in suspects.items()}
     return {key: count for key, count in counts.items() if count}
 
 
-def _are_masked(weights: dict[int, Tensor]) -> bool:
+def _are_masked(weights: dict[int, Tensor], were_huge: set[int]) -> bool:
     """Whether there are only infinities among ordinary weights, as when a logit is pruned.
 
     An update that overflows leaves NaNs, huge values or nothing finite beside them.
     """
     has_finite = False
-    for values in weights.values():
-        largest = values.nan_to_num(math.inf, 0.0, 0.0).abs().max() if values.numel() else 0.0
-        if largest > math.sqrt(torch.finfo(values.dtype).max):
+    for key, values in weights.items():
+        # A NaN becomes an infinity, and an infinity 0.
+        largest = float(values.nan_to_num(math.inf, 0.0, 0.0).abs_().max()) if values.numel() else 0
+        if math.isinf(largest) or (key not in were_huge and _is_huge(largest, values)):
             return False
         has_finite |= bool(largest)
     return has_finite

@@ -135,7 +135,7 @@ def overflow_under_zero(where):
     model, config = Wide(2, 2), cpu_shims.deepspeed_config(2, "fp16")
     engine = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
     with pytest.raises(safestep.SkipBudgetError):
-        for step in range(40):
+        for step in range(120):  # steps that DeepSpeed skips itself end a job after 100
             engine.backward(engine(rows(step).half()))
             engine.step()
 

@@ -156,7 +156,7 @@ def count_differently():
 
     loop, model = Loop("protect"), mlp()
     wrapped, optimizer = loop.set_up(model, sgd(model))
-    owners.guards.get(optimizer).observer._updates = 3 * rank()
+    owners.guards.get(optimizer).observer._updates.count = 3 * rank()
     fit(loop, wrapped, optimizer, 20)
     return model[2].bias.item()
 

@@ -17,10 +17,15 @@ from torch import nn
 import safestep
 from tests.harm.entry_points import ENTRY_POINTS, Loop
 
-SKIPPED = ("nan_input", "inf_loss", "nan_gradient", "nan_after_clipping", "should_skip")
+SKIPPED = ("nan_input", "nan_gradient", "nan_after_clipping", "nan_in_hook", "should_skip")
+# Its gradients are finite, so each optimizer skips it twice in 100 steps, and then applies it.
+RARE = "inf_loss"
+# These look like faults. Stock trains on through them, and so must safestep.
+HARMLESS = ("zero_loss", "norm_overflows", "hook_mends_nan", "caught_index_error")
 BAD_INDICES = ("bad_index", "bad_label")
 # The script notices these itself, before or after the backward pass, and leaves the step out.
 NOTICED = ("own_check_of_loss", "own_check_after_backward")
+CLEARS = ("after", "after, in place", "before backward", "by module", "by data")
 INTERLUDES = ("evaluate", "average", "checkpoint", "new_optimizers", "inner_solver")
 
 
@@ -50,13 +55,14 @@ class Program:
     def has_exact_buffers(self):
         """A skip may also undo the statistics of a step that the script left out just before."""
         faults = {turn.fault for turn in self.rounds}
-        return not (faults & {*NOTICED} and faults & {*SKIPPED, *BAD_INDICES})
+        return not (faults & {*NOTICED} and faults & {*SKIPPED, RARE, *BAD_INDICES})
 
 
 def rounds(faults):
     interludes = st.none() | st.sampled_from(INTERLUDES)
     one = st.builds(Round, faults, st.integers(0, 1), st.integers(0, 2), interludes, st.booleans())
-    return st.lists(one, min_size=2, max_size=5).map(tuple)
+    turns = st.lists(one, min_size=2, max_size=5).map(tuple)
+    return turns.filter(lambda each: sum(turn.fault == RARE for turn in each) <= 2)
 
 
 def programs(faults):
@@ -68,7 +74,7 @@ def programs(faults):
         interleaved=st.booleans(),
         accumulation=st.integers(1, 3),
         clipping=st.sampled_from([None, "norm", "value"]),
-        clears=st.sampled_from(["after", "after, in place", "before backward", "by module"]),
+        clears=st.sampled_from(CLEARS),
         calls_forward_directly=st.booleans(),
         rounds=rounds(faults),
     )
@@ -103,6 +109,10 @@ class Trainee:
     def clear(self, *when):
         if self.program.clears == "by module" and "after" in when:
             self.net.zero_grad()
+        elif self.program.clears == "by data" and "after" in when:
+            for parameter in self.net.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.data.zero_()
         elif self.program.clears.partition(",")[0] in when:
             for optimizer in self.optimizers:
                 optimizer.zero_grad(set_to_none="in place" not in self.program.clears)
@@ -124,11 +134,23 @@ class Trainee:
             nn.utils.clip_grad_norm_(self.net.parameters(), 0.5)
         elif self.program.clipping == "value":
             nn.utils.clip_grad_value_(self.net.parameters(), 0.1)
-        if fault == "nan_after_clipping":
-            self.net.head.bias.grad.data[0] = torch.nan
+        gradient = self.net.head.bias.grad.data
+        if fault in ("nan_after_clipping", "hook_mends_nan"):
+            gradient[0] = torch.nan
+        elif fault == "norm_overflows":
+            gradient.fill_(1e19)
+
+        def edit_gradient(*_):
+            gradient[0] = torch.nan if fault == "nan_in_hook" else 0.0
+
+        edited = self.optimizers[:1] if fault in ("nan_in_hook", "hook_mends_nan") else []
+        edited = [getattr(each, "optimizer", each) for each in edited]  # within Accelerate's
+        hooks = [each.register_step_pre_hook(edit_gradient) for each in edited]
         if fault != "own_check_after_backward":
             for each in (*self.optimizers, *self.schedulers):
                 each.step()
+        for hook in hooks:
+            hook.remove()
         return self.clear("after")
 
     def loss(self, seed, fault):
@@ -137,12 +159,17 @@ class Trainee:
         ids[2] = 7 if fault == "bad_index" else ids[2]
         labels[1] = -1 if fault == "bad_label" else labels[1]
         run = self.net.forward if self.program.calls_forward_directly else self.wrapped
+        if fault == "caught_index_error" and self.program.on_bad_index == "raise":
+            with pytest.raises(IndexError):
+                run(ids + 7, 1.0)
         loss = nn.functional.cross_entropy(
             run(ids, torch.nan if fault == "nan_input" else 1.0), labels
         )
         if fault == "nan_gradient":
             loss = loss + (self.net.head.bias * 0).sqrt().sum()
-        return loss + torch.inf if fault in ("inf_loss", "should_skip", *NOTICED) else loss
+        if fault == "zero_loss":
+            loss = loss - loss.detach()
+        return loss + torch.inf if fault in (RARE, "should_skip", *NOTICED) else loss
 
     def interlude(self, name, is_within_window):
         if name == "evaluate":
@@ -186,7 +213,7 @@ def run(program, is_guarded):
             steps = [
                 trainee.step(100 * number + 10 * trainee.number, fault, turn.micro_batch)
                 for trainee, fault in zip(trainees, faults, strict=True)
-                if is_guarded or fault not in (*SKIPPED, *BAD_INDICES)
+                if is_guarded or fault not in (*SKIPPED, RARE, *BAD_INDICES)
             ]
             while steps:
                 steps = steps[1:] if next(steps[0], "over") else steps
@@ -204,13 +231,13 @@ quick = settings(max_examples=60, phases=[Phase.generate], suppress_health_check
 
 @pytest.mark.slow
 @quick
-@given(programs(st.none()))
+@given(programs(st.sampled_from([None, *HARMLESS])))
 def test_a_healthy_program_ends_bit_identical(program):
     assert (run(program, True), torch.rand(1)) == (run(program, False), torch.rand(1))
 
 
 @quick
-@given(programs(st.sampled_from([None, *SKIPPED, *BAD_INDICES, *NOTICED])))
+@given(programs(st.sampled_from([None, *SKIPPED, RARE, *BAD_INDICES, *NOTICED, *HARMLESS])))
 @pytest.mark.slow
 def test_a_faulty_program_ends_as_if_those_steps_were_left_out_or_raises(program):
     if program.on_bad_index == "raise" and any(

@@ -6,7 +6,7 @@ DEVICE ?= cpu
 # Tests at once. With 0, pytest itself runs them.
 WORKERS ?= auto
 
-.PHONY: demo test test-slow test-oldest test-middle test-exhaustive test-nccl test-gpu rehearse-gpu lint docs bench bench-scale soak
+.PHONY: demo test test-slow test-oldest test-middle test-newest test-exhaustive test-nccl test-nccl-old test-gpu rehearse-gpu lint docs bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -21,11 +21,23 @@ test-slow: .venv/ready
 test-oldest test-middle: test-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -m "not tooling" $(ARGS)
 
+# A new environment each time, so that it has today's releases. It runs on CPUs and on the stand-in.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) .venv-newest/ready
+	.venv-newest/bin/pip list | grep -iE '^(torch|transformers|accelerate|deepspeed|lightning) '
+	.venv-newest/bin/python -m pytest -n $(WORKERS) --dist worksteal -m "not tooling" $(ARGS)
+	TEST_DEVICE=stand-in .venv-newest/bin/python -m pytest -m "nccl or stand_in" $(ARGS)
+
 test-exhaustive: .venv/ready
 	.venv/bin/python -m pytest -m exhaustive $(ARGS)
 
 test-nccl: .venv-cuda/ready
 	TEST_DEVICE=stand-in .venv-cuda/bin/python -m pytest -m "nccl or stand_in" $(ARGS)
+
+# torch 2.16 has only ProcessGroupNCCL2, so the tests that meet ProcessGroupNCCL run on 2.14.
+test-nccl-old: .venv-cuda-old/ready
+	TEST_DEVICE=stand-in .venv-cuda-old/bin/python -m pytest -m old_nccl $(ARGS)
 
 # Installs nothing, so that it works offline: it takes the torch and frameworks that PYTHON has.
 test-gpu:
@@ -74,9 +86,17 @@ endef
 	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
-# A CUDA build of torch, for the stand-in. It takes 6 GB, and needs no GPU.
-.venv-cuda/ready: override TORCH = torch==2.14.1
-.venv-cuda/ready: tests/stacks/current.txt pyproject.toml
+# CUDA builds of torch, for the stand-in. Each takes 6 GB, and needs no GPU.
+.venv-cuda/ready: override TORCH = -r tests/stacks/requirements-cuda.txt
+.venv-cuda/ready: tests/stacks/current.txt tests/stacks/requirements-cuda.txt pyproject.toml
+	$(install)
+
+.venv-cuda-old/ready: override TORCH = torch==2.14.1
+.venv-cuda-old/ready: tests/stacks/current.txt pyproject.toml
+	$(install)
+
+.venv-newest/ready: override TORCH = torch
+.venv-newest/ready: tests/stacks/newest.txt pyproject.toml
 	$(install)
 
 # conda-forge has a small CPU build of this torch. PyPI's brings gigabytes of CUDA.

@@ -154,8 +154,8 @@ class Policy:
     """The options: what safestep does about each fault.
 
     Give them as keywords. One that you leave out comes from the variable `SAFESTEP_<FIELD>`, or
-    else has its default. Every rank must use the same policy, apart from `log_dir` and
-    `alert_command`.
+    else has its default. Every rank must use the same policy, apart from `log_dir`,
+    `alert_command` and `deadline`.
 
     Raises:
         PolicyError: If a value is wrong, or the name of a `SAFESTEP_*` variable is misspelt.

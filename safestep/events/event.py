@@ -73,9 +73,9 @@ def emit(event: Event) -> bool:
 
     if event.incident is not None:
         log_dir = event.log_dir or job_options().log_dir
-        incident = incidents.append(log_dir, {"message": event.message, **event.incident})
+        incident, folder = incidents.append(log_dir, {"message": event.message, **event.incident})
         with quietly():
-            alert(incident, incidents.run_dir(log_dir).absolute())
+            alert(incident, folder)
     return True
 
 

@@ -43,13 +43,14 @@ def warn_unwritable(log_dir: str, error: OSError) -> None:
     warn_once(f"cannot write to {log_dir} ({error}). Training goes on without files.", "log_dir")
 
 
-def append(log_dir: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the incident as a reader finds it. A full or read-only disk costs one warning."""
+def append(log_dir: str, fields: Mapping[str, Any]) -> tuple[dict[str, Any], Path]:
+    """Returns the incident as a reader finds it, and its folder. A full disk costs one warning."""
     stamp = {"time": time.time(), "run": job.run_name(), **job.identity()}
     where = {"step": runtime.status.step, "ranks": [job.rank()], "world_size": job.world_size()}
     line = FORMAT.dumps({**stamp, **where, **fields, "message": as_message(fields["message"])})
+    folder = run_dir(log_dir)
     try:
-        folder = Path(os.path.abspath(run_dir(log_dir)))
+        folder = Path(os.path.abspath(folder))
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / INCIDENT_FILE).open("a", encoding="utf-8") as file:
             if file.tell() < MAX_INCIDENT_FILE_BYTES:
@@ -59,7 +60,7 @@ def append(log_dir: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         record_ending_in(folder)
     except OSError as error:
         warn_unwritable(log_dir, error)
-    return FORMAT.loads(line)
+    return FORMAT.loads(line), folder
 
 
 def read(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
@@ -80,9 +81,9 @@ def read(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def record(log_dir: str, incident: Mapping[str, Any]) -> None:
-    written = append(log_dir, {"message": "", **incident})
+    written, folder = append(log_dir, {"message": "", **incident})
     with quietly():
-        alert(written, run_dir(log_dir))
+        alert(written, folder)
 
 
 def record_ending_in(folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from safestep.cli.output import show
 from safestep.errors import SetupError
-from safestep.events.run_log import End, Event, Run, Steps, event_of, read_runs
+from safestep.events.run_log import End, Entry, LoggedRun, Steps, entry_of, read_runs
 from safestep.job import describe_ranks
 from safestep.policy import Policy
 from safestep.text import list_some, one_line
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _table(runs: list[Run], folder: Path) -> Iterator[str]:
+def _table(runs: list[LoggedRun], folder: Path) -> Iterator[str]:
     rows: list[list[Any]] = [["Started (UTC), id", "Job", "Ranks", "Incidents", "End", "Script"]]
     for run in runs:
         cells = [run.name, run.job_id, run.world_size, len(run.incidents)]
@@ -90,7 +90,7 @@ def _aligned(rows: list[list[Any]]) -> Iterator[str]:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _tell(run: Run, most_incidents: int | None) -> Iterator[str]:
+def _tell(run: LoggedRun, most_incidents: int | None) -> Iterator[str]:
     size = f", world size {run.world_size}" if run.world_size else ""
     yield f"Run {one_line(run.name)}{size}"
     for label, value in (("Script", run.script), ("Job", run.job_id), ("Host", run.host)):
@@ -141,8 +141,8 @@ def _tell_end(end: End) -> str:
     return " ".join(filter(None, [how, end.cause, step]))
 
 
-def _tell_incident(incident: dict[str, Any], quoted: list[Event | None]) -> Iterator[str]:
-    event = event_of(incident)
+def _tell_incident(incident: dict[str, Any], quoted: list[Entry | None]) -> Iterator[str]:
+    event = entry_of(incident)
     headline, *rest = _message(event).split("\n")
     yield f"{_clock(event.time)}  {headline}"
     if event not in quoted:
@@ -169,7 +169,7 @@ def _tell_steps(steps: Steps) -> str:
     return f"{text}; {list_some(by_rank, _MOST_LISTED)}" if by_rank else text
 
 
-def _quote(title: str, event: Event) -> Iterator[str]:
+def _quote(title: str, event: Entry) -> Iterator[str]:
     yield f"  {title}, at {_clock(event.time)}:"
     for line in _message(event).split("\n"):
         yield f"    {line}"
@@ -179,5 +179,5 @@ def _clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
-def _message(event: Event) -> str:
+def _message(event: Entry) -> str:
     return event.message.removeprefix("safestep: ")

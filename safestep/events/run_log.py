@@ -24,7 +24,7 @@ class Steps:
 
 
 @dataclass
-class Event:
+class Entry:
     time: float
     kind: str
     cause: str
@@ -56,13 +56,13 @@ class Restart:
 
 
 @dataclass
-class Run:
+class LoggedRun:
     name: str
     world_size: int | None = None
     steps: list[Steps] = field(default_factory=list)
-    stalls: list[Event] = field(default_factory=list)
-    first_failure: Event | None = None
-    later_failures: list[Event] = field(default_factory=list)
+    stalls: list[Entry] = field(default_factory=list)
+    first_failure: Entry | None = None
+    later_failures: list[Entry] = field(default_factory=list)
     victims: list[int] = field(default_factory=list)
     other_incidents: dict[str, int] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
@@ -83,13 +83,13 @@ class Run:
         self.host = self.host or _text(record.get("host"))
 
 
-def read_runs(folder: Path) -> list[Run]:
+def read_runs(folder: Path) -> list[LoggedRun]:
     """``folder`` is a ``log_dir`` or one run's folder. The oldest run comes first."""
     folders = [folder, *sorted(filter(Path.is_dir, folder.iterdir()))]
     return [_read_run(each) for each in folders if _holds_a_run(each)]
 
 
-def read_run(folder: Path) -> Run | None:
+def read_run(folder: Path) -> LoggedRun | None:
     return _read_run(folder) if _holds_a_run(folder) else None
 
 
@@ -105,23 +105,23 @@ def _failure_files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, folder.glob(records.FAILURE_FILES)))
 
 
-def _read_run(folder: Path) -> Run:
-    run = Run(folder.resolve().name)
-    steps: dict[tuple[str, str], list[Event]] = defaultdict(list)
+def _read_run(folder: Path) -> LoggedRun:
+    run = LoggedRun(folder.resolve().name)
+    steps: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     others: Counter[str] = Counter()
     failures = []
     run.incidents = list(incidents.read(folder / incidents.INCIDENT_FILE, run.unreadable))
     for incident in run.incidents:
         run.learn_from(incident)
-        event = event_of(incident)
-        if event.kind == "step":
-            steps[str(incident.get("action")), event.cause].append(event)
-        elif event.kind == "stall":
-            run.stalls.append(event)
-        elif event.kind != "hang":
-            others[event.kind] += 1
-        if event.kind == "hang" or incident.get("action") == "raise":
-            failures.append(event)
+        entry = entry_of(incident)
+        if entry.kind == "step":
+            steps[str(incident.get("action")), entry.cause].append(entry)
+        elif entry.kind == "stall":
+            run.stalls.append(entry)
+        elif entry.kind != "hang":
+            others[entry.kind] += 1
+        if entry.kind == "hang" or incident.get("action") == "raise":
+            failures.append(entry)
 
     for path in _failure_files(folder):
         failure = records.read_failure(path)
@@ -132,10 +132,10 @@ def _read_run(folder: Path) -> Run:
         if failure.get("victim"):
             run.victims.append(failure["rank"])
         else:
-            failures.append(event_of(records.as_incident(failure)))
+            failures.append(entry_of(records.as_incident(failure)))
 
     run.victims.sort()
-    run.steps = [_tally(*key, events) for key, events in steps.items()]
+    run.steps = [_tally(*key, entries) for key, entries in steps.items()]
     run.other_incidents = dict(others)
     if failures:
         run.first_failure, *run.later_failures = sorted(failures, key=_causes_first)
@@ -145,14 +145,14 @@ def _read_run(folder: Path) -> Run:
     return run
 
 
-def _end(path: Path, run: Run) -> End:
+def _end(path: Path, run: LoggedRun) -> End:
     end = End()
     if (ending := records.read_record(path)) is not None:
         cause, step = _text(ending.get("cause")), _integer(ending.get("step"))
         end = End(str(ending.get("how")), cause, step, ending["time"])
     elif os.path.exists(path):
         run.unreadable.append(path.name)
-    stops = [event_of(each) for each in run.incidents if each.get("kind") == "stop"]
+    stops = [entry_of(each) for each in run.incidents if each.get("kind") == "stop"]
     if stops and end.how in ("exited", "unknown"):
         end = End("stopped", stops[-1].cause, stops[-1].step, stops[-1].time)
     failures = [run.first_failure, *run.later_failures] if run.first_failure else []
@@ -164,7 +164,7 @@ def _end(path: Path, run: Run) -> End:
     return End("failed", "hang" if first.kind == "hang" else first.cause, first.step, first.time)
 
 
-def _restart(path: Path, run: Run) -> Restart | None:
+def _restart(path: Path, run: LoggedRun) -> Restart | None:
     record = records.read_record(path) or {}
     previous, first_step = _text(record.get("previous")), _integer(record.get("first_step"))
     if previous is None or first_step is None:
@@ -175,7 +175,7 @@ def _restart(path: Path, run: Run) -> Restart | None:
     return Restart(previous, first_step, resumed_from, record.get("counts_updates") is True)
 
 
-def _causes_first(failure: Event) -> tuple[int, float]:
+def _causes_first(failure: Entry) -> tuple[int, float]:
     # A verdict is written after the abort or the timeout that it explains, but a rank's
     # departure is better explained by that rank's own record.
     if failure.kind == "hang":
@@ -183,16 +183,16 @@ def _causes_first(failure: Event) -> tuple[int, float]:
     return 1, failure.time
 
 
-def _tally(action: str, cause: str, events: list[Event]) -> Steps:
-    numbers = [event.step for event in events if event.step is not None]
-    by_rank = Counter(rank for event in events for rank in event.ranks)
+def _tally(action: str, cause: str, entries: list[Entry]) -> Steps:
+    numbers = [entry.step for entry in entries if entry.step is not None]
+    by_rank = Counter(rank for entry in entries for rank in entry.ranks)
     first, last = min(numbers, default=None), max(numbers, default=None)
-    return Steps(action, cause, len(events), first, last, dict(by_rank.most_common()))
+    return Steps(action, cause, len(entries), first, last, dict(by_rank.most_common()))
 
 
-def event_of(fields: dict[str, Any]) -> Event:
+def entry_of(fields: dict[str, Any]) -> Entry:
     when, ranks = fields.get("time"), fields.get("ranks")
-    return Event(
+    return Entry(
         time=when if isinstance(when, int | float) and 0 <= when < 1e11 else 0.0,
         kind=str(fields.get("kind")),
         cause=str(fields.get("cause")),
@@ -208,3 +208,6 @@ def _integer(value: Any) -> int | None:
 
 def _text(value: Any) -> str | None:
     return value if isinstance(value, str) else None
+
+
+Run = LoggedRun

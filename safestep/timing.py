@@ -43,5 +43,7 @@ class Timing:
     held_gil_s: float = 5.0
     # At a stop, an evaluation that ends sooner than this is left to finish.
     short_evaluation_s: float = 10.0
+    # Within an evaluation, between two looks at the store for another rank's request to stop.
+    evaluation_poll_s: float = 1.0
     # At a resume, for loading the epoch's earlier batches again. If slower, rows are skipped.
     reload_batches_s: float = 60.0

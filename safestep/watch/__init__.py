@@ -1,1 +1,1 @@
-"""Stalls and deaths. ``lifecycle`` starts and stops the watch for both."""
+"""Finds out why a job hangs, or why a rank died. ``lifecycle`` starts and stops all of it."""

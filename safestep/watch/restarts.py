@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from safestep.events.run_log import End, Restart, Run
+from safestep.events.run_log import End, LoggedRun, Restart
 
 
 @dataclass
@@ -23,9 +23,9 @@ class History:
     steps_lost: int
 
 
-def join_restarts(runs: list[Run]) -> list[History]:
+def join_restarts(runs: list[LoggedRun]) -> list[History]:
     """One history for each job that was restarted. ``runs`` has the oldest first."""
-    following: dict[str, Run] = {}
+    following: dict[str, LoggedRun] = {}
     for run in runs:
         if run.restart is not None:
             following.setdefault(run.restart.previous, run)
@@ -43,7 +43,7 @@ def join_restarts(runs: list[Run]) -> list[History]:
     return histories
 
 
-def steps_ahead(run: Run, restart: Restart) -> int | None:
+def steps_ahead(run: LoggedRun, restart: Restart) -> int | None:
     """How far ``run`` had come beyond the step from which ``restart`` goes on."""
     own = run.restart or Restart("", first_step=1, resumed_from=0, counts_updates=False)
     if own.resumed_from is None or restart.resumed_from is None or run.end.time is None:
@@ -56,7 +56,7 @@ def steps_ahead(run: Run, restart: Restart) -> int | None:
     return reached - restart.resumed_from
 
 
-def _attempt(run: Run, restart: Restart | None) -> Attempt:
+def _attempt(run: LoggedRun, restart: Restart | None) -> Attempt:
     ahead = None if restart is None else steps_ahead(run, restart)
     # A survivor may have finished one step more than the rank whose end is on record.
     lost = None if ahead is None else max(ahead, 0)

@@ -1,4 +1,4 @@
-"""One process's watchdog and sidecar, from its first process group to its exit."""
+"""One process's watchdog and crash reports, from its first process group to its exit."""
 
 from __future__ import annotations
 
@@ -10,24 +10,24 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from safestep import exits, log
-from safestep.events import incidents, records
+from safestep import exits
+from safestep.events import Event, Show, emit, incidents, records
 from safestep.events.alerts.hooks import has_listeners
 from safestep.policy import Policy
-from safestep.watch.deaths.endings import Ending, current_ending, ending_at_destroy, failure_record
-from safestep.watch.deaths.sidecar_client import SidecarClient
-from safestep.watch.hangs import graphs
-from safestep.watch.hangs.observer import position_of
-from safestep.watch.hangs.snapshot import CUT_OFF, FAILED, LEFT
-from safestep.watch.hangs.stacks import Stack
-from safestep.watch.hangs.threads import stack_of
-from safestep.watch.hangs.watchdog import Watchdog
+from safestep.runtime import runtime
+from safestep.watch import graphs
+from safestep.watch.endings import Ending, current_ending, ending_at_destroy, failure_record
+from safestep.watch.inspector import position_of
+from safestep.watch.sidecar.client import Sidecar
+from safestep.watch.snapshot import CUT_OFF, FAILED, LEFT
+from safestep.watch.threads import Stack, stack_of
+from safestep.watch.watchdog import Watchdog
 
 
 class Session:
     def __init__(self) -> None:
         self._watchdog: Watchdog | None = None
-        self._sidecar: SidecarClient | None = None
+        self._sidecar = runtime[Sidecar]
         self._rank, self._world_size = 0, 1
         self._given_log_dir = self._log_dir = ""
         self._handled: int | None = None
@@ -36,11 +36,10 @@ class Session:
         self._held_error_is_first = False
         self._has_alerted = False
         exits.at_exit(self._alert_before_exit_handlers)
-        if sys.platform == "linux":
-            try:
-                self._sidecar = SidecarClient()
-            except OSError as error:
-                log.warn_once(f"this rank's death would go unexplained: {error}", "sidecar")
+        try:
+            self._sidecar.start_reporting()
+        except OSError as error:
+            emit(Event(f"this rank's death would go unexplained: {error}", once="sidecar"))
 
     def watch(self, group: Any, policy: Policy, since_ns: int) -> None:
         """Start on this world group, or just take up a new policy."""
@@ -78,7 +77,7 @@ class Session:
     def _configure(self, policy: Policy) -> None:
         if self._watchdog is not None:
             self._watchdog.configure(policy, self._log_dir)
-        self._tell(
+        self._sidecar.tell(
             rank=self._rank,
             world_size=self._world_size,
             host=socket.gethostname(),
@@ -101,11 +100,11 @@ class Session:
             # With this frame in it, the list would be a cycle that keeps the group and its port.
             stack = [] if exiting else list(traceback.walk_stack(sys._getframe(1)))
         watchdog, self._watchdog = self._watchdog, None
-        self._tell(watched=False)
+        self._sidecar.tell(watched=False)
         if not exiting and _is_own_failure(ending):
             self._hold(ending, stack, watchdog)
         elif ending.kind != LEFT:
-            self._tell(erred=True)
+            self._sidecar.tell(erred=True)
             # An error that passes through `finally: destroy_process_group()` comes here twice.
             if not ending.expected and self._handled != id(ending.error):
                 self._handled = id(ending.error)
@@ -119,13 +118,7 @@ class Session:
         exits.cancel(self._alert_before_exit_handlers)
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._sidecar is not None:
-            self._sidecar.dismiss()
-
-    def disown(self) -> None:
-        """In a forked child, which has neither the threads nor a part in the job."""
-        if self._sidecar is not None:
-            self._sidecar.disown()
+        self._sidecar.stop_reporting()
 
     def _alert_before_exit_handlers(self) -> None:
         """They may close a tracker that a hook uses. The watchdog stays on, as they may hang."""
@@ -147,7 +140,9 @@ class Session:
         first = watchdog is not None and watchdog.claim_first_failure(is_sure=False)
         self._held_error_is_first = first
         failure = failure_record(ending, position_of(stack), self._rank, self._world_size)
-        self._tell(held_failure={key: failure[key] for key in ("error", "stack", "message")})
+        self._sidecar.tell(
+            held_failure={key: failure[key] for key in ("error", "stack", "message")}
+        )
 
     def _is_first_to_fail(self, watchdog: Watchdog | None) -> bool:
         if watchdog is not None:
@@ -164,16 +159,12 @@ class Session:
             if first:
                 incidents.warn_unwritable(self._log_dir, error)
         if ending.worker is not None:
-            self._tell(worker=ending.worker)
+            self._sidecar.tell(worker=ending.worker)
         elif first:
-            records.say(f"{failure['message']}\n  {records.FIRST_TO_FAIL}")
+            emit(Event(f"{failure['message']}\n  {records.FIRST_TO_FAIL}", show=Show.STDERR))
         has_no_peers = watchdog is None or self._world_size == 1
         if _is_own_failure(ending) and (first or has_no_peers):
             self._alert(failure)
-
-    def _tell(self, **news: Any) -> None:
-        if self._sidecar is not None:
-            self._sidecar.tell(**news)
 
 
 def _is_own_failure(ending: Ending) -> bool:

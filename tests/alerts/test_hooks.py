@@ -17,12 +17,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safestep.watch.deaths.sidecar_client import SidecarClient
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
 from safestep.events.alerts.hooks import BURST, BurstLimit
 from safestep.runtime import runtime
-from safestep.watch.deaths.sidecar_client import SidecarClient
 from tests.alerts.support import (
     SECRET,
     alerts,

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.recovery.saving import peers
-from safestep.recovery.stopping import hung_rank
+from safestep.comm.store import polls
+from safestep.runtime import runtime
+from safestep.watch.sidecar.hung_rank import saves_announced
 from tests.harness import run_job
 from tests.recovery.test_signals import guarded_step
 
@@ -41,7 +42,7 @@ class SlowToPickle:
 
 
 def start(own_handler=None):
-    hung_rank.PATIENCE_S, hung_rank._LAST_RESORT_AFTER_S = 1, 0.5
+    runtime.timing.hung_rank_s, runtime.timing.held_gil_s = 1, 0.5
     if own_handler == "before":
         signal.signal(signal.SIGTERM, lambda *_: None)
     step = guarded_step(recover=True, watchdog="off")
@@ -85,12 +86,12 @@ def save_periodically(save, sleep):
     safestep.should_stop()
     if dist.get_rank() == 0:
         save(sleep)
-        hung_rank.PATIENCE_S = 600
+        runtime.timing.hung_rank_s = 600
     else:
-        assert any(peers.saves_announced()[0] for _ in peers.polls(100))
+        assert any(saves_announced()[0] for _ in polls(100))
         signal.raise_signal(signal.SIGTERM)
     dist.barrier()
-    hung_rank.PATIENCE_S = 600
+    runtime.timing.hung_rank_s = 600
     step()
     return safestep.should_stop()
 
@@ -111,11 +112,11 @@ def test_a_periodic_save_is_not_ended_nor_is_a_rank_that_waits_for_it(save, slee
 
 def save_after_should_stop():
     step = start()
-    hung_rank.PATIENCE_S = 600
+    runtime.timing.hung_rank_s = 600
     signal.raise_signal(signal.SIGTERM)
     step()
     assert safestep.should_stop()
-    hung_rank.PATIENCE_S = 1
+    runtime.timing.hung_rank_s = 1
     sleep_with_the_gil()
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from safestep.watch.hangs.collectives import in_launch_order
-from safestep.watch.hangs.graphs import Change, History
-from safestep.watch.hangs.snapshot import LEFT, Channel, Collective, Snapshot, spans_of
+from safestep.watch.collectives import in_launch_order
+from safestep.watch.graphs import CaptureHistory, Change
+from safestep.watch.snapshot import LEFT, Channel, Collective, Snapshot, spans_of
 
 SYMMETRIC = ["all_reduce", "all_gather", "barrier"]
 TRAINING, BACKGROUND = 0, 1
@@ -126,7 +126,7 @@ class Simulation:
         if kind.backend == "gloo":
             return bare._replace(issued=len(calls), recent=tuple(kept))
         entries = [_entry(call, backend.numbers[call.number - 1]) for call in kept]
-        recent, numbered = in_launch_order(entries, History(backend.changes), kept == calls)
+        recent, numbered = in_launch_order(entries, CaptureHistory(backend.changes), kept == calls)
         _, _, captured, replayed = backend.changes[-1]
         issued = backend.counter - captured + replayed
         return bare._replace(issued=issued, recent=tuple(recent), numbered=numbered)

@@ -1,5 +1,6 @@
 """Runs a scene under the watchdog, at a pace that suits tests."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -13,18 +14,22 @@ import torch.distributed as dist
 
 import safestep
 from safestep.cli.demos.stage import loopback_store
-from safestep.watch.hangs import watchdog
+from safestep.runtime import runtime
 from tests.harness import run_job
 
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
 needs_recorder = pytest.mark.skipif(not HAS_RECORDER, reason="needs gloo's Flight Recorder")
 
-QUICK = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=60)
-IMPATIENT = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2, warn_s=0.8)
+QUICK = {"tick_s": 0.1, "stall_s": 0.3, "answer_s": 1.0, "confirm_s": 0.2, "warn_s": 60}
+IMPATIENT = QUICK | {"warn_s": 0.8}
+
+
+def set_pace(pace=QUICK):
+    runtime.timing = dataclasses.replace(runtime.timing, **pace)
 
 
 def watch(pace=QUICK, **options):
-    watchdog._pace = pace
+    set_pace(pace)
     safestep.patch_all(**options)
 
 

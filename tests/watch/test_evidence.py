@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from safestep.watch.deaths import evidence
-from safestep.watch.deaths.evidence import Evidence
+from safestep.watch.sidecar import machine
+from safestep.watch.sidecar.machine import MachineSamples
 
 
 @pytest.mark.parametrize(
@@ -24,11 +24,11 @@ def test_only_a_counter_that_has_risen_blames_memory(
 ):
     task = tmp_path / "task"
     task.mkdir()
-    monkeypatch.setattr(evidence, "memory_cgroups", lambda: [task, tmp_path])
+    monkeypatch.setattr(machine, "memory_cgroups", lambda: [task, tmp_path])
     (tmp_path / limit_file).write_text(f"{2**35}\n")
     (task / limit_file).write_text(f"{no_limit}\n")
     (task / counter_file).write_text("oom_kill_disable 0\noom_kill 2\n")
-    seen = Evidence(os.getpid())
+    seen = MachineSamples(os.getpid())
     seen.sample()
     assert "settles nothing" in seen.on_kill()[-1]
 
@@ -44,7 +44,7 @@ def test_a_file_on_a_network_filesystem_is_listed_as_a_guess(tmp_path, monkeypat
     mount = SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4", opts="rw")
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
     (tmp_path / "a shard.bin").write_bytes(bytes(5000))
-    seen = Evidence(os.getpid())
+    seen = MachineSamples(os.getpid())
     with (tmp_path / "a shard.bin").open("r+b") as file, mmap.mmap(file.fileno(), 0):
         seen.sample()
     _, shrunk, _, remote, cause = seen.on_bus_error(look_back=False)

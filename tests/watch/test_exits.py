@@ -92,9 +92,10 @@ STORE_WAKES_DURING_SHUTDOWN = """
 import os, signal, socket, sys, time
 import torch.distributed as dist
 import safestep
-from safestep.watch.hangs import watchdog
+from safestep.runtime import runtime
+from safestep.timing import Timing
 
-watchdog._pace = watchdog.Pace(tick_s=0.1, answer_s=1.0)
+runtime.timing = Timing(tick_s=0.1, answer_s=1.0)
 safestep.patch_all()
 listener = socket.create_server(("127.0.0.1", 0))
 port, host = listener.getsockname()[1], os.fork()

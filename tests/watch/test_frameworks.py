@@ -5,24 +5,16 @@ import re
 from pathlib import Path
 
 import pytest
-import transformers
 
-from safestep.watch import frameworks
-
-HAS_JIT_CHECKPOINT = hasattr(transformers.TrainingArguments, "enable_jit_checkpoint")
+from safestep.watch import source
 
 PLACES = [
-    *(place for places in frameworks.ACTIVITIES.values() for place in places),
-    *(place for places in frameworks.COLLECTIVES.values() for place in places),
-    *frameworks.GATHERS,
-    *frameworks.LIGHTNING_RUNS,
-    *frameworks.DECODING_LOOPS,
-    frameworks.TRAINER_RUN,
-    *[frameworks.JIT_CHECKPOINT] * HAS_JIT_CHECKPOINT,
-    *frameworks.NATIVE_WAITS,
-    frameworks.DEVICE_SYNC,
-    frameworks.PASS_THROUGH,
-    frameworks.ELASTIC_RECORD,
+    *(place for places in source.ACTIVITIES.values() for place in places),
+    *(place for places in source.COLLECTIVES.values() for place in places),
+    *source.GATHERS,
+    *source.NATIVE_WAITS,
+    source.DEVICE_SYNC,
+    source.ELASTIC_RECORD,
 ]
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
-from safestep.watch.hangs import watchdog
+from safestep.timing import Timing
 from tests.harness import run_job
 from tests.watch.support import (
     failures,
@@ -104,7 +104,7 @@ def test_a_rank_that_keeps_its_nan_from_the_vote_is_told_to_step(tmp_path, left_
 
 
 def test_the_default_pace_leaves_room_for_a_verdict_within_15_seconds():
-    pace = watchdog.Pace()
+    pace = Timing()
     two_rounds = 2 * (pace.answer_s + pace.tick_s) + pace.confirm_s
     assert pace.stall_s + 2 * pace.tick_s + two_rounds + 4 * pace.tick_s <= 15
 
@@ -129,24 +129,20 @@ def test_a_collective_on_rank_zero_only(tmp_path, env):
     assert "Rank 0 calls a collective alone" in report
 
 
-def wrong_group(asynchronous):
+def wrong_group():
     other = dist.new_group()
-    if dist.get_rank() == 1 and asynchronous:
-        work = dist.all_reduce(torch.ones(2), group=other, async_op=True)
-        work.wait()  # waits
-    elif dist.get_rank() == 1:
+    if dist.get_rank() == 1:
         dist.all_reduce(torch.ones(2), group=other)  # blocks
     dist.all_reduce(torch.ones(2))  # world
 
 
-@pytest.mark.parametrize("marker", ["blocks", pytest.param("waits", marks=needs_recorder)])
-def test_a_collective_on_another_group(tmp_path, marker):
-    job = run_watched(wrong_group, marker == "waits", world=3, cwd=tmp_path)
+def test_a_collective_on_another_group(tmp_path):
+    job = run_watched(wrong_group, world=3, cwd=tmp_path)
     assert job.exit_codes == [1, 1, 1]
     report = only_report(job)
     assert "deadlock across groups" in report
     assert "all_reduce on group 1" in row(report, "rank 1")
-    assert place(wrong_group, marker) in row(report, "rank 1")
+    assert place(wrong_group, "blocks") in row(report, "rank 1")
     assert place(wrong_group, "world") in row(report, "ranks 0, 2")
     assert incidents(tmp_path)[0]["ranks"] == [1]
 

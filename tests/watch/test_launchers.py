@@ -13,9 +13,10 @@ from tests.watch.support import failures, reports
 PRELUDE = """
 import ctypes, mmap, os, signal, sys
 import safestep
-from safestep.watch.hangs import watchdog
+from safestep.runtime import runtime
+from safestep.timing import Timing
 
-watchdog._pace = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2)
+runtime.timing = Timing(tick_s=0.1, stall_s=0.3, answer_s=1.0, confirm_s=0.2)
 safestep.patch_all()
 
 def SIGBUS():

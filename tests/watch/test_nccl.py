@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.watch.hangs import collectives
+from safestep.watch import collectives
 from tests.harness import run_ranks
 from tests.watch.support import (
     IMPATIENT,

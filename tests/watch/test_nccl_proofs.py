@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
-from safestep.comm.roll_call import RollCall
-from safestep.comm.side_channel import side_channel
+import safestep
 from safestep.comm.voters import Voters
-from safestep.watch.hangs import collectives
+from safestep.watch import collectives
 from tests.harness import run_job, run_ranks
 from tests.harness.selection import has_old_nccl
 from tests.watch.support import (
@@ -159,31 +158,41 @@ def test_a_barrier_differs_from_a_larger_all_reduce(tmp_path):
     assert "deadlock at collective 2" in report
 
 
-def one_metric_more(is_read):
-    roll_call = RollCall(side_channel(Voters(), ones(1).device))
-    if dist.get_rank() == 0 and is_read:
-        total()
-    elif dist.get_rank() == 0:
-        dist.all_reduce(ones(1), async_op=True)
+def one_metric_before_a_roll_call():
+    roll_call = Voters().connect_on_cpu(ones(1).device)
+    if dist.get_rank() == 0:
+        dist.all_reduce(ones(1))
         outlast_a_false_verdict()
-    roll_call.tally(False)  # attends
-    if dist.get_rank() == 1 and not is_read:
+    roll_call.tally(False)
+    if dist.get_rank() == 1:
         total()
     total(1000)
 
 
-def test_a_mismatch_that_a_roll_call_turns_into_a_cycle_is_proven(tmp_path):
-    report = verdict_of(run(one_metric_more, True, cwd=tmp_path), tmp_path)
-    assert place(total, "reads") in row(report, "rank 0")
-    assert place(one_metric_more, "attends") in row(report, "rank 1")
+def test_a_collective_may_straddle_a_roll_call(tmp_path):
+    assert_only_warned(run(one_metric_before_a_roll_call, pace=IMPATIENT, cwd=tmp_path), tmp_path)
 
 
-def test_an_asynchronous_call_may_straddle_a_roll_call(tmp_path):
-    assert_only_warned(run(one_metric_more, False, pace=IMPATIENT, cwd=tmp_path), tmp_path)
+def vote_against_a_barrier_of_another_group():
+    other = dist.new_group()
+    total(), total(group=other)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    safestep.protect(model, optimizer)
+    for _ in range(3 - dist.get_rank()):
+        model(ones(1)).backward()
+        optimizer.step()  # votes
+    dist.barrier(other)
+
+
+def test_a_rank_that_reads_the_vote_is_known_to_be_blocked(tmp_path):
+    report = verdict_of(run(vote_against_a_barrier_of_another_group, cwd=tmp_path), tmp_path)
+    assert "deadlock across groups" in report
+    assert place(vote_against_a_barrier_of_another_group, "votes") in row(report, "rank 0")
 
 
 def read_behind_a_long_kernel():
-    roll_call = RollCall(side_channel(Voters(), ones(1).device))
+    roll_call = Voters().connect_on_cpu(ones(1).device)
     metric = ones(1)
     if dist.get_rank() == 0:
         dist.all_reduce(metric, async_op=True)
@@ -258,6 +267,8 @@ def leave_early(how):
             raise ValueError("a bug on one rank")  # fails
         if dist.get_rank() == 0 and how == "unread":
             dist.all_reduce(ones(1))
+        elif dist.get_rank() == 0 and how == "leave":
+            dist.barrier()
         elif dist.get_rank() == 0:
             total()
     finally:
@@ -275,6 +286,24 @@ def test_a_rank_that_sticks_in_its_destroy_is_known_to_be_gone(tmp_path, how):
     assert "rank 1 is gone, and needed at collective 2" in report
     assert place(leave_early, "fails" if how == "raise" else "destroys") in row(report, "rank 1")
     assert ("ValueError: a bug on one rank" in job.outputs[1]) == (how == "raise")
+
+
+def upload_after_a_stray_collective():
+    total()
+    if dist.get_rank() == 0:
+        dist.all_reduce(ones(1), async_op=True)
+        outlast_a_false_verdict()
+    else:
+        threading.Thread(target=lambda: outlast_a_false_verdict() or os._exit(0)).start()
+        dist.destroy_process_group()
+        time.sleep(60)
+    os._exit(0)
+
+
+@pytest.mark.stand_in
+def test_a_rank_that_has_left_is_not_missed_outside_a_step(tmp_path):
+    job = run(upload_after_a_stray_collective, pace=IMPATIENT, cwd=tmp_path, env=DESTROY_WAITS)
+    assert_only_warned(job, tmp_path)
 
 
 def slow_before_the_destroy():

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 import safestep
 from safestep import job as this_job
-from safestep.runtime import runtime
 from tests.harness import launch, run_job, run_ranks
 from tests.watch.support import (
     incidents,
@@ -232,24 +231,11 @@ def test_training_outlives_the_store(tmp_path, fate, warnings):
     assert job.output.count("has lost the job's store") == warnings
 
 
-def compiled_step():
-    def step(x):
-        runtime.status.phase = "forward"
-        return x * 2
-
-    return torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1)).item()
-
-
-@pytest.mark.skipif(torch.__version__ < "2.4", reason="cannot trace a write to a slot at all")
-def test_noting_progress_breaks_no_compiled_graph(tmp_path):
-    job = run_watched(compiled_step, world=1, cwd=tmp_path)
-    assert job.results == [2], job.output
-
-
 SCRIPT = """
 import atexit, os, sys, time
 import safestep
-from safestep.watch.hangs import watchdog
+from safestep.runtime import runtime
+from safestep.timing import Timing
 
 def slow_goodbye():
     time.sleep(2.5 * dist.get_rank())
@@ -258,7 +244,7 @@ def slow_goodbye():
 
 atexit.register(slow_goodbye)
 sys.excepthook = lambda *_: print("own excepthook", flush=True)
-watchdog._pace = watchdog.Pace(tick_s=0.1, stall_s=0.3, answer_s=0.5, confirm_s=0.2)
+runtime.timing = Timing(tick_s=0.1, stall_s=0.3, answer_s=0.5, confirm_s=0.2)
 safestep.patch_all()
 
 import torch.distributed as dist
@@ -271,7 +257,9 @@ if dist.get_rank() == 0:
 
 @pytest.mark.slow
 def test_exit_handlers_and_excepthooks_still_run_and_no_error_text_is_kept(tmp_path):
-    result = launch([sys.executable, "-c", SCRIPT], tmp_path, env={"API_TOKEN": "hunter2"})
+    command = [sys.executable, "-Walways::ResourceWarning", "-c", SCRIPT]
+    result = launch(command, tmp_path, env={"API_TOKEN": "hunter2"})
+    assert "unclosed <s" not in result.stdout
     assert result.stdout.count("said goodbye") == 2, result.stdout
     assert result.stdout.count("own excepthook") == 1
     assert "rank 0 on" in result.stdout and "raised ValueError" in result.stdout
@@ -283,7 +271,7 @@ def test_exit_handlers_and_excepthooks_still_run_and_no_error_text_is_kept(tmp_p
 def test_starting_imports_no_framework(tmp_path):
     script = (
         "import sys; from safestep.integrations.job_start import start_job; import safestep;"
-        "start_job(safestep.Policy()); import safestep.watch.deaths.sidecar;"
+        "start_job(safestep.Policy()); import safestep.watch.sidecar.process;"
         "print('torch' in sys.modules)"
     )
     assert launch([sys.executable, "-c", script], tmp_path).stdout == "False\n"

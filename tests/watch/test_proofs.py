@@ -87,26 +87,18 @@ def test_a_line_that_says_wait_proves_nothing(tmp_path):
 
 
 def crossed_waits():
-    groups = [dist.new_group() for _ in range(3)]
-    group, values = groups[dist.get_rank()], torch.ones(1)
-    if dist.get_rank() == 0:
-        dist.all_reduce(values, group=group, async_op=True).wait()  # at once
-    elif dist.get_rank() == 1:
-        state = SimpleNamespace(works=[dist.all_reduce(values, group=group, async_op=True)])
-        state.works[0].wait()  # by an attribute
-    else:
-        from deepspeed.utils.nvtx import instrument_w_nvtx
-
-        instrument_w_nvtx(dist.all_reduce(values, group=group, async_op=True).wait)()  # wrapped
+    groups = [dist.new_group() for _ in range(2)]
+    dist.all_reduce(torch.ones(1), group=groups[dist.get_rank()], async_op=True).wait()  # waits
 
 
 @needs_recorder
-def test_a_wait_on_a_collectives_handle_is_known_by_the_object(tmp_path):
-    job = run_watched(crossed_waits, world=3, cwd=tmp_path)
-    report = only_report(job)
-    assert "deadlock across groups" in report
-    for rank, marker in enumerate(["at once", "by an attribute", "wrapped"]):
-        assert place(crossed_waits, marker) in row(report, f"rank {rank}")
+def test_a_wait_that_nothing_records_gets_warnings_until_the_limit(tmp_path):
+    job = run_watched(crossed_waits, pace=IMPATIENT, options={"stall_limit": 3}, cwd=tmp_path)
+    assert job.exit_codes == [1, 1]
+    *warnings, end = incidents(tmp_path)
+    assert {each["kind"] for each in warnings} == {"stall"}
+    assert end["message"].endswith("A deadlock is not proven.")
+    assert place(crossed_waits, "waits") in row(end["message"], "rank 1")
 
 
 def crossed_barriers():

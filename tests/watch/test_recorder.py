@@ -6,8 +6,8 @@ import time
 import pytest
 import torch.distributed as dist
 
-from safestep.watch.hangs import collectives, recorder
-from safestep.watch.hangs.graphs import Change, History
+from safestep.watch import collectives, recorder
+from safestep.watch.graphs import CaptureHistory, Change
 from tests.harness import run_ranks
 from tests.watch.support import (
     IMPATIENT,
@@ -46,7 +46,7 @@ def entry(number, name="all_reduce"):
 def test_nccls_numbers_hold_only_if_each_is_accounted_for(
     entries, changes, from_the_first, expected
 ):
-    calls, numbered = collectives.in_launch_order(entries, History(changes), from_the_first)
+    calls, numbered = collectives.in_launch_order(entries, CaptureHistory(changes), from_the_first)
     assert ([call.number for call in calls], numbered) == expected
 
 

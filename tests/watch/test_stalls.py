@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.watch.hangs import stalls, watchdog
-from safestep.watch.hangs.snapshot import LEFT, Snapshot
+from safestep.watch import verdict
+from safestep.watch.snapshot import LEFT, Snapshot
 from tests.watch.support import (
     IMPATIENT,
     incidents,
@@ -136,4 +136,4 @@ def test_a_limit_without_a_watchdog_is_not_passed_over_in_silence(tmp_path):
 )
 def test_when_a_stall_is_worth_a_warning(other, is_warned):
     snapshots = {0: Snapshot(0, idle_s=9999, resting=True), 1: Snapshot(1, **other)}
-    assert bool(stalls.quiet_stall(snapshots, watchdog.Pace())) == is_warned
+    assert bool(verdict.quiet_stall(snapshots, warn_s=60)) == is_warned

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from safestep.watch.hangs import stacks
-from safestep.watch.hangs.evidence.loops import read_signal
-from safestep.watch.hangs.threads import TrainingThread
+from safestep.watch import threads
+from safestep.watch.advice.evidence import read_signal
+from safestep.watch.threads import TrainingThread
 from tests.harness import run_ranks
 
 
@@ -62,7 +62,7 @@ def look_while_collections_let_the_thread_run(look):
     return deepest
 
 
-@pytest.mark.parametrize("look", [stacks.with_variables, stacks.without_variables])
+@pytest.mark.parametrize("look", [threads.stacks_with_variables, threads.stacks_without_variables])
 def test_a_look_at_frames_that_are_returning_does_not_crash(look):
     [deepest] = run_ranks(look_while_collections_let_the_thread_run, look, world=1, backend=None)
     assert deepest > 800
@@ -72,7 +72,7 @@ def test_a_look_at_frames_that_are_returning_does_not_crash(look):
 def test_a_look_leaves_the_collector_as_the_script_set_it(switch):
     switch()
     try:
-        stacks.without_variables()
+        threads.stacks_without_variables()
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safestep.watch.hangs.explain import explain
-from safestep.watch.hangs.neighbours import Neighbours, identity_of, with_the_silent
-from safestep.watch.hangs.snapshot import (
+from safestep.watch.report import explain
+from safestep.watch.rounds import Neighbours, identity_of, with_silent_ranks
+from safestep.watch.snapshot import (
     DIED,
+    FAILED,
     LEFT,
     Channel,
     Collective,
@@ -21,7 +22,7 @@ from safestep.watch.hangs.snapshot import (
     encode,
     spans_of,
 )
-from safestep.watch.hangs.verdict import CYCLE, DEPARTURE, MISMATCH, WAIT, judge
+from safestep.watch.verdict import CYCLE, DEPARTURE, MISMATCH, WAIT, judge
 from tests.watch.simulation import SYMMETRIC, random_job
 
 
@@ -127,25 +128,27 @@ def test_a_broadcast_into_a_larger_buffer_may_just_wait_for_a_slow_rank():
     assert judge({0: root, 1: taker, 2: gloo(2)})[:2] == (WAIT, (2,))
 
 
-@pytest.mark.parametrize(("ours", "kind"), [(True, CYCLE), (False, WAIT)])
-def test_a_read_of_a_tensor_counts_as_blocked_only_against_a_roll_call(ours, kind):
-    def rank_in(rank, **fields):
-        call = (Collective(1, "all_reduce", True),)
-        jobs = Channel("default", "nccl", ((0, 2, 1),), 1 - rank, call * (1 - rank))
-        side = Channel("side", "gloo", ((0, 2, 1),), rank, call * rank, ours=ours)
-        return Snapshot(rank, channels=(jobs, side), **fields)
-
-    ranks = {0: rank_in(0, reads_device=True), 1: rank_in(1, blocked_on=((1, 1),))}
-    assert judge(ranks).kind == kind
+@pytest.mark.parametrize(
+    ("ending", "state", "kind"),
+    [
+        (LEFT, {"phase": "between steps"}, WAIT),
+        (LEFT, {"phase": "backward"}, DEPARTURE),
+        (LEFT, {"phase": "backward", "elsewhere": True}, WAIT),
+        (FAILED, {"phase": "between steps"}, DEPARTURE),
+    ],
+)
+def test_an_unknown_wait_on_nccl_needs_an_open_step_or_a_failure(ending, state, kind):
+    waiter = nccl(0, 2, Collective(1, "all_reduce", True), **state)
+    assert judge({0: waiter, 1: nccl(1, 2, issued=0, ending=ending)}).kind == kind
 
 
 def test_a_ranks_answer_wins_over_a_neighbour_that_believes_it_dead():
-    waiter = nccl(0, 2, Collective(1, "all_reduce", True), neighbours=((1, DIED),))
+    waiter = nccl(0, 2, Collective(1, "all_reduce", True), neighbours=((1, DIED),), phase="vote")
     at_work = nccl(1, 2, issued=0)
-    assert judge(with_the_silent({0: waiter, 1: at_work}, {}, [])).kind == WAIT
-    assert judge(with_the_silent({0: waiter}, {1: at_work}, [])).kind == DEPARTURE
+    assert judge(with_silent_ranks({0: waiter, 1: at_work}, {}, [])).kind == WAIT
+    assert judge(with_silent_ranks({0: waiter}, {1: at_work}, [])).kind == DEPARTURE
     left = at_work._replace(ending=LEFT)
-    assert with_the_silent({0: waiter, 1: left}, {}, [])[1] == left
+    assert with_silent_ranks({0: waiter, 1: left}, {}, [])[1] == left
 
 
 def test_a_neighbour_is_missed_only_if_its_process_was_once_seen():
@@ -153,7 +156,7 @@ def test_a_neighbour_is_missed_only_if_its_process_was_once_seen():
         neighbours = Neighbours(1, 3)
         # A clone of this host has the same boot id, and its pids mean nothing here.
         on_a_clone = identity_of(0, os.getpid())._replace(pid=process.pid)
-        neighbours.meet({0: on_a_clone, 2: identity_of(2, process.pid)})
+        neighbours.note({0: on_a_clone, 2: identity_of(2, process.pid)})
         assert neighbours.look() == ()
     assert neighbours.look() == ((2, DIED),)
 
@@ -190,7 +193,7 @@ def test_regular_groups_take_the_same_room_at_any_size():
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"\x80\x04K\x01.", b"[2,[0]]", b"[1,[]]", b'[1,["x"]]', b"7"]
+    "data", [b"", b"\x80\x04K\x01.", b"[1,[0]]", b"[2,[]]", b'[2,["x"]]', b"7"]
 )
 def test_what_is_no_snapshot_is_ignored(data):
     assert decode(data) is None

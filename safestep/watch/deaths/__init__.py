@@ -1,1 +1,0 @@
-"""A small process beside each rank explains its death."""

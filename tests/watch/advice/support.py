@@ -2,7 +2,7 @@
 
 import re
 
-from safestep.watch.hangs.advice.advise import NO_CAUSE
+from safestep.watch.advice.causes import NO_CAUSE
 from tests.watch.support import incidents, reports, run_watched
 
 
@@ -21,6 +21,10 @@ class Hang:
     @property
     def names_no_cause(self):
         return self.advice.endswith(NO_CAUSE)
+
+    @property
+    def allows_for_a_lone_collective(self):
+        return self.advice.endswith("the collective in its row. Call it on all ranks.")
 
     def __repr__(self):
         return self.report

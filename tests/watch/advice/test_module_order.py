@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from safestep.watch.hangs.advice.module_order import Progress, passed_in_forward
-from safestep.watch.hangs.evidence.model import Place, Replica
+from safestep.watch.advice.modules import ForwardPosition, passed_in_forward
+from safestep.watch.snapshot import Replica
 
 # In the order in which they run.
 MODULES = [
@@ -33,7 +33,7 @@ def stop_somewhere(rng, earlier_calls):
     # Within a module's gather, or at a read of the router's result.
     inside = ran[-1].partition(".experts")[0] if rng.random() < 0.4 else ran[-1]
     calls = {name: earlier_calls + (name in ran) for name in sorted(MODULES)}
-    return Progress(calls, inside, [Place()]), left_out
+    return ForwardPosition(calls, inside), left_out
 
 
 @pytest.mark.parametrize("has_trace", [True, False])

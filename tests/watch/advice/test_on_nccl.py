@@ -20,7 +20,7 @@ def on_the_gpu(scene, *args):
 NO_REUSE = {"stage3_max_reuse_distance": 0}
 SCENES = {
     "skipped batch": ([plain.skips_a_batch], "Rank 1 ran fewer backward passes", [True]),
-    "collective too many": ([plain.waits_after_an_epoch, [False, True]], "no cause", None),
+    "collective too many": ([plain.waits_after_an_epoch, [False, True]], "its row", None),
     "rank test": ([plain.logs_on_rank_zero], "Rank 0 calls a collective alone", [True]),
     "met the vote": ([plain.reduces_one_number_before_the_vote, plain.on_rank_zero], "alone", None),
     "met the vote, no test": (
@@ -60,7 +60,7 @@ SCENES = {
         None,
     ),
     "rollouts": ([sharded.rolls_out, [3, 5]], "Rank 1 runs more forward passes", [[3, 5], True]),
-    "no rollout": ([sharded.reports_during_a_rollout], "no cause", None),
+    "no rollout": ([sharded.reports_during_a_rollout], "its row", None),
     "ZeRO-3 skipped batch": ([sharded.skips_a_batch], "Rank 1 ran fewer forward passes", None),
     "save": ([sharded.on_rank_zero, sharded.save], "Rank 0 tried to save alone", None),
 }

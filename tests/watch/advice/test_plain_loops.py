@@ -43,7 +43,7 @@ def test_a_rank_that_skips_a_batch(tmp_path):
     found = hang(skips_a_batch, cwd=tmp_path)
     assert f"{place(train_on, 'backward')}train_on (DDP's gradient bucket" in found.row("rank 0")
     assert "(the script's own call" in found.row("rank 1")
-    assert "Rank 1 ran fewer backward passes than rank 0: it has left the loop at" in found.advice
+    assert "Rank 1 ran fewer backward passes than rank 0: 2, not 3." in found.advice
     assert "safestep.should_skip" in found.advice
     assert found.suspects == [1]
     finishes(skips_a_batch, True, cwd=tmp_path)
@@ -59,6 +59,7 @@ def test_a_rank_with_fewer_batches(tmp_path):
     found = hang(has_batches, [3, 2], cwd=tmp_path)
     assert "Rank 1 ran fewer backward passes than rank 0: it has finished" in found.advice
     assert "the same number of batches" in found.advice
+    assert not found.allows_for_a_lone_collective
     finishes(has_batches, [2, 2], cwd=tmp_path)
 
 
@@ -72,10 +73,10 @@ def waits_after_an_epoch(has_improved):
             dist.barrier()
 
 
-def test_a_collective_too_many_is_not_taken_for_a_skipped_batch(tmp_path):
+def test_a_collective_too_many_is_given_as_a_cause_beside_a_skipped_batch(tmp_path):
     found = hang(waits_after_an_epoch, [False, True], cwd=tmp_path)
-    assert "Rank 0 is ahead of rank 1: `epoch` is 1, not 0." in found.advice
-    assert found.names_no_cause
+    assert "Rank 1 ran fewer backward passes than rank 0: 3, not 4." in found.advice
+    assert found.allows_for_a_lone_collective
 
 
 def logs_on_rank_zero(fixed=False):
@@ -278,8 +279,8 @@ def gathers_what_it_has():
 
 
 @needs_recorder
-def test_different_passes_of_one_gather_are_not_told_to_pad(tmp_path):
-    assert hang(gathers_what_it_has, cwd=tmp_path).names_no_cause
+def test_different_passes_of_one_gather_are_given_as_a_cause_beside_the_sizes(tmp_path):
+    assert "no rank leaves a turn of it out" in hang(gathers_what_it_has, cwd=tmp_path).advice
 
 
 def uses_two_groups(fixed=False):
@@ -334,4 +335,4 @@ def calls_its_handler_itself():
 
 @needs_recorder
 def test_a_handler_that_the_script_calls_is_no_signal(tmp_path):
-    assert hang(calls_its_handler_itself, cwd=tmp_path).names_no_cause
+    assert "SIGUSR1" not in hang(calls_its_handler_itself, cwd=tmp_path).advice

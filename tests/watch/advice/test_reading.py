@@ -15,11 +15,10 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safestep
-from safestep.watch.hangs.advice.order import lead_in_source
-from safestep.watch.hangs.evidence import control_flow, model, replicas
-from safestep.watch.hangs.evidence.origins import origin_of
-from safestep.watch.hangs.evidence.reader import with_evidence
-from safestep.watch.hangs.snapshot import Snapshot, decode, encode
+from safestep.runtime import runtime
+from safestep.watch.advice import models, rank_tests
+from safestep.watch.advice.evidence import origin_of, with_evidence
+from safestep.watch.snapshot import Snapshot, decode, encode
 from safestep.watch.source import Line
 from tests.harness import run_ranks
 from tests.watch.advice.test_sharded import Multimodal, X, engine_of
@@ -67,56 +66,7 @@ def lines_of(tmp_path):
     ],
 )
 def test_which_tests_keep_a_rank_from_a_call(lines_of, script, is_lone):
-    assert bool(control_flow.rank_test(lines_of(script)["here"])) == is_lone
-
-
-LOOPS = """
-    for epoch in tqdm(range(start_epoch, 9)):
-        for index, batch in enumerate(loader):  # header
-            if batch:
-                a()  # first arm
-            else:
-                b()  # second arm
-            c()  # step
-        with open(path):  # with
-            d()  # end of epoch
-    for batch in loader:
-        e()  # uncounted
-        f()  # uncounted, later
-    for index in range(rank, 99, world):
-        g()  # strided
-"""
-
-
-@pytest.mark.parametrize(
-    ("one", "other", "fact"),
-    [
-        (("step", 0, 2), ("step", 0, 1), "`index` is 2, not 1"),
-        (("first arm", 1, 0), ("end of epoch", 0, 7), "`epoch` is 1, not 0"),
-        (("end of epoch", 0, 1), ("step", 0, 7), "it has left the loop at train0.py:3"),
-        (("step", 0, 1), ("first arm", 0, 1), "it is past train0.py:5"),
-        (("step", 0, 1), ("step", 0, 1), None),
-        (("second arm", 0, 1), ("first arm", 0, 1), None),
-        (("header", 1, 7), ("step", 1, 0), None),
-        (("end of epoch", 0, 0), ("with", 0, 0), None),
-        (("uncounted, later", 0, 0), ("uncounted", 0, 0), None),
-        (("strided", 0, 1), ("strided", 0, 0), None),
-    ],
-)
-def test_who_is_ahead(lines_of, one, other, fact):
-    lines = lines_of(LOOPS)
-    own, theirs = (
-        [control_flow.place_of(lines[mark], {"epoch": epoch, "index": index})]
-        for mark, epoch, index in (one, other)
-    )
-    lead = lead_in_source(own, theirs)
-    assert (lead and lead.fact) == fact
-    assert lead_in_source(theirs, own) is None
-
-
-def test_a_script_without_source_puts_nobody_ahead():
-    places = [control_flow.place_of(Line("<stdin>", n, "main"), {}) for n in (9, 1)]
-    assert lead_in_source(places[:1], places[1:]) is None
+    assert bool(rank_tests.rank_test(lines_of(script)["here"])) == is_lone
 
 
 OURS = safestep.__path__[0]
@@ -125,7 +75,7 @@ WRAPPER = Line(f"{OURS}/integrations/anything.py", 1, "training_step")
 SCRIPT = Line("/home/train.py", 7, "main")
 GATHER = Line("/site-packages/accelerate/accelerator.py", 1, "gather_for_metrics")
 EVALUATE = Line("/site-packages/transformers/trainer.py", 5, "evaluation_loop")
-SUM = Line(f"{OURS}/anywhere.py", 1, "all_reduce_sum")
+SUM = Line(f"{OURS}/comm/anywhere.py", 1, "all_reduce_sum")
 
 
 @pytest.mark.parametrize(
@@ -157,11 +107,12 @@ class NoOperators(TorchDispatchMode):
 
 
 def reads_within_a_step():
+    safestep.patch_all(watchdog="off")
     module, found = Multimodal(), []
 
     def read(stack):
         with NoOperators():
-            found.append(with_evidence(Snapshot(0), stack, doomed=True))
+            found.append(with_evidence(Snapshot(0), stack, will_end=True))
 
     def read_from_a_thread(*_):
         before = dist.group.WORLD._get_sequence_number_for_group()
@@ -190,20 +141,21 @@ def test_reading_runs_no_operator_and_no_collective_and_survives_json():
 def test_a_job_that_may_go_on_keeps_no_tensor_alive_for_it():
     batch = torch.ones(1)
     reference = weakref.ref(batch)
-    with_evidence(Snapshot(0), list(traceback.walk_stack(sys._getframe())), doomed=False)
+    with_evidence(Snapshot(0), list(traceback.walk_stack(sys._getframe())), will_end=False)
     del batch
     gc.collect()
     assert reference() is None
 
 
 def test_a_part_that_fails_costs_only_itself(monkeypatch, swallowed_errors):
-    monkeypatch.setattr(replicas, "find_wrapped_models", lambda: 1 / 0)
+    monkeypatch.setattr(models, "find_wrapped_models", lambda: 1 / 0)
+    monkeypatch.setattr(runtime.status, "backward_passes", 7)
     stack = list(traceback.walk_stack(sys._getframe()))[:1]
-    assert with_evidence(Snapshot(0), stack, doomed=True).evidence.places
+    assert with_evidence(Snapshot(0), stack, will_end=True).evidence.passes.backward == 7
     assert "ZeroDivisionError" in swallowed_errors()
 
 
-@pytest.mark.parametrize("evidence", [7, [], ["", [[0]], [], [], model.Loops(), ""]])
+@pytest.mark.parametrize("evidence", [7, [], ["", [[0]], [0, 0, 0], [], "", False]])
 def test_what_is_no_evidence_is_no_snapshot(evidence):
     version, fields = json.loads(encode(Snapshot(0)))
     fields[Snapshot._fields.index("evidence")] = evidence

@@ -205,8 +205,8 @@ def reports_during_a_rollout():
                 dist.barrier()
 
 
-def test_a_collective_too_many_is_no_rollout_and_no_module_left_out(tmp_path):
-    assert hang(reports_during_a_rollout, cwd=tmp_path).names_no_cause
+def test_a_collective_too_many_is_given_as_a_cause_beside_a_rollout(tmp_path):
+    assert hang(reports_during_a_rollout, cwd=tmp_path).allows_for_a_lone_collective
 
 
 def reports_within_a_pass():

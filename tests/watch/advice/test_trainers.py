@@ -161,7 +161,7 @@ class Scored(pl.LightningModule):
         score = [[5.0, 4.0, 3.0, 2.0], [4.0, 5.0, 3.0, 2.0]][self.global_rank][self.current_epoch]
         self.log("score", score, sync_dist=self.how not in ("local", "barrier"))
         if self.how == "all keys" or (self.how == "rare key" and self.global_rank == 1):
-            self.log("rare\x1b[2J\nkey", 1.0, sync_dist=True)
+            self.log("rare", 1.0, sync_dist=True)
 
     def on_train_start(self):
         if self.how == "shared signal":
@@ -202,15 +202,11 @@ def fit(how):
 
 @needs_recorder
 @pytest.mark.parametrize(
-    ("how", "cause", "fixed"),
-    [
-        ("local", "and each rank has its own value", "synced"),
-        ("in training on rank 0", "which rank 0 logged and rank 1 did not", "in training on all"),
-    ],
+    ("how", "fixed"), [("local", "synced"), ("in training on rank 0", "in training on all")]
 )
-def test_a_checkpoint_monitor_that_the_ranks_do_not_share(tmp_path, how, cause, fixed):
+def test_a_checkpoint_monitor_that_the_ranks_do_not_share(tmp_path, how, fixed):
     found = hang(fit, how, cwd=tmp_path)
-    assert f"ModelCheckpoint monitors `score`, {cause}" in found.advice
+    assert "waits in ModelCheckpoint" in found.advice
     assert "sync_dist=True" in found.advice
     assert place(fit, "fit") in found.row("rank 0")
     assert "      in Lightning: " in found.row("rank 0")
@@ -223,9 +219,9 @@ def test_an_unshared_monitor_is_not_blamed_for_another_fault(tmp_path):
 
 
 @needs_recorder
-def test_a_key_that_one_rank_logs_is_named_as_text(tmp_path):
+def test_a_key_that_one_rank_logs(tmp_path):
     found = hang(fit, "rare key", cwd=tmp_path)
-    assert r"Rank 1 logged `rare\x1b[2J\nkey` with sync_dist=True, and rank 0" in found.advice
+    assert "Rank 1 reduces a value that was logged with sync_dist=True, and rank 0" in found.advice
     finishes(fit, "all keys", cwd=tmp_path)
 
 

@@ -1,1 +1,0 @@
-"""What a rank reads about itself so that a report can say why the job hangs."""

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import fcntl
-import gc
 import logging
 import logging.config
 import math
@@ -17,12 +16,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safestep.watch.deaths.sidecar_client import SidecarClient
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
 from safestep.events.alerts.hooks import BURST, BurstLimit
 from safestep.runtime import runtime
+from safestep.watch.sidecar.client import Sidecar
 from tests.alerts.support import (
     SECRET,
     alerts,
@@ -203,8 +202,9 @@ def test_a_hang_reaches_each_hook_once_whichever_rank_has_it(tmp_path, ranks_wit
 
 def await_sidecar():
     """Until it has read what it was told. A peer's report could overtake one that still starts."""
-    (client,) = [each for each in gc.get_objects() if type(each) is SidecarClient]
-    wait_until(lambda: fcntl.ioctl(client._line, termios.TIOCOUTQ, bytes(4)) == bytes(4))
+    wait_until(
+        lambda: fcntl.ioctl(runtime[Sidecar]._socket, termios.TIOCOUTQ, bytes(4)) == bytes(4)
+    )
 
 
 def fail(fault, ranks):

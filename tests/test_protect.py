@@ -15,7 +15,8 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.guard import Guards
 from tests.contract.runs import read_incidents
 from tests.harness import run_job, run_ranks
 
@@ -86,7 +87,7 @@ def test_rows_are_still_named_when_a_window_is_too_large_to_keep():
     batches[1][1, 0] = torch.inf
     for batch in batches:
         guard.check(model(batch).sum()).backward()
-    assert owners.guards.get(optimizer).step.losses[1].batch.value is None
+    assert runtime[Guards].by_optimizer.get(optimizer).step.losses[1].batch.value is None
     optimizer.step()
     assert read_incidents(".")[0]["losses"][0]["non_finite_rows"] == {"input": [1]}
 

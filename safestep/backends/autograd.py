@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -11,18 +13,20 @@ from safestep import job
 from safestep.backends.home_made_skips import with_stand_in
 from safestep.backends.reductions import Reductions
 from safestep.patches import keep_out_of_dynamo, patch
+from safestep.runtime import runtime
 from safestep.step.backward import Backward
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.guard import Guards
 from safestep.step.index_records import explain
-from safestep.step.owners import owners
+from safestep.step.model import ThisThread
+
+_is_passive = operator.attrgetter("is_passive")
 
 
 @patch("torch.autograd", "backward", "Shows which steps a loss belongs to, and who reduced them.")
 @keep_out_of_dynamo
 def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if job.world_size() > 1:
-        args = _with_stand_in(args, kwargs)
-    backward, reductions = _begin(*args, **kwargs)
+    args, backward, reductions = _begin(args, kwargs)
     try:
         result = wrapped(*args, **kwargs)
     except BaseException as error:
@@ -34,40 +38,41 @@ def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 @torch._disable_dynamo
-def _with_stand_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    loss, gradient = (*args, None, None)[:2]
-    is_plain = gradient is None and kwargs.get("grad_tensors") is None and not kwargs.get("inputs")
-    if not (is_plain and isinstance(loss, Tensor)) or is_in_backward() or is_recorded_for_later():
-        return args
-    guards = [each for each in owners.guards_here() if not each.is_passive]
-    return with_stand_in(loss, guards), *args[1:]
-
-
-@torch._disable_dynamo
 def _begin(
-    tensors: Any = None, grad_tensors: Any = None, *_: Any, **__: Any
-) -> tuple[Backward | None, Reductions | None]:
-    here = owners.here
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], Backward | None, Reductions | None]:
+    """Returns the arguments too, since a zero loss may have got a stand-in."""
+    here = runtime[ThisThread]
     scaled, here.scaled_loss = here.scaled_loss, None
     if is_in_backward() or is_recorded_for_later():
-        return None, None
-    reductions = Reductions() if job.world_size() > 1 and not here.is_in_pipeline else None
-    guards = [guard for guard in owners.guards_here() if not guard.is_passive]
+        return args, None, None
+    runtime.status.backward_passes += 1
+    guards = list(itertools.filterfalse(_is_passive, runtime[Guards].here()))
+    tensors = args[0] if args else kwargs.get("tensors")
+    is_plain = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
+    reductions = None
+    if job.world_size() > 1:
+        if args and is_plain and isinstance(tensors, Tensor) and not kwargs.get("inputs"):
+            args = (tensors := with_stand_in(tensors, guards)), *args[1:]
+        reductions = None if here.is_in_pipeline else Reductions()
     if not guards:
-        return None, reductions
-    given = tensors if isinstance(tensors, list | tuple) else [tensors]
-    roots = [each for each in given if isinstance(each, Tensor)]
+        return args, None, reductions
+    if isinstance(tensors, list | tuple):
+        roots = [each for each in tensors if isinstance(each, Tensor)]
+    else:
+        roots = [tensors] if isinstance(tensors, Tensor) else []
     loss = None
-    if len(roots) == 1 and grad_tensors is None and roots[0].numel() == 1:
+    if len(roots) == 1 and is_plain and roots[0].numel() == 1:
         loss = scaled[1] if scaled is not None and scaled[0] == id(roots[0]) else roots[0]
-    return Backward(guards, roots, loss), reductions
+    return args, Backward(guards, roots, loss), reductions
 
 
 @torch._disable_dynamo
 def _finish(backward: Backward | None, reductions: Reductions | None) -> None:
     reached = []
     if backward is not None:
-        backward.close()
+        if backward.hooks:
+            backward.remove_hooks()
         reached = backward.finish()
     if reductions is not None:
         reductions.begin_votes(reached)
@@ -77,9 +82,9 @@ def _finish(backward: Backward | None, reductions: Reductions | None) -> None:
 def _fail(backward: Backward | None, error: BaseException) -> None:
     if backward is None:
         return
-    backward.close()
+    backward.remove_hooks()
     if isinstance(error, Exception):
-        for forward in {each for guard in owners.guards_here() for each in guard.forwards()}:
+        for forward in {each for guard in runtime[Guards].here() for each in guard.forwards()}:
             explain(error, forward.indices)
 
 
@@ -88,7 +93,7 @@ def _fail(backward: Backward | None, error: BaseException) -> None:
 def _scale(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     scaled = wrapped(*args, **kwargs)
     if not torch.compiler.is_compiling() and args and isinstance(args[0], Tensor):
-        owners.here.scaled_loss = id(scaled), args[0].detach()
+        runtime[ThisThread].scaled_loss = id(scaled), args[0].detach()
     return scaled
 
 

@@ -6,6 +6,8 @@ are never taken as proof that gradients are finite: a write through ``.data`` le
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,8 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from safestep.patches import Patch, keep_out_of_dynamo
-from safestep.step.gradients import Measured, local_values
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.gradients import Measured
+from safestep.step.model import ThisThread
+
+_HAS_TOTAL_NORM = hasattr(torch.nn.utils, "get_total_norm")
+_fused_norm_is_replaced = threading.Lock()
 
 
 class _NormListener(TorchFunctionMode):
@@ -26,25 +32,26 @@ class _NormListener(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is torch._foreach_norm and len(args) == 2:
-            self._note(args[0], result, args[1])
+            _note(self._measured, map(id, args[0]), result, args[1])
         elif func is torch.linalg.vector_norm and len(args) == 2:
-            self._note([args[0]], [result], args[1])
+            key = self._originals.pop(id(args[0]), id(args[0]))
+            _note(self._measured, [key], [result], args[1])
         elif func is Tensor.detach:
             self._originals[id(result)] = id(args[0])
         return result
 
-    def _note(self, tensors: list[Tensor], norms: list[Tensor], order: float) -> None:
-        for tensor, norm in zip(tensors, norms, strict=True):
-            # The first measurement is the one from before any clipping.
-            key = self._originals.pop(id(tensor), id(tensor))
-            self._measured.setdefault(key, (local_values(norm), order))
+
+def _note(measured: Measured, keys: Iterable[int], norms: Iterable[Tensor], order: float) -> None:
+    for key, norm in zip(keys, norms, strict=True):
+        # The first measurement is the one from before any clipping.
+        measured.setdefault(key, (norm, order))
 
 
 @keep_out_of_dynamo
 def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return wrapped(*args, **kwargs)
-    backward = owners.here.last_backward()
+    backward = runtime[ThisThread].last_backward()
     if backward is None:
         return wrapped(*args, **kwargs)
     return _listen(backward.norms_before_clipping, wrapped, args, kwargs)
@@ -52,12 +59,37 @@ def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 @torch._disable_dynamo
 def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
-    with _NormListener(measured):
+    if not (_is_one_fused_pass(args, kwargs) and _fused_norm_is_replaced.acquire(blocking=False)):
+        with _NormListener(measured):
+            return wrapped(*args, **kwargs)
+
+    # A mode would make a Python call for each parameter, which takes longer than the norms do.
+    def listen_to_fused_norm(*args: Any, **kwargs: Any) -> Any:
+        norms = fused_norm(*args, **kwargs)
+        if len(args) == 2:
+            _note(measured, map(id, args[0]), norms, args[1])
+        return norms
+
+    fused_norm, torch._foreach_norm = torch._foreach_norm, listen_to_fused_norm
+    try:
         return wrapped(*args, **kwargs)
+    finally:
+        torch._foreach_norm = fused_norm
+        _fused_norm_is_replaced.release()
+
+
+def _is_one_fused_pass(args: Any, kwargs: Any) -> bool:
+    """Whether ``clip_grad_norm_`` is asking for the norm of plain tensors, in its usual way."""
+    if kwargs or len(args) != 4 or args[3] is False or type(args[0]) is not list:
+        return False
+    is_plain = _HAS_TOTAL_NORM and set(map(type, args[0])) == {Tensor}
+    # Another mode may compare functions by identity.
+    has_mode = torch.overrides.has_torch_function(args[0][:1])
+    return is_plain and not has_mode and (args[0][0].is_cpu or args[0][0].is_cuda)
 
 
 _REASON = "Clipping's norms show spikes, and the parameter in which a NaN arose."
-if hasattr(torch.nn.utils, "get_total_norm"):
+if _HAS_TOTAL_NORM:
     _SITES = [("torch.nn.utils.clip_grad", "_get_total_norm"), ("torch.nn.utils", "get_total_norm")]
 else:
     _SITES = [("torch.nn.utils", "clip_grad_norm_")]

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from safestep.backends.optimizers import OptimizerBackend
+from safestep.runtime import runtime
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
 from safestep.step.gradients import Skipped, total_norm
 from safestep.step.guard import Guard
-from safestep.step.model import GuardedModel
-from safestep.step.owners import owners
+from safestep.step.model import GuardedModel, ThisThread
 
 # Up to this size, weights are copied on suspicion, until a step has shown how the closure is used.
 _MOST_COPIED_BYTES = 64 * 2**20
@@ -61,7 +61,7 @@ class ClosureStep:
             self._backend.moves_weights_early = True
         if self._results:
             self._guard.abandon()  # the previous call's loss was only a probe
-        with owners.here.updating(False):  # the closure may step optimizers of its own
+        with runtime[ThisThread].updating(False):  # the closure may step optimizers of its own
             self._results.append(self._closure(*args, **kwargs))
         if len(self._results) == 1:
             self._is_counted = not (is_known or has_moved)
@@ -81,6 +81,7 @@ class ClosureStep:
 
     @torch._disable_dynamo
     def _vote(self, is_final: bool, looks_at_gradients: bool = True) -> None:
+        self._guard.update_plan()
         gradients = self._backend.gradients()
         gradients.is_spent = not looks_at_gradients
         is_kept = False

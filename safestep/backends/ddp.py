@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,60 +15,92 @@ from torch.nn.parallel import DistributedDataParallel
 from safestep import job
 from safestep.backends.zero_loss import zero_loss
 from safestep.comm.voters import Voters
-from safestep.events.notices import say_unguarded
+from safestep.events import Event, emit, notices
 from safestep.patches import patch
-from safestep.step.backend import Layout
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.plan import Layout
+from safestep.step.weak import ByIdentity
 
 _JOIN = "torch.distributed.algorithms.join"
 _JOIN_REASON = "DDP does not show that a Join block is over."
+
+
+class _FinishedJoins(ByIdentity[object]):
+    """The settings that each DDP wrapper keeps from a Join block that is over."""
 
 
 class DataParallelLayout(Layout):
     name = "DDP"
 
     def __init__(self, wrappers: list[DistributedDataParallel]) -> None:
-        self._references = [weakref.ref(wrapper) for wrapper in wrappers]
+        self._references = list(map(weakref.ref, wrappers))
+        # The group of the last reduction, and its voters.
+        self._last: tuple[weakref.ref[Any], Voters] | None = None
 
     def wrappers(self) -> list[DistributedDataParallel]:
         return [ddp for reference in self._references if (ddp := reference()) is not None]
 
     def can_vote(self) -> bool:
         """Under ``Join``, a rank that has run out of data would never come to a vote."""
-        configs = ((ddp._join_config, owners.finished_joins.get(ddp)) for ddp in self.wrappers())
-        if not any(config.enable and config is not finished for config, finished in configs):
+        for reference in self._references:
+            config = None if (ddp := reference()) is None else ddp._join_config
+            if config and config.enable and config is not runtime[_FinishedJoins].get(ddp):
+                break
+        else:
             return True
-        say_unguarded(
-            "under DDP's Join, ranks cannot vote. Steps with non-finite gradients are still "
-            "skipped on all of them, but a non-finite loss with finite gradients is not"
+        emit(
+            Event(
+                "under DDP's Join, ranks cannot vote. Steps with non-finite gradients are still "
+                "skipped on all of them, but a non-finite loss with finite gradients is not.",
+                notices.UNGUARDED,
+            )
         )
         return False
 
     def count_collectives(self) -> list[int]:
-        wrappers = (reference() for reference in self._references)
-        return [0 if ddp is None else collectives_of(ddp.process_group) for ddp in wrappers]
+        counts = []
+        for reference in self._references:
+            counts.append(0 if (ddp := reference()) is None else collectives_of(ddp.process_group))
+        return counts
 
     def reduced_over(self, counts_before: list[int]) -> Voters | None:
         """The group's own count is the proof: it also holds under compilation and custom hooks."""
-        counts = zip(self._references, counts_before, self.count_collectives(), strict=True)
-        used = [ddp for each, before, now in counts if now > before and (ddp := each()) is not None]
-        if not used:
-            return None
-        groups = {id(ddp.process_group): ddp.process_group for ddp in used}
-        return Voters(*_without_subsets(list(groups.values())))
+        groups = {}
+        for reference, before in zip(self._references, counts_before, strict=True):
+            if (ddp := reference()) is not None and collectives_of(ddp.process_group) > before:
+                groups[id(ddp.process_group)] = ddp.process_group
+        if len(groups) != 1:
+            return Voters(*_without_subsets(list(groups.values()))) if groups else None
+        (group,) = groups.values()
+        if self._last is None or self._last[0]() is not group:
+            self._last = weakref.ref(group), Voters(group)
+        return self._last[1]
 
     def save_reduction_state(self) -> Callable[[], None] | None:
-        states = [state for ddp in self.wrappers() for _, state in ddp._comm_hooks]
-        saved = [(state, _saved(state)) for state in states if _attributes_of(state)]
+        saved = []
+        for reference in self._references:
+            for _, state in () if (ddp := reference()) is None else ddp._comm_hooks:
+                if _attributes_of(state):
+                    saved.append((state, _saved(state)))
         return (lambda: _restore(saved)) if saved else None
 
 
 def collectives_of(group: Any) -> int:
     """How many this rank has begun on ``group``, or 0 if its back end keeps no count."""
+    count = 0
     try:
-        return sum(backend._get_sequence_number_for_group() for backend in job.backends_of(group))
+        for backend in map(group._get_backend, group._device_types):
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
+            count += getattr(backend, "wrapped_pg", backend)._get_sequence_number_for_group()
     except RuntimeError:
         return 0
+    return count
+
+
+@torch._disable_dynamo
+def all_collectives() -> int:
+    """How many this rank has begun on all of its groups."""
+    return sum(map(collectives_of, list(job.c10d_world().pg_map)))
 
 
 def loss_after_unfinished_forward(
@@ -134,7 +167,7 @@ def _restore(saved: list[tuple[Any, dict[Any, Any]]]) -> None:
 @patch(_JOIN, "Join.__enter__", _JOIN_REASON)
 def _join_begins(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
     for joinable in join._joinables:
-        owners.finished_joins.discard(joinable)
+        runtime[_FinishedJoins].discard(joinable)
     return wrapped(*args, **kwargs)
 
 
@@ -144,7 +177,7 @@ def _join_ends(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     finally:
         for joinable in join._joinables:
-            owners.finished_joins[joinable] = joinable._join_config
+            runtime[_FinishedJoins][joinable] = joinable._join_config
 
 
 PATCHES = [_join_begins, _join_ends]

@@ -20,14 +20,16 @@ from safestep.backends.home_made_skips import (
     say_it_cannot_be_skipped,
 )
 from safestep.comm.voters import Voters
-from safestep.patches import require_attributes, wrap_method
-from safestep.step import backward, history, phase
-from safestep.step.backend import Backend, Layout
+from safestep.parts.table import DEEPSPEED
+from safestep.patches import wrap_method
+from safestep.runtime import runtime
+from safestep.step import history, phase
 from safestep.step.decision import Action
 from safestep.step.gradients import Gradients
-from safestep.step.guard import Guard
+from safestep.step.guard import Guard, Guards, check_loss
+from safestep.step.model import ThisThread
 from safestep.step.names import is_a
-from safestep.step.owners import owners
+from safestep.step.plan import Backend, Layout
 
 
 def is_engine(model: Any) -> bool:
@@ -100,11 +102,9 @@ class _EngineBackend(Backend):
 
 def guard_of(engine: Any) -> Guard:
     """The engine's one guard, made now if it has none. An entry point must then join it."""
-    if (known := owners.guards.get(engine)) is not None:
+    if (known := runtime[Guards].by_optimizer.get(engine)) is not None:
         return known
-    require_attributes(engine, "_take_model_step", "_config")
-    require_attributes(engine.optimizer, *gradients_kind(engine.optimizer).needs)
-    guard = owners.guards[engine] = Guard(backend := _EngineBackend(engine))
+    guard = runtime[Guards].by_optimizer[engine] = Guard(backend := _EngineBackend(engine))
     guard.undo.callback(backend.stop_watching)
     for each in autograd.PATCHES:
         each.apply()
@@ -119,13 +119,15 @@ def guard_of(engine: Any) -> Guard:
     reference = weakref.ref(engine)
     for name, wrapper in wrappers.items():
         guard.undo.callback(wrap_method(engine, name, _given(reference, wrapper)))
-    guard.undo.callback(lambda: owners.guards.discard(reference()))
+    guard.undo.callback(lambda: runtime[Guards].by_optimizer.discard(reference()))
     return guard
 
 
 def _given(engine: weakref.ref[Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     def call(method: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(engine(), owners.guards.get(engine()), method, *args, **kwargs)
+        return wrapper(
+            engine(), runtime[Guards].by_optimizer.get(engine()), method, *args, **kwargs
+        )
 
     return call
 
@@ -141,7 +143,8 @@ def _checked(engine: Any, guard: Guard, loss: Tensor) -> Tensor:
     """Before the engine scales it, after which a healthy loss may be infinite."""
     backend = guard.backend
     assert isinstance(backend, _EngineBackend)
-    guard.start(guard.voters())
+    guard.update_plan()
+    guard.on_start(guard, guard.voters())
     if job.world_size() > 1 and awaits_real_loss(guard.models[0]):
         if not is_disconnected_zero(loss):
             backend.watch_first_backward(engine)
@@ -149,7 +152,7 @@ def _checked(engine: Any, guard: Guard, loss: Tensor) -> Tensor:
             say_it_cannot_be_skipped("ZeRO-3")
         else:
             loss = noted_stand_in(guard.models[0], loss, backend.gradient_order(engine))
-    backward.check([guard], loss)
+    check_loss([guard], loss)
     return loss
 
 
@@ -158,13 +161,16 @@ def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any
     engine.optimizer.overflow = False
     gradients = gradients_kind(engine.optimizer)(engine, lambda: method(*args, **kwargs))
     guard.backend.stop_watching()  # type: ignore[attr-defined]
-    with owners.here.updating():
+    with runtime[ThisThread].updating():
         gradients.step(lambda: _vote(guard, gradients))
+    if not DEEPSPEED.is_on:  # its optimizer's step gave no chance to vote
+        guard.close()
     phase.enter("between steps")
 
 
 @torch._disable_dynamo
 def _vote(guard: Guard, gradients: Gradients) -> Action:
+    guard.update_plan()
     return guard.vote(gradients)
 
 

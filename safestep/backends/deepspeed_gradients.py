@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from safestep.backends.grad_scaler import SMALLEST_SCALE, hold_scale_once
-from safestep.patches import unsupported
+from safestep.parts.names import lack_of
+from safestep.parts.table import DEEPSPEED
 from safestep.step.decision import Action
 from safestep.step.gradients import Gradients, Skipped
 from safestep.step.names import is_a
@@ -173,7 +174,7 @@ class _ZeroGradients(EngineGradients):
             hooks.enter_context(_replaced(optimizer, **replacements))
             self._take_step()
         if not has_voted:
-            raise unsupported("deepspeed", f"a step() that calls {self._all_norms}")
+            DEEPSPEED.switch_off(lack_of("deepspeed", f"a step() that calls {self._all_norms}"))
         return None
 
     def _has_norm_before_any_change(self) -> bool:

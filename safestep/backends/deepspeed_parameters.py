@@ -8,8 +8,8 @@ from torch import Tensor
 
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.optimizers import OptimizerBackend
-from safestep.step.guard import Guard
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.guard import Guard, Guards
 
 # These take steps of their own on each rank, and agree only now and then.
 _LOCAL_OPTIMIZERS = ("ZeroOneAdam", "OnebitAdam", "OnebitLamb")
@@ -19,7 +19,8 @@ def engine_of(guard: Guard) -> Any:
     """``None`` for a torch optimizer's guard."""
     if isinstance(guard.backend, OptimizerBackend):
         return None  # without a search through all guards, of which there may be hundreds
-    owner = next((each for each in owners.guards.keys() if owners.guards.get(each) is guard), None)  # noqa: SIM118
+    known = runtime[Guards].by_optimizer
+    owner = next((each for each in known.keys() if known.get(each) is guard), None)  # noqa: SIM118
     return owner if is_engine(owner) else None
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from safestep.backends.ddp import collectives_of
 from safestep.comm.voters import Voters
-from safestep.step.backend import Layout
 from safestep.step.names import is_a
+from safestep.step.plan import Layout
 
 
 class _ShardedLayout(Layout):

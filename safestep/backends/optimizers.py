@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import operator
 import weakref
 from typing import Any
 
@@ -13,14 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 from safestep.backends import fsdp
 from safestep.backends.ddp import DataParallelLayout
 from safestep.backends.wrappers import holds_any
-from safestep.step.backend import Backend, Layout
+from safestep.runtime import runtime
 from safestep.step.gradients import Gradients
+from safestep.step.model import Models
 from safestep.step.names import is_a
-from safestep.step.owners import owners
+from safestep.step.plan import Backend, Layout
+
+_parameters_in = operator.itemgetter("params")
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(map(_parameters_in, optimizer.param_groups)))
 
 
 def is_torchs_step(step: Any) -> bool:
@@ -52,48 +57,42 @@ class OptimizerBackend(Backend):
         )
         self.has_counted_collectives = False
         self._optimizer = weakref.ref(optimizer)
-        self._layout = Layout()
-        self._layout_date: object = None
 
     @property
     def optimizer(self) -> Any:
         return self._optimizer()
 
     def parameters(self) -> list[Tensor]:
-        return [] if (optimizer := self._optimizer()) is None else parameters_of(optimizer)
+        groups = getattr(self._optimizer(), "param_groups", ())
+        return list(itertools.chain.from_iterable(map(_parameters_in, groups)))
 
     def gradients(self) -> Gradients:
         return OptimizerGradients(self.parameters())
 
     def device(self) -> torch.device:
-        first = self.first_parameter()
-        return torch.device("cpu") if first is None or first.is_meta else first.device
+        parameters = self.parameters()
+        is_real = parameters and not parameters[0].is_meta
+        return parameters[0].device if is_real else torch.device("cpu")
 
     def layout(self) -> Layout:
-        """Models are often wrapped, and their parameters swapped, after the optimizer is made."""
-        date = owners.generation, len(owners.wrappers), id(self.first_parameter())
-        if date != self._layout_date:
-            self._layout, self._layout_date = layout_of(self.parameters()), date
-        return self._layout
-
-    def first_parameter(self) -> Tensor | None:
-        for group in getattr(self._optimizer(), "param_groups", ()):
-            for parameter in group["params"]:
-                return parameter
-        return None
+        return layout_of(self.parameters())
 
 
 def layout_of(parameters: list[Tensor]) -> Layout:
     ids = set(map(id, parameters))
     kinds = "DistributedDataParallel", "FullyShardedDataParallel"
-    wrappers = [each for each in owners.wrappers if is_a(each, *kinds) and holds_any(each, ids)]
+    wrappers = [
+        each for each in runtime[Models].wrappers if is_a(each, *kinds) and holds_any(each, ids)
+    ]
     replicated = [each for each in wrappers if isinstance(each, DistributedDataParallel)]
     if replicated:
         return DataParallelLayout(replicated)
     if wrappers:
         return fsdp.FlatParameterLayout(max(wrappers, key=lambda each: each.process_group.size()))
     if distributed := list(filter(fsdp.is_distributed_tensor, parameters)):
-        modules = (model.module for model in owners.models.values() if model.module is not None)
+        modules = (
+            model.module for model in runtime[Models].by_module.values() if model.module is not None
+        )
         is_fsdp = any(holds_any(each, ids) and fsdp.uses_fsdp(each) for each in modules)
         return fsdp.MeshLayout(distributed, is_fsdp)
     return Layout()

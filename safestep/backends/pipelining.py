@@ -13,20 +13,20 @@ from safestep.backends.reductions import begin_vote
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
 from safestep.patches import Patch
-from safestep.policy import job_policy
+from safestep.runtime import runtime
 from safestep.step.evidence import BackwardPass
-from safestep.step.guard import Guard
-from safestep.step.owners import owners
+from safestep.step.guard import Guard, Guards
+from safestep.step.model import ThisThread
 
 
 def _schedule_step(wrapped: Any, schedule: Any, args: Any, kwargs: Any) -> Any:
-    if owners.here.is_in_pipeline or job_policy() is None:
+    if runtime[ThisThread].is_in_pipeline or runtime.policy is None:
         return wrapped(*args, **kwargs)
-    owners.here.is_in_pipeline = True
+    runtime[ThisThread].is_in_pipeline = True
     try:
         result = wrapped(*args, **kwargs)
     finally:
-        owners.here.is_in_pipeline = False
+        runtime[ThisThread].is_in_pipeline = False
     if schedule._has_backward:
         _begin_vote(getattr(schedule, "_stages", None) or [schedule._stage])
     return result
@@ -38,10 +38,10 @@ def _begin_vote(stages: list[Any]) -> None:
     ids = set(map(id, parameters))
     guards = [
         guard
-        for guard in owners.guards_here()
+        for guard in runtime[Guards].here()
         if not guard.is_passive and not ids.isdisjoint(map(id, guard.backend.parameters()))
     ]
-    if any(guard.all_ranks_call_step() for guard in guards):
+    if any(guard.update_plan().all_ranks_call_step for guard in guards):
         return
     voters = Voters(*_replica_groups(stages[0].submod), stages[0].group or job.world_group())
     if voters.size > 1:

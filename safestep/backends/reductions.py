@@ -5,69 +5,112 @@ Whether a rank begins one must not depend on its optimizers: under DDP, only som
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from safestep.backends.ddp import DataParallelLayout
+from safestep.backends.ddp import DataParallelLayout, collectives_of
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
-from safestep.policy import job_policy
+from safestep.runtime import runtime
 from safestep.step.early_vote import EarlyVote
 from safestep.step.gradients import total_norm
 from safestep.step.guard import Guard
-from safestep.step.owners import owners
-from safestep.step.step import Step, marks_of
+from safestep.step.model import Models
+from safestep.step.step import GradientMark, Step, have_changed, marks_of
 from safestep.step.stop_requests import requests
 from safestep.step.vote import ballot, with_square
+
+_READY = {"_module_parameters", "reducer"}
+
+
+class _VotingWrappers:
+    """The DDP wrappers whose backward passes begin a vote. Found again when a wrapper changes."""
+
+    def __init__(self) -> None:
+        self.date: object = None
+        self.layouts: list[tuple[weakref.ref[Any], DataParallelLayout]] = []
 
 
 class Reductions:
     """Made before a backward pass, on several ranks."""
 
     def __init__(self) -> None:
+        known, models = runtime[_VotingWrappers], runtime[Models]
         # Without patch_all(), each guard comes from an entry point at which all ranks step.
-        wrappers = filter(_needs_early_vote, owners.wrappers) if job_policy() is not None else ()
-        self._before = [
-            (ddp, marks_of(ddp._module_parameters), DataParallelLayout([ddp]).count_collectives())
-            for ddp in wrappers
-        ]
+        date = models.generation, runtime.policy is not None
+        if date != known.date:
+            wrappers = filter(_needs_early_vote, models.wrappers) if date[1] else ()
+            known.layouts = [(weakref.ref(ddp), DataParallelLayout([ddp])) for ddp in wrappers]
+            known.date = date
+        self._before: list[tuple[Any, DataParallelLayout, list[GradientMark], int]] = []
+        for reference, layout in known.layouts:
+            # Without a reducer, its constructor has not finished.
+            if (ddp := reference()) is not None and vars(ddp).keys() >= _READY:
+                marks = marks_of(ddp._module_parameters)
+                self._before.append((ddp, layout, marks, collectives_of(ddp.process_group)))
 
     def begin_votes(self, reached: list[Guard]) -> None:
         """``reached``: the guards whose gradients the backward pass has changed."""
-        guards = [guard for guard in reached if not guard.all_ranks_call_step()]
-        used = [each for each in self._before if marks_of(each[0]._module_parameters) != each[1]]
-        layout = DataParallelLayout([ddp for ddp, _, _ in used])
-        voters = layout.reduced_over([count for _, _, (count,) in used]) if used else None
-        if voters is not None and voters.size > 1 and layout.can_vote():
-            replicated = [guard for guard in guards if guard.step.reduced_over is not None]
-            device = used[0][0]._module_parameters[0].device
-            begin_vote(voters, replicated, device, has_equal_gradients=True)
-
+        replicated: list[Guard] = []
         sharded: dict[object, tuple[Voters, list[Guard]]] = {}
-        for guard in guards:
-            if (voters := guard.backend.layout().voters) is not None and voters.size > 1:
+        for guard in reached:
+            if guard.plan.all_ranks_call_step:
+                continue
+            if guard.step.reduced_over is not None:
+                replicated.append(guard)
+            if (voters := guard.plan.layout.voters) is not None and voters.size > 1:
                 sharded.setdefault(voters.key, (voters, []))[1].append(guard)
+        if self._before:
+            self._begin_replicas_vote(replicated)
         for voters, members in sharded.values():
-            begin_vote(voters, members, members[0].backend.device(), has_equal_gradients=False)
+            begin_vote(voters, members, members[0].plan.device, has_equal_gradients=False)
+
+    def _begin_replicas_vote(self, guards: list[Guard]) -> None:
+        wrappers, counts, layout = [], [], None
+        for ddp, own_layout, marks, count in self._before:
+            if have_changed(ddp._module_parameters, marks):
+                wrappers.append(ddp)
+                counts.append(count)
+                layout = own_layout
+        if layout is None:
+            return
+        layout = layout if len(wrappers) == 1 else DataParallelLayout(wrappers)
+        voters = layout.reduced_over(counts)
+        if voters is not None and layout.can_vote():
+            device = wrappers[0]._module_parameters[0].device
+            begin_vote(voters, guards, device, has_equal_gradients=True)
 
 
 def begin_vote(
     voters: Voters, guards: list[Guard], device: torch.device, has_equal_gradients: bool
 ) -> None:
     """Every voter must call this. Equal gradients need no vote: each rank checks them itself."""
+    if not (key := voters.key):  # a group of one rank
+        return
+    has_news = bool(requests.polls and requests.own.difference(requests.agreed))
+    for guard in guards:
+        has_news = has_news or guard.has_news(key)
+    is_simple = len(guards) == 1 and not guards[0].step.is_pipelined
+    evidence = guards[0].step if is_simple else _joined_evidence(guards)
+    norm = None if has_equal_gradients else total_norm(_gradients_of(guards))
+    mine = ballot(evidence, norm, device, has_news)
+    if not has_equal_gradients and runtime.policy and runtime.policy.spike_factor is not None:
+        mine = with_square(mine, norm)
+    vote = EarlyVote(voters, key, mine, device)
+    for guard in guards:
+        guard.early_vote, guard.step.is_in_early_vote = vote, True
+
+
+def _joined_evidence(guards: list[Guard]) -> Step:
     evidence = Step()
     evidence.losses = list(dict.fromkeys(loss for each in guards for loss in each.step.losses))
     for guard in guards:
         evidence.add_forwards([*guard.step.forwards, *guard.forwards()])
-    norm = None if has_equal_gradients else total_norm(_gradients_of(guards))
-    must_stop = bool(requests.polls and requests.own.difference(requests.agreed))
-    mine = ballot(evidence, norm, device, must_stop or any(g.has_news(voters) for g in guards))
-    if not has_equal_gradients and (policy := job_policy()) and policy.spike_factor is not None:
-        mine = with_square(mine, norm)
-    vote = EarlyVote(voters, mine, device)
-    for guard in guards:
-        guard.early_vote = vote
+    return evidence
 
 
 def _gradients_of(guards: list[Guard]) -> list[Tensor]:
@@ -78,8 +121,9 @@ def _gradients_of(guards: list[Guard]) -> list[Tensor]:
 def _needs_early_vote(wrapper: object) -> bool:
     if not isinstance(wrapper, DistributedDataParallel):
         return False
-    if "_module_parameters" not in vars(wrapper) or "reducer" not in vars(wrapper):
-        return False  # its constructor has not finished
     module = wrapper_chain(wrapper)[-1]
-    models = (owners.models.get(module), (owners.place_of(module) or (None,))[0])
+    models = (
+        runtime[Models].by_module.get(module),
+        (runtime[Models].place_of(module) or (None,))[0],
+    )
     return not any(model is not None and model.all_ranks_step() for model in models)

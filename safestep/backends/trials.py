@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from safestep import job
-from safestep.backends.ddp import collectives_of
+from safestep.backends.ddp import all_collectives
 from safestep.backends.optimizers import (
     OptimizerBackend,
     OptimizerGradients,
@@ -26,8 +26,9 @@ from safestep.backends.optimizers import (
     parameters_of,
 )
 from safestep.patches import keep_out_of_dynamo
+from safestep.runtime import runtime
 from safestep.step.gradients import Skipped, local_values
-from safestep.step.owners import owners
+from safestep.step.model import ThisThread
 
 # An optimizer that has survived so many trials needs no more copies.
 _TRIALS_TO_TRUST = 3
@@ -59,10 +60,10 @@ class OptimizerTrial:
         backend = self._backend
         if backend.has_counted_collectives or job.world_size() == 1:
             return self._update()
-        before = _count_collectives()
+        before = all_collectives()
         result = self._update()
         backend.has_counted_collectives = True
-        if _count_collectives() != before and not backend.survived_trials:
+        if all_collectives() != before and not backend.survived_trials:
             backend.survived_trials = None
         return result
 
@@ -99,8 +100,8 @@ class OptimizerTrial:
     def _watch(self, undo: contextlib.ExitStack) -> None:
         """End a failing trial early, before an average of the weights, say, takes NaNs in."""
         optimizer = self._optimizer
-        owners.here.is_on_trial = True
-        undo.callback(setattr, owners.here, "is_on_trial", False)
+        runtime[ThisThread].is_on_trial = True
+        undo.callback(setattr, runtime[ThisThread], "is_on_trial", False)
         for base in type(optimizer).__mro__:
             if base is not torch.optim.Optimizer and is_torchs_step(vars(base).get("step")):
                 self._watch_steps(base)
@@ -119,11 +120,6 @@ def stop_trial_before(optimizer: Any, step: Any) -> None:
     gradients = OptimizerGradients(parameters_of(optimizer)) if is_torchs_step(step) else None
     if gradients is not None and not gradients.has_finite_elements():
         raise Skipped
-
-
-@torch._disable_dynamo
-def _count_collectives() -> int:
-    return sum(map(collectives_of, list(job.c10d_world().pg_map)))
 
 
 class _Snapshot:

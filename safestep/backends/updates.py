@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
-from safestep import job
 from safestep.backends import autograd, clipping, ddp
 from safestep.backends.closures import ClosureStep
 from safestep.backends.grad_scaler import ScaledGradients
 from safestep.backends.optimizers import OptimizerBackend
 from safestep.backends.trials import OptimizerTrial, stop_trial_before
 from safestep.patches import keep_out_of_dynamo, patch, patch_class
+from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.decision import Action
 from safestep.step.early_exit import StepAbandoned
 from safestep.step.gradients import Skipped
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
-from safestep.step.guard import Guard
-from safestep.step.owners import owners
+from safestep.step.guard import Guard, Guards
+from safestep.step.model import ThisThread
 
 _REASON = "The vote comes before the update, and a skipped step never reaches it."
 _GLOBAL_PRE_HOOKS = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", {})
@@ -32,11 +32,11 @@ _GLOBAL_PRE_HOOKS = getattr(sys.modules["torch.optim.optimizer"], "_global_optim
 
 def guard_of(optimizer: Any) -> Guard:
     """The optimizer's one guard, made now if it has none. An entry point must then join it."""
-    guard = owners.guards.get(optimizer)
+    guard = runtime[Guards].by_optimizer.get(optimizer)
     if guard is None:
-        guard = owners.guards[optimizer] = Guard(OptimizerBackend(optimizer))
+        guard = runtime[Guards].by_optimizer[optimizer] = Guard(OptimizerBackend(optimizer))
         reference = weakref.ref(optimizer)
-        guard.undo.callback(lambda: owners.guards.discard(reference()))
+        guard.undo.callback(lambda: runtime[Guards].by_optimizer.discard(reference()))
         for each in (*autograd.PATCHES, *clipping.PATCHES, *ddp.PATCHES, _scaler_step, _init_state):
             each.apply()
         # On the class, since a wrapper on the instance would keep it alive in a cycle.
@@ -76,14 +76,14 @@ def _wrap_own_step(optimizer: Any) -> Callable[[], None]:
 
 @keep_out_of_dynamo
 def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-    guard, before = _before_update(optimizer, wrapped)
+    guard, has_hooks, before = _before_update(optimizer, wrapped)
     if guard is None:
         return wrapped(*args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     if not callable(closure):
         update = functools.partial(wrapped, *args, **kwargs)
-        run = _step_after_hooks if _has_pre_hooks(wrapped, optimizer) else _plain_step
-        return _update(guard, lambda: run(guard, optimizer, update), before)
+        run = _step_after_hooks if has_hooks else _plain_step
+        return _update(guard, functools.partial(run, guard, optimizer, update), before)
 
     def step(voting_closure: Any) -> Any:
         if args:
@@ -99,7 +99,7 @@ def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
     """The scaler does not call the optimizer after an overflow, so the vote comes first."""
     stepped = args[0] if args else kwargs.get("optimizer")
     is_scaling = scaler.is_enabled() and scaler._scale is not None
-    guard, before = _before_update(stepped) if is_scaling else (None, None)
+    guard, _, before = _before_update(stepped) if is_scaling else (None, False, None)
     if guard is None:
         return wrapped(*args, **kwargs)
     return _update(
@@ -116,7 +116,7 @@ def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
     optional=True,
 )
 def _init_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    with owners.here.updating():
+    with runtime[ThisThread].updating():
         return wrapped(*args, **kwargs)
 
 
@@ -124,37 +124,41 @@ def _init_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def _update(
     guard: Guard, vote_and_update: Callable[[], Any], collectives_before: int | None
 ) -> Any:
-    owners.here.is_updating = True
+    here = runtime[ThisThread]
+    here.is_updating = True
     try:
         result = vote_and_update()
+    except BaseException:
+        guard.unobserved = None  # it holds the gradients
+        raise
     finally:
-        owners.here.is_updating = False
-    phase.enter("between steps")
-    if collectives_before is not None:
-        _give_up_after_collectives(guard, collectives_before)
+        here.is_updating = False
+    _after_update(guard, collectives_before)
     return result
 
 
 @torch._disable_dynamo
-def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, int | None]:
-    if owners.here.is_on_trial:
+def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, bool, int | None]:
+    """Returns the guard that votes, whether pre-hooks will run, and a count of collectives."""
+    here = runtime[ThisThread]
+    if here.is_on_trial:
         stop_trial_before(optimizer, step)
-    guard = _voting_guard(optimizer)
-    return guard, None if guard is None else _collectives_if_isolated(guard)
-
-
-def _collectives_if_isolated(guard: Guard) -> int | None:
-    """Where a rank skips by itself, the update must hold no collective. Muon's often does."""
-    if guard.memberships.named_voters() or job.world_size() == 1:
-        return None
-    if guard.backend.layout().name or guard.voters() is not None:
-        return None
-    return sum(map(ddp.collectives_of, list(job.c10d_world().pg_map)))
+    if here.is_updating or (guard := _voting_guard(optimizer)) is None:
+        return None, False, None
+    own = vars(optimizer).get("_optimizer_step_pre_hooks")
+    has_hooks = (
+        own is not None and bool(own or _GLOBAL_PRE_HOOKS) and getattr(step, "hooked", False)
+    )
+    is_isolated = not guard.plan.has_voters and guard.voters() is None
+    return guard, has_hooks, ddp.all_collectives() if is_isolated else None
 
 
 @torch._disable_dynamo
-def _give_up_after_collectives(guard: Guard, collectives_before: int) -> None:
-    if _collectives_if_isolated(guard) != collectives_before:
+def _after_update(guard: Guard, collectives_before: int | None) -> None:
+    guard.update_was_launched()
+    phase.enter("between steps")
+    # Where a rank skips by itself, the update must hold no collective. Muon's often does.
+    if collectives_before is not None and ddp.all_collectives() != collectives_before:
         guard.give_up(
             "it runs collectives of its own, and ranks that might skip alone would hang there. "
             "Call safestep.protect() to have them vote"
@@ -162,24 +166,21 @@ def _give_up_after_collectives(guard: Guard, collectives_before: int) -> None:
 
 
 def _voting_guard(optimizer: Any) -> Guard | None:
-    """The guard that votes on this call, if one does."""
-    if owners.here.is_updating:
-        return None
-    guard = owners.guards.get(optimizer) or guard_within(optimizer)
+    """The guard that votes on this call, if one does. Its plan is then up to date."""
+    guards = runtime[Guards]
+    guard = guards.by_optimizer.by_id.get(id(optimizer)) or guard_within(optimizer)
     # The module that held its parameters may have been made for the moment, and be gone.
-    if (guard is None or guard.forget_freed_models()) and owners.adopt_optimizer is not None:
-        guard = owners.adopt_optimizer(optimizer) or guard
+    if (guard is None or guard.forget_freed_models()) and guards.adopt_optimizer is not None:
+        guard = guards.adopt_optimizer(optimizer) or guard
     if guard is None or guard.is_passive:
         return None
     if is_in_backward():
         guard.give_up("it steps during the backward pass")
     elif is_recorded_for_later():
         guard.give_up("they are traced or captured in a CUDA graph")
-    elif (first := guard.backend.first_parameter()) is None or first.is_cpu or first.is_cuda:
-        return guard
-    elif first.is_meta:
+    elif (plan := guard.update_plan()).is_meta:
         return None
-    elif first.device.type in ("xla", "lazy"):
+    elif plan.device.type in ("xla", "lazy"):
         guard.give_up("a vote would make this device wait")
     return None if guard.is_passive else guard
 
@@ -187,8 +188,8 @@ def _voting_guard(optimizer: Any) -> Guard | None:
 def guard_within(optimizer: Any) -> Guard | None:
     """The guard of an optimizer that shares this one's groups, as wrappers do."""
     groups = getattr(optimizer, "param_groups", None)
-    for guard in owners.guards.values():
-        inner = getattr(guard.backend, "optimizer", None)
+    for guard in runtime[Guards].by_optimizer.values():
+        inner = guard.backend.optimizer
         if groups is not None and getattr(inner, "param_groups", None) is groups:
             return guard
     return None
@@ -222,12 +223,6 @@ def _step_after_hooks(guard: Guard, optimizer: Any, update: Callable[[], Any]) -
 
 
 @torch._disable_dynamo
-def _has_pre_hooks(step: Any, optimizer: Any) -> bool:
-    own = vars(optimizer).get("_optimizer_step_pre_hooks")
-    return own is not None and bool(own or _GLOBAL_PRE_HOOKS) and getattr(step, "hooked", False)
-
-
-@torch._disable_dynamo
 def _vote(
     guard: Guard, optimizer: Any = None, update: Callable[[], Any] | None = None
 ) -> tuple[bool, OptimizerTrial | None]:
@@ -237,7 +232,8 @@ def _vote(
     gradients, trial = backend.gradients(), None
     if update is not None and backend.survived_trials is not None:
         trial = gradients.trial = OptimizerTrial(backend, optimizer, update, watch_steps)
-    is_skipped = guard.vote(gradients) is Action.SKIP
+    # One of torch's own optimizers leaves the gradients in place for the health checks.
+    is_skipped = guard.vote(gradients, may_wait=update is not None and trial is None) is Action.SKIP
     return is_skipped or (trial is not None and trial.has_run), trial
 
 

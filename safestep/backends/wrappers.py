@@ -12,10 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from safestep.indices.functional import check_lookups
 from safestep.patches import on_removal, patch
+from safestep.runtime import runtime
 from safestep.step.forward import watch_calls
-from safestep.step.model import GuardedModel
+from safestep.step.model import GuardedModel, Models
 from safestep.step.names import is_a
-from safestep.step.owners import owners
 
 # Each kind of wrapper, and the attribute that holds what it wraps.
 _INNER = {
@@ -43,14 +43,14 @@ def guarded_model(module: nn.Module) -> GuardedModel:
     watch_new_modules()
     check_lookups()
     inner = wrapper_chain(module)[-1]
-    model = owners.models.get(inner)
+    model = runtime[Models].by_module.get(inner)
     if model is None:
-        model = owners.models[inner] = GuardedModel(inner)
+        model = runtime[Models].by_module[inner] = GuardedModel(inner)
     else:
         model.read_structure()
     for each in (*wrapper_chain(module), *inner.modules()):
         if is_a(each, *_NOTED):
-            owners.wrappers.add(each)
+            runtime[Models].wrappers.add(each)
     return model
 
 
@@ -58,13 +58,13 @@ def watch_forward(model: GuardedModel) -> None:
     """In a hand-written loop, a call of the model is all that shows that a micro-batch begins."""
     if model.module is not None:
         watch_calls(model.module, model)
-    for wrapper in owners.wrappers:
+    for wrapper in runtime[Models].wrappers:
         if is_a(wrapper, *_ANNOUNCERS) and wrapper_chain(wrapper)[-1] is model.module:
             watch_calls(wrapper, model)
 
 
 def wrappers_of(model: GuardedModel) -> list[nn.Module]:
-    return [each for each in owners.wrappers if wrapper_chain(each)[-1] is model.module]
+    return [each for each in runtime[Models].wrappers if wrapper_chain(each)[-1] is model.module]
 
 
 def holds_any(module: nn.Module, parameter_ids: set[int]) -> bool:
@@ -74,7 +74,7 @@ def holds_any(module: nn.Module, parameter_ids: set[int]) -> bool:
 def models_holding(parameters: Iterable[Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of ``parameters``, without their wrappers."""
     wanted = {id(parameter) for parameter in parameters if isinstance(parameter, nn.Parameter)}
-    known = list(owners.known_modules) if wanted else []
+    known = list(runtime[Models].known_modules) if wanted else []
     found = [each for each in known if not wanted.isdisjoint(map(id, _own(each, "_parameters")))]
     parents: dict[int, list[nn.Module]] = {}
     for parent in known if found else ():
@@ -117,24 +117,24 @@ def _own(module: nn.Module, table: str) -> list[Any]:
 
 
 def _note(module: nn.Module) -> None:
-    owners.known_modules.add(module)
-    if module not in owners.wrappers and is_a(module, *_NOTED):
-        owners.wrappers.add(module)
-        owners.generation += 1
+    runtime[Models].known_modules.add(module)
+    if module not in runtime[Models].wrappers and is_a(module, *_NOTED):
+        runtime[Models].wrappers.add(module)
+        runtime[Models].generation += 1
 
 
 def _note_holder(module: nn.Module, *_: Any) -> None:
     if not torch.compiler.is_compiling():
-        owners.known_modules.add(module)
+        runtime[Models].known_modules.add(module)
 
 
 def _note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if torch.compiler.is_compiling() or child is None:
         return
-    if parent not in owners.known_modules:
+    if parent not in runtime[Models].known_modules:
         _note(parent)
-    if parent in owners.wrappers and is_a(parent, *_ANNOUNCERS):
-        model = owners.models.get(wrapper_chain(child)[-1])
+    if parent in runtime[Models].wrappers and is_a(parent, *_ANNOUNCERS):
+        model = runtime[Models].by_module.get(wrapper_chain(child)[-1])
         if model is not None and model.guards:
             watch_calls(parent, model)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,24 +13,29 @@ from safestep.backends.deepspeed_engine import config_of, is_engine
 from safestep.backends.optimizers import parameters_of
 from safestep.backends.wrappers import holds_any
 from safestep.comm.voters import Voters
-from safestep.events.notices import say_unguarded
+from safestep.events import Event, emit, notices
+from safestep.integrations import attach
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import leave_alone
-from safestep.patches import require_attributes
+from safestep.runtime import runtime
+from safestep.step import guard
 from safestep.step.decision import Action
-from safestep.step.owners import owners
+from safestep.step.guard import Guards
 
 _UNGUARDED_BACKENDS = ("XLA", "MEGATRON_LM")
+
+
+class _Preparation(threading.local):
+    is_running = False
 
 
 class AcceleratorAdapter(Adapter):
     name = "Accelerate"
 
     def __init__(self, accelerator: Any) -> None:
-        require_attributes(accelerator, "_models", "_optimizers", "_schedulers", "_dataloaders")
         # Weak, since the optimizers that it holds keep this adapter alive.
         self._accelerator = weakref.ref(accelerator)
 
@@ -52,7 +58,7 @@ class AcceleratorAdapter(Adapter):
 
 
 def add_prepared(
-    handle: Handle,
+    handle: guard.Adapter,
     accelerator: Any,
     models: Iterable[nn.Module] = (),
     optimizers: Iterable[Any] = (),
@@ -64,40 +70,40 @@ def add_prepared(
     if engines := list(filter(is_engine, models)):
         is_guarded = any([add_engine(handle, engine) for engine in engines])  # noqa: C419
     elif why := _why_unguarded(accelerator, optimizers):
-        say_unguarded(why)
+        emit(Event(f"{why}.", notices.UNGUARDED))
         for model in models:
             leave_alone(model)
         return False
     else:
         for model in models:
-            handle.add_model(model)
+            attach.add_model(handle, model)
         # Ranks that optimize only tensors of their own, such as latents, need not keep in step.
         trained = [each for each in optimizers if _trains_any(each, models)]
         for optimizer in trained:
-            handle.add_optimizer(optimizer, voters)
+            attach.add_optimizer(handle, optimizer, voters)
         is_guarded = bool(trained)
     for scheduler in accelerator._schedulers if is_guarded else ():
-        handle.add_scheduler(unwrapped(scheduler, "scheduler"))
+        attach.add_scheduler(handle, unwrapped(scheduler, "scheduler"))
     return is_guarded
 
 
 def prepare_guarded(accelerator: Any, prepare: Callable[[], Any]) -> Any:
     """Run a ``prepare`` method, then guard. They call each other, and only the outermost counts."""
-    if owners.here.is_preparing:
+    if runtime[_Preparation].is_running:
         return prepare()
-    owners.here.is_preparing = True
+    runtime[_Preparation].is_running = True
     try:
         prepared = prepare()
     finally:
-        owners.here.is_preparing = False
-    handle = owners.handles.get(accelerator) or _new_handle(accelerator)
+        runtime[_Preparation].is_running = False
+    handle = runtime[Guards].by_accelerator.get(accelerator) or _new_handle(accelerator)
     add_prepared(handle, accelerator, voters=_alone_or_none(accelerator))
     return prepared
 
 
 def with_counters(accelerator: Any, values: dict[str, Any]) -> dict[str, Any]:
     """They join the script's own entries, since an entry of ours would move a tracker's step."""
-    handle = owners.handles.get(accelerator)
+    handle = runtime[Guards].by_accelerator.get(accelerator)
     metrics = {} if handle is None else handle.metrics()
     return {**values, **metrics} if metrics else values
 
@@ -147,7 +153,7 @@ class _StateHook:
 
 
 def _new_handle(accelerator: Any) -> Handle:
-    handle = owners.handles[accelerator] = Handle(AcceleratorAdapter(accelerator))
+    handle = runtime[Guards].by_accelerator[accelerator] = Handle(AcceleratorAdapter(accelerator))
     save, load = _StateHook(save_state, handle), _StateHook(load_state, handle)
     if accelerator.is_main_process:
         handle.undo.enter_context(accelerator.register_save_state_pre_hook(save))

@@ -16,15 +16,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from safestep.backends import autograd, ddp, pipelining, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, models_holding, wrapper_chain
-from safestep.events.notices import say_unguarded
-from safestep.integrations.adapter import Adapter
-from safestep.integrations.handle import Handle
+from safestep.events import Event, emit, notices
+from safestep.integrations import attach
 from safestep.patches import on_removal, patch
-from safestep.policy import job_policy
-from safestep.step.guard import Guard
-from safestep.step.model import GuardedModel
-from safestep.step.owners import owners
-from safestep.step.schedulers import hold_on_skips
+from safestep.runtime import runtime
+from safestep.step.guard import Adapter, Guard, Guards
+from safestep.step.model import GuardedModel, Models, ThisThread
+from safestep.step.schedulers import SchedulerHolds, hold_on_skips
 
 _FOUND_LATE = torch.optim.Optimizer, LRScheduler
 
@@ -42,8 +40,8 @@ def watch_optimizers(and_existing: bool = False) -> None:
     # A rank that has no optimizer takes part in the votes that backward passes begin.
     for each in (_new_optimizer, *autograd.PATCHES, *ddp.PATCHES, *pipelining.PATCHES):
         each.apply()
-    owners.adopt_optimizer = _adopt_at_step
-    on_removal(lambda: setattr(owners, "adopt_optimizer", None))
+    runtime[Guards].adopt_optimizer = _adopt_at_step
+    on_removal(lambda: setattr(runtime[Guards], "adopt_optimizer", None))
     for kind in _subclasses_of(torch.optim.Optimizer):
         if getattr(vars(kind).get("step"), "hooked", False):  # torch's mark of a class in use
             updates.watch_steps(kind)
@@ -53,29 +51,29 @@ def adopt(optimizer: Any) -> Guard | None:
     """Guard ``optimizer`` if it trains a model that is guarded, or any under ``patch_all()``."""
     parameters = parameters_of(optimizer)
     ids = set(map(id, parameters))
-    known = (each.module for each in dict.fromkeys(owners.models.values()))
+    known = (each.module for each in dict.fromkeys(runtime[Models].by_module.values()))
     modules = [each for each in known if each is not None and holds_any(each, ids)]
-    if job_policy() is not None:
+    if runtime.policy is not None:
         held = {id(parameter) for each in modules for parameter in each.parameters()}
         modules[:0] = models_holding(each for each in parameters if id(each) not in held)
-    models = {owners.models.get(each) or guarded_model(each): each for each in modules}
+    models = {runtime[Models].by_module.get(each) or guarded_model(each): each for each in modules}
     if any(model.is_left_alone for model in models):
         return None
     for model, module in models.items():
-        if job_policy() is not None and not any(each.is_implicit for each in model.handles):
-            Handle(_PlainLoop()).add_model(module)
-        for handle in list(model.handles):
-            handle.add_optimizer(optimizer)
-    return owners.guards.get(optimizer)
+        if runtime.policy is not None and not any(each.is_implicit for each in model.adapters):
+            attach.add_model(_PlainLoop(), module)
+        for adapter in list(model.adapters):
+            attach.add_optimizer(adapter, optimizer)
+    return runtime[Guards].by_optimizer.get(optimizer)
 
 
 def hold_scheduler(scheduler: Any) -> None:
     optimizer: Any = getattr(scheduler, "optimizer", None)
-    while owners.guards.get(optimizer) is None and "optimizer" in getattr(
+    while runtime[Guards].by_optimizer.get(optimizer) is None and "optimizer" in getattr(
         optimizer, "__dict__", ()
     ):
         optimizer = optimizer.optimizer  # Accelerate's and Fabric's wrappers
-    if guard := owners.guards.get(optimizer) or updates.guard_within(optimizer):
+    if guard := runtime[Guards].by_optimizer.get(optimizer) or updates.guard_within(optimizer):
         hold_on_skips(scheduler, [guard.counts])
 
 
@@ -95,7 +93,7 @@ def leave_alone(module: nn.Module) -> None:
 
 def _models_overlapping(module: nn.Module) -> list[GuardedModel]:
     ids = set(map(id, wrapper_chain(module)[-1].parameters()))
-    models = dict.fromkeys(owners.models.values())
+    models = dict.fromkeys(runtime[Models].by_module.values())
     return [each for each in models if each.module is not None and holds_any(each.module, ids)]
 
 
@@ -104,10 +102,10 @@ def _adopt_existing() -> None:
     existing = [each for each in gc.get_objects() if issubclass(type(each), _FOUND_LATE)]
     for each in existing:
         # Wrappers, such as Accelerate's, have no groups of their own.
-        if "param_groups" in vars(each) and owners.guards.get(each) is None:
+        if "param_groups" in vars(each) and runtime[Guards].by_optimizer.get(each) is None:
             adopt(each)
     for each in existing:
-        if isinstance(each, LRScheduler) and owners.holds.get(each) is None:
+        if isinstance(each, LRScheduler) and runtime[SchedulerHolds].get(each) is None:
             hold_scheduler(each)
 
 
@@ -119,14 +117,19 @@ def _subclasses_of(kind: Any) -> Iterator[type]:
 
 def _adopt_at_step(optimizer: Any) -> Guard | None:
     """For one that was copied or made before safestep started, or whose parameters were swapped."""
-    if not hasattr(optimizer, "param_groups") or optimizer in owners.unguarded_optimizers:
+    if not hasattr(optimizer, "param_groups") or optimizer in runtime[Guards].unguarded_optimizers:
         return None
     guard = adopt(optimizer)
     if guard is None:
-        owners.unguarded_optimizers.add(optimizer)
-        if job_policy() is not None and not models_holding(parameters_of(optimizer)):
+        runtime[Guards].unguarded_optimizers.add(optimizer)
+        if runtime.policy is not None and not models_holding(parameters_of(optimizer)):
             name = type(optimizer).__name__
-            say_unguarded(f"{name} is not guarded, as it optimizes tensors that are in no model")
+            emit(
+                Event(
+                    f"{name} is not guarded, as it optimizes tensors that are in no model.",
+                    notices.UNGUARDED,
+                )
+            )
     return guard
 
 
@@ -138,8 +141,8 @@ def _new_optimizer(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None
 
 @torch._disable_dynamo
 def _notice(optimizer: Any) -> None:
-    owners.optimizers.add(optimizer)
+    runtime[Guards].optimizers.add(optimizer)
     updates.watch_steps(type(optimizer))
     # One that keeps its groups elsewhere may not be ready yet, and is adopted at its step.
-    if not owners.here.is_updating and "param_groups" in vars(optimizer):
+    if not runtime[ThisThread].is_updating and "param_groups" in vars(optimizer):
         adopt(optimizer)

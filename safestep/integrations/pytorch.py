@@ -12,15 +12,15 @@ from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
 from safestep.errors import SetupError
+from safestep.integrations import attach
 from safestep.integrations.accelerate import unwrapped
-from safestep.integrations.adapter import Adapter
-from safestep.integrations.handle import Handle
 from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
-from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.runtime import job_has_started
+from safestep.policy import Policy, is_switched_off
+from safestep.runtime import effective_policy, job_has_started, runtime
+from safestep.step.guard import Adapter, check_loss
 from safestep.step.history import saved_state
-from safestep.step.owners import owners
+from safestep.step.model import Models
 from safestep.step.requested_skips import agree_to_skip, objection
 
 
@@ -31,8 +31,8 @@ class _ProtectedLoop(Adapter):
 class Protection:
     """The guard that `protect` returns. You do not make one yourself."""
 
-    def __init__(self, handle: Handle | None) -> None:
-        self._handle = handle
+    def __init__(self, adapter: Adapter | None) -> None:
+        self._adapter = adapter
         # With SAFESTEP_ENABLE=0, a checkpoint's counters pass through as they are.
         self._inert_state = saved_state([])
 
@@ -52,12 +52,12 @@ class Protection:
         Raises:
             TypeError: If `loss` is not a tensor.
         """
-        if self._handle is None:
+        if self._adapter is None:
             return loss
         if not isinstance(loss, Tensor):
             kind = type(loss).__name__
             raise TypeError(f"safestep: check() takes the loss tensor, not a {kind}.")
-        self._handle.check(loss)
+        check_loss(self._adapter.guards, loss)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class Protection:
         Returns:
             The skip counters and the spike history, as plain numbers that JSON can hold.
         """
-        return dict(self._inert_state) if self._handle is None else self._handle.state_dict()
+        return dict(self._inert_state) if self._adapter is None else self._adapter.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved state. Calling it on the first of the voting ranks is enough.
@@ -75,10 +75,10 @@ class Protection:
             state: What `state_dict` returned. If it cannot be read, there is a warning, and the
                 counters are not loaded.
         """
-        if self._handle is None:
+        if self._adapter is None:
             self._inert_state = state
         else:
-            self._handle.load_state_dict(state)
+            self._adapter.load_state_dict(state)
 
 
 def protect(
@@ -118,16 +118,16 @@ def protect(
     schedulers = [unwrapped(each, "scheduler") for each in _as_list(scheduler)]
     _check_arguments(model, optimizers, schedulers, group)
     start_job(effective_policy(policy))
-    voters, handle = Voters(group), _handle_of(model)
-    handle.chosen_policy = policy or handle.chosen_policy
-    handle.add_model(model)
+    voters, adapter = Voters(group), _adapter_of(model)
+    adapter.choose_policy(policy)
+    attach.add_model(adapter, model)
     watch_optimizers()
     for each in optimizers:
-        handle.add_optimizer(each, voters)
+        attach.add_optimizer(adapter, each, voters)
     for each in schedulers:
-        handle.add_scheduler(each)
-    handle.start(voters, optimizers[0])
-    return Protection(handle)
+        attach.add_scheduler(adapter, each)
+    attach.start(adapter, voters, optimizers[0])
+    return Protection(adapter)
 
 
 @torch._disable_dynamo
@@ -156,12 +156,12 @@ def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
     return agree_to_skip(value, Voters(group))
 
 
-def _handle_of(model: nn.Module) -> Handle:
+def _adapter_of(model: nn.Module) -> Adapter:
     """A second protect() of one model goes on with the first one's policy and counters."""
-    known = owners.models.get(wrapper_chain(model)[-1])
-    handles = (each for each in (known.handles if known else ()))
-    found = next((each for each in handles if isinstance(each.adapter, _ProtectedLoop)), None)
-    return found or Handle(_ProtectedLoop())
+    known = runtime[Models].by_module.get(wrapper_chain(model)[-1])
+    adapters = known.adapters if known else ()
+    found = next((each for each in adapters if isinstance(each, _ProtectedLoop)), None)
+    return found or _ProtectedLoop()
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import operator
-import threading
+import itertools
 import weakref
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from safestep.runtime import runtime
 from safestep.step import phase
-from safestep.step.evidence import BackwardPass, Batch, Loss
-from safestep.step.graphs import graph_nodes, leaves_of, nodes_reached
-from safestep.step.guard import Guard
-from safestep.step.owners import owners
-from safestep.step.step import mark_of, marks_of
+from safestep.step.evidence import BackwardPass, Loss
+from safestep.step.graphs import graph_nodes, leaves_of, nearest_nodes, nodes_reached
+from safestep.step.guard import Guard, Guards, latest_batch
+from safestep.step.model import GuardedModel, Models, ThisThread
+from safestep.step.step import have_changed, marks_of
 
-_node_of = operator.attrgetter("node")
-
-
-def check(guards: Iterable[Guard], loss: Tensor) -> None:
-    """Record a loss that the user or a framework has pointed out."""
-    recorded = None
-    for guard in guards:
-        guard.thread = threading.get_ident()
-        guard.new_work_begins()
-        if recorded is None:
-            recorded = Loss.of(loss, _batch_of(guard))
-        else:
-            recorded.is_shared = True
-        # Two entry points may check one loss.
-        if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
-            guard.step.add_check(recorded)
+# With more models than this, the graph is asked which of them a backward pass can reach.
+_FEW_MODELS = 8
+# Walking so many nodes takes about as long as looking at one guard's gradients.
+_NODES_FOR_A_GUARD = 16
 
 
 class _Candidate:
@@ -41,38 +28,35 @@ class _Candidate:
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
-        self.layout = guard.backend.layout()
-        if not self.layout.moves_gradients:
+        layout = self.layout = guard.update_plan().layout
+        if guard.step.backwards and not layout.moves_gradients:
             guard.abandon_if_cleared()
         self.parameters = guard.backend.parameters()
         self.marks = marks_of(self.parameters)
         # A framework clears gradients by zero_grad(), and FSDP keeps partial ones elsewhere.
-        if guard.step.losses and guard.models[0].micro_batch is None and not self.layout.is_sharded:
+        if guard.step.losses and guard.models[0].micro_batch is None and not layout.is_sharded:
             guard.step.look_for_cleared_gradients(self.parameters)
-        self.collectives = self.layout.count_collectives()
+        self.collectives = layout.count_collectives() if layout.name else []
+        is_first = layout.name is not None and not guard.step.backwards
+        self.restore = layout.save_reduction_state() if is_first else None
         self.awaits_backward = False
-        for forward in guard.forwards():
-            self.awaits_backward |= not forward.has_backward
+        for model in guard.models:
+            if (forward := model.current) is not None:
+                self.awaits_backward |= not forward.has_backward
+                forward.backward_has_begun = True
+        # The losses from check() that this pass starts from.
         self.checked: list[Loss] = []
-        self.restore = None if guard.step.backwards else self.layout.save_reduction_state()
-
-    def is_proven(self) -> bool:
-        """Whether it was reached for sure. Sharded parameters may hide their gradients."""
-        layout = self.layout
-        return (
-            not layout.is_sharded
-            or layout.count_collectives() != self.collectives
-            or marks_of(self.parameters) != self.marks
-        )
 
     def was_reached(self, is_only_one: bool) -> bool:
-        # The first parameter nearly always settles it.
-        if self.parameters and mark_of(self.parameters[0]) != self.marks[0]:
-            return True
-        if marks_of(self.parameters) != self.marks:
+        if have_changed(self.parameters, self.marks):
             return True
         hides_gradients = self.layout.is_sharded or not self.parameters
         return hides_gradients and (self.awaits_backward or bool(self.checked) or is_only_one)
+
+    def has_communicated(self) -> bool:
+        """For sharded parameters, which may hide their gradients: whether it was surely reached."""
+        has_counted = self.layout.count_collectives() != self.collectives
+        return has_counted or have_changed(self.parameters, self.marks)
 
 
 class Backward:
@@ -80,61 +64,79 @@ class Backward:
 
     def __init__(self, guards: list[Guard], roots: list[Tensor], loss: Tensor | None) -> None:
         """``loss`` is the root, free of loss scaling, if there is just one and it is a scalar."""
-        self._candidates = [_Candidate(guard) for guard in guards]
+        self._is_only_one = len(guards) == 1
+        if len(guards) > _FEW_MODELS and len(runtime[Models].by_module.by_id) > _FEW_MODELS:
+            guards = _within_reach(guards, roots)
+        self._candidates = list(map(_Candidate, guards))
         self._roots_loss = loss
         self._own: Loss | None = None
-        self._hooks: list[RemovableHandle] = []
-        waiting = {each.node for guard in guards for each in guard.step.checked}
-        reached = nodes_reached(roots, {node for node in waiting if node is not None})
-        is_expected = False
+        # Those that replace a dropped micro-batch's gradients.
+        self.hooks: list[RemovableHandle] = []
+        is_expected = has_checked = may_drop = False
         for each in self._candidates:
-            for checked in each.guard.step.checked:
-                if checked.node in reached or _is_of_this_pass(checked, each.guard):
-                    each.checked.append(checked)
-            is_expected = is_expected or each.awaits_backward or bool(each.checked)
-            for model in each.guard.models:
-                if model.current is not None:
-                    model.current.backward_has_begun = True
+            is_expected |= each.awaits_backward
+            has_checked |= bool(each.guard.step.checked)
+            may_drop |= each.guard.policy.on_invalid == "drop"
+        if has_checked:
+            is_expected |= self._find_checked_losses(roots)
         if is_expected:
             phase.enter("backward")
-        self._drop_if_bad(roots)
+        if may_drop:
+            self._drop_if_bad(roots)
 
     def finish(self) -> list[Guard]:
         """Returns the guards whose gradients it has changed, or whose ranks it has gathered."""
-        is_only_one = len(self._candidates) == 1
-        reached = [each for each in self._candidates if each.was_reached(is_only_one)]
+        reached: list[_Candidate] = []
+        taken: set[Loss] = set()
+        for each in self._candidates:
+            if each.was_reached(self._is_only_one):
+                reached.append(each)
+                taken.update(each.checked)
         backward = BackwardPass(is_shared=len(reached) > 1)
-        owners.here.last_backward = weakref.ref(backward)
-        taken = {loss for each in reached for loss in each.checked}
+        runtime[ThisThread].last_backward = weakref.ref(backward)
+        proven: list[Guard] = []
+        models: set[GuardedModel] = set()
         for each in reached:
-            guard, step = each.guard, each.guard.step
-            guard.backward_was_seen()
+            guard, step, layout = each.guard, each.guard.step, each.layout
+            guard.new_work_begins()
+            guard.inherited_voters = None
             step.add_backward(backward, guard.forwards(), self._losses_of(each), each.parameters)
-            step.reduced_over = each.layout.reduced_over(each.collectives) or step.reduced_over
-            step.restore_reduction_state = step.restore_reduction_state or each.restore
+            if layout.name is not None:
+                step.reduced_over = layout.reduced_over(each.collectives) or step.reduced_over
+                step.restore_reduction_state = step.restore_reduction_state or each.restore
             for loss in step.checked:
                 loss.passed_over = loss not in taken
+            if not layout.is_sharded or each.has_communicated():
+                proven.append(guard)
+            models.update(guard.models)
         if self._own is not None:
             self._own.is_shared = backward.is_shared
-        for each in self._candidates:
-            if (step := each.guard.step).checked:
-                step.checked = [loss for loss in step.checked if loss not in taken]
-        for model in {model for each in reached for model in each.guard.models}:
+        for each in self._candidates if taken else ():
+            step = each.guard.step
+            step.checked = list(itertools.filterfalse(taken.__contains__, step.checked))
+        for model in models:
             model.backward_has_ended()
-        return [each.guard for each in reached if each.is_proven()]
+        return proven
 
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def _find_checked_losses(self, roots: list[Tensor]) -> bool:
+        waiting = {loss.node for each in self._candidates for loss in each.guard.step.checked}
+        reached = nodes_reached(roots, {node for node in waiting if node is not None})
+        has_found = False
+        for each in self._candidates:
+            for loss in each.guard.step.checked:
+                if loss.node in reached or _is_of_this_pass(loss, each.guard):
+                    each.checked.append(loss)
+                    has_found = True
+        return has_found
 
     def _losses_of(self, candidate: _Candidate) -> list[Loss]:
-        if (
-            candidate.checked
-            or self._roots_loss is None
-            or not candidate.guard.memberships.record_losses()
-        ):
+        if candidate.checked or self._roots_loss is None or not candidate.guard.plan.records_losses:
             return candidate.checked
-        self._own = self._own or Loss.of(self._roots_loss, _batch_of(candidate.guard))
+        self._own = self._own or Loss.of(self._roots_loss, latest_batch(candidate.guard))
         return [self._own]
 
     def _drop_if_bad(self, roots: list[Tensor]) -> None:
@@ -143,9 +145,7 @@ class Backward:
         Scaling the loss by zero would not do: zero times a NaN activation is NaN.
         """
         dropping = [each for each in self._candidates if each.guard.policy.on_invalid == "drop"]
-        if not dropping:
-            return
-        losses = {each: self._losses_of(each) for each in dropping if each.guard.will_be_heard()}
+        losses = {each: self._losses_of(each) for each in dropping if each.guard.will_vote()}
         distinct = {loss for each in losses.values() for loss in each}
         bad = {loss for loss in distinct if loss.is_bad()}
         if not bad:
@@ -172,15 +172,39 @@ class Backward:
             model.micro_batch_buffers.restore()
             if model.micro_batch is not None:
                 model.micro_batch.was_dropped = True
-        self._hooks = [leaf.register_hook(_zeros) for leaf in leaves.values() if leaf.requires_grad]
+        self.hooks = [leaf.register_hook(_zeros) for leaf in leaves.values() if leaf.requires_grad]
         for loss in bad:
             loss.dropped = True
 
 
-def _batch_of(guard: Guard) -> Batch:
-    """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
-    forwards = guard.forwards()
-    return forwards[0].batch if forwards else Batch()
+def _within_reach(guards: list[Guard], roots: list[Tensor]) -> list[Guard]:
+    """Leave out those that the graph shows to be far away, so that an ensemble's cost is linear."""
+    known, most = runtime[Guards], _NODES_FOR_A_GUARD * len(guards)
+    if known.by_parameter is None:
+        known.by_parameter = {}
+        for guard in known.by_optimizer.values():
+            for parameter in guard.backend.parameters():
+                known.by_parameter.setdefault(id(parameter), []).append(id(guard))
+    nodes = nearest_nodes(roots, most)
+    if len(nodes) >= most or any(root.is_leaf for root in roots):
+        return guards
+    near: set[int] = set()
+    for node in nodes:
+        if hasattr(node, "_forward_cls"):  # a reentrant checkpoint hides its parameters
+            return guards
+        if hasattr(node, "variable"):
+            if id(node.variable) not in known.by_parameter:  # it may have joined an optimizer since
+                return guards
+            near.update(known.by_parameter[id(node.variable)])
+    return [
+        guard
+        for guard in guards
+        if id(guard) in near
+        or guard.step.checked
+        or not guard.plan.setup
+        or guard.plan.layout.name is not None
+        or guard.models[0].micro_batch is not None
+    ]
 
 
 def _is_of_this_pass(loss: Loss, guard: Guard) -> bool:

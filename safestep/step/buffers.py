@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from safestep.events import Event, emit, notices
+from safestep.text import one_line
+
 _SMALL_ELEMENTS = 2**16
 # A larger buffer is copied only once it has been seen to change.
 _LARGE_BYTES = 16 * 2**20
+# All copies of one model's buffers that are not small.
+_MOST_COPIED_BYTES = 128 * 2**20
 # CUDA's fused copy refuses rarer types.
 _FUSED_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
+_layout_of = operator.attrgetter("shape", "dtype", "device")
 
 
 class _Slot(NamedTuple):
@@ -27,7 +34,11 @@ class BufferSnapshot:
     def __init__(self, model: nn.Module) -> None:
         self._owners = [weakref.ref(module) for module in model.modules() if module._buffers]
         self._slots: list[_Slot] = []
-        self._layout: list[tuple[object, ...]] = []
+        # What the slots were chosen from: the ids of all buffers, and the chosen ones' layout.
+        self._ids: list[int] = []
+        self._chosen: list[Tensor] = []
+        self._layout: list[tuple[Any, Any, Any]] = []
+        self._left_out: list[tuple[weakref.ref[nn.Module], str]] = []
         # For each dtype and device: the buffers and their copies, for one fused copy each.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._copies: dict[int, Tensor] = {}
@@ -37,19 +48,8 @@ class BufferSnapshot:
     def save(self) -> None:
         if not self._owners:
             return
-        self._slots = [
-            _Slot(owner, name, buffer)
-            for owner in self._owners
-            if (module := owner()) is not None
-            for name, buffer in module._buffers.items()
-            if buffer is not None and self._may_be_state(module, name, buffer)
-        ]
-        layout: list[tuple[object, ...]] = [
-            (id(buffer), buffer.shape, buffer.dtype, buffer.device) for *_, buffer in self._slots
-        ]
-        if layout != self._layout:
-            self._layout = layout
-            self._allocate()
+        if self._is_outdated():
+            self._choose()
         with torch.no_grad():
             for buffers, copies in self._groups:
                 if buffers[0].dtype in _FUSED_DTYPES:
@@ -91,10 +91,51 @@ class BufferSnapshot:
         }
 
     def release(self) -> None:
-        self._slots, self._layout, self._groups, self._copies = [], [], [], {}
+        self._slots, self._chosen, self._groups, self._copies = [], [], [], {}
+        self._ids, self._layout = [], []
+
+    def _all_ids(self) -> list[int]:
+        ids: list[int] = []
+        for owner in self._owners:
+            if (module := owner()) is not None:
+                ids += map(id, module._buffers.values())
+        return ids
+
+    def _is_outdated(self) -> bool:
+        if self._all_ids() != self._ids or list(map(_layout_of, self._chosen)) != self._layout:
+            return True
+        for owner, name in self._left_out:
+            buffer = None if (module := owner()) is None else module._buffers.get(name)
+            if module is None or buffer is None or self._may_be_state(module, name, buffer):
+                return True
+        return False
+
+    def _choose(self) -> None:
+        self._slots, self._left_out, room = [], [], _MOST_COPIED_BYTES
+        counted: set[int] = set()
+        for owner in self._owners:
+            for name, buffer in () if (module := owner()) is None else module._buffers.items():
+                if module is None or buffer is None:
+                    continue
+                if not self._may_be_state(module, name, buffer):
+                    self._left_out.append((owner, name))
+                    continue
+                is_free = buffer.numel() <= _SMALL_ELEMENTS or id(buffer) in counted
+                if is_free or buffer.nbytes <= room:
+                    room -= 0 if is_free else buffer.nbytes
+                    counted.add(id(buffer))
+                    self._slots.append(_Slot(owner, name, buffer))
+                else:
+                    _say_it_is_not_copied(module, name)
+        chosen = [slot.buffer for slot in self._slots]
+        layout = list(map(_layout_of, chosen))
+        is_new = layout != self._layout or not all(map(operator.is_, chosen, self._chosen))
+        self._ids, self._chosen, self._layout = self._all_ids(), chosen, layout
+        if is_new:
+            self._allocate()
 
     def _allocate(self) -> None:
-        self._copies = {}
+        self._copies, self._groups = {}, []
         groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
         for *_, buffer in self._slots:
             if id(buffer) not in self._copies:
@@ -123,6 +164,14 @@ class BufferSnapshot:
         was_moved = before is not None and before[:2] != now[:2]
         self._large[key] = now if was_moved or before == now else None
         return self._large[key] is None
+
+
+def _say_it_is_not_copied(module: nn.Module, name: str) -> None:
+    text = (
+        f"a skipped step does not put back the buffer {one_line(f'{type(module).__name__}.{name}')}"
+        f", as at most {_MOST_COPIED_BYTES // 2**20} MiB of large buffers are copied in a step."
+    )
+    emit(Event(text, notices.UNGUARDED))
 
 
 def _is_wide_float(buffer: Tensor) -> bool:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from safestep.comm.roll_call import Answers, RollCall
-from safestep.comm.voters import Voters
-from safestep.step.owners import owners
+from safestep.comm.voters import Flags, Voters
+from safestep.runtime import runtime
 
 
 class StepAbandoned(BaseException):
     """Unwinds a step that another rank has left. The step's own ``except Exception`` misses it."""
 
-    def __init__(self, answers: Answers) -> None:
-        self.answers = answers
+    def __init__(self, counts: Flags) -> None:
+        self.counts = counts
 
 
 class Ending(NamedTuple):
@@ -31,8 +31,9 @@ class Ending(NamedTuple):
 
 
 class EarlyExits:
-    def __init__(self, roll_call: RollCall, wants_stop: Callable[[], bool]) -> None:
-        self._roll_call = roll_call
+    def __init__(self, voters: Voters, wants_stop: Callable[[], bool]) -> None:
+        """``voters`` must have been connected on the CPU."""
+        self._voters = voters
         self._wants_stop = wants_stop
 
     def run(self, step: Callable[[], tuple[Any, bool]]) -> Ending:
@@ -41,25 +42,34 @@ class EarlyExits:
             with _attended_by(self):
                 output, gave_up = step()
         except StepAbandoned as abandoned:
-            return Ending(None, True, False, abandoned.answers.stops > 0)
+            return Ending(None, True, False, abandoned.counts.stops > 0)
         # Wait for the answer now: a real backward pass may have collectives that a stand-in lacks.
-        mine = Answers(has_left=True, gave_up=gave_up, stops=self._wants_stop())
-        answers = self._roll_call.ask(mine)
-        is_abandoned = bool(answers.waits or answers.gave_up)
-        return Ending(output, is_abandoned, answers.waits > 0 and not gave_up, answers.stops > 0)
+        mine = Flags(has_left=True, gave_up=gave_up, stops=self._wants_stop())
+        counts = self._voters.count(mine)
+        is_abandoned = bool(counts.waits or counts.gave_up)
+        return Ending(output, is_abandoned, counts.waits > 0 and not gave_up, counts.stops > 0)
 
     def attend(self, voters: Voters | None) -> None:
-        if voters is not None and voters.size != self._roll_call.size:
+        if voters is not None and voters.size != self._voters.size:
             return  # not every rank's business
-        answers = self._roll_call.ask(Answers(waits=True, stops=self._wants_stop()))
-        if answers.has_left:
-            raise StepAbandoned(answers)
+        counts = self._voters.count(Flags(waits=True, stops=self._wants_stop()))
+        if counts.has_left:
+            raise StepAbandoned(counts)
+
+
+class RunningStep(threading.local):
+    """Set while this thread is within a step that a rank may leave early."""
+
+    exits: EarlyExits | None = None
+
+    def after_fork(self) -> None:
+        self.exits = None
 
 
 @torch._disable_dynamo
 def attend(voters: Voters | None = None) -> None:
     """Before a collective within a step: go on only if no rank has left that step."""
-    if (exits := owners.here.early_exits) is not None:
+    if (exits := runtime[RunningStep].exits) is not None:
         exits.attend(voters)
 
 
@@ -73,8 +83,9 @@ def attending() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attended_by(exits: EarlyExits | None) -> Iterator[None]:
-    outer, owners.here.early_exits = owners.here.early_exits, exits
+    running = runtime[RunningStep]
+    outer, running.exits = running.exits, exits
     try:
         yield
     finally:
-        owners.here.early_exits = outer
+        running.exits = outer

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from safestep.runtime import runtime
@@ -56,7 +57,10 @@ class Batch:
         return batches.labels_of(self.value) is not None
 
     def keep_only_flags(self) -> None:
-        self._flags, self._sketch, self.value = self.flags(), self._sketched(), None
+        flags, sketch = self.flags(), self._sketched()
+        self._flags, self._sketch, self.value = flags, sketch, None
+        self._size = batches.size_of([flags.non_finite, flags.unsupervised])
+        self._size += 0 if sketch is None else sketch.nbytes()
 
     def report(self) -> dict[str, Any]:
         """The rows at fault and where they came from, as JSON. Reads from the device."""
@@ -86,6 +90,8 @@ class ForwardPass:
     reducing_wrapper: weakref.ref[Any] | None = None
     calls: int = 0
     has_stand_in_loss: bool = False
+    # The tensors behind a zero loss that was taken for a wish to skip.
+    behind_zero: Sequence[Tensor] = ()
     backward_has_begun: bool = False
     has_backward: bool = False
 
@@ -116,7 +122,9 @@ class Loss:
 
     @classmethod
     def of(cls, loss: Tensor, batch: Batch) -> Loss:
-        values = local_values(loss.detach())
+        values = loss.detach()
+        if type(values) is not Tensor or values.layout is not torch.strided:
+            values = local_values(values)
         magnitude = values.abs()
         if magnitude.dim():
             magnitude = magnitude.max() if magnitude.numel() else magnitude.sum()

@@ -17,15 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from safestep import exits
-from safestep.patches import ClassPatch, keep_out_of_dynamo, patch
+from safestep.patches import keep_out_of_dynamo, patch, patch_class
 from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.batches import named_arguments
 from safestep.step.evidence import BatchObserver, MicroBatch
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.index_records import explain
-from safestep.step.model import GuardedModel
-from safestep.step.owners import owners
+from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.trees import value_in
 
 _BARE_OUTPUTS = (Tensor, tuple)
@@ -35,11 +34,10 @@ def watch_calls(module: nn.Module, model: GuardedModel) -> None:
     """``module`` is the model's own module, or a wrapper around it."""
     _load_state_dict.apply()
     exits.at_exit(_report_unvoted_faults)
-    owners.models[module] = model
-    if not isinstance(module, torch.jit.ScriptModule) and not ClassPatch.is_on(
-        type(module), _enter
-    ):
-        _CallPatch(type(module), "__call__", _enter, "Sees each forward pass begin.")
+    runtime[Models].by_module[module] = model
+    if not isinstance(module, torch.jit.ScriptModule):
+        reason = "Sees each forward pass begin."
+        patch_class(type(module), "__call__", _call, reason, build=_replacement, only_kind=True)
 
 
 @contextlib.contextmanager
@@ -48,7 +46,8 @@ def micro_batch(
 ) -> Iterator[MicroBatch]:
     """Around a framework's forward pass. Every lookup in this thread then belongs to the step."""
     forward = model.begin_forward(batch, replay)
-    outer, owners.here.model = owners.here.model, model
+    here = runtime[ThisThread]
+    outer, here.model = here.model, model
     model.micro_batch = MicroBatch(forward.batch)
     try:
         yield model.micro_batch
@@ -56,57 +55,54 @@ def micro_batch(
         explain(error, (model.current or forward).indices)
         raise
     finally:
-        owners.here.model, model.micro_batch = outer, None
+        here.model, model.micro_batch = outer, None
     phase.enter("between steps")
 
 
-class _CallPatch(ClassPatch):
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        self.models = owners.models.by_id
-        return functools.wraps(original)(_call_through(self, owner))
-
-    @keep_out_of_dynamo
-    def call_watched(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        outer = owners.here.model
-        try:
-            # Decoding comes here for each token, so these tests go before the dearer calls.
-            if torch.is_grad_enabled():
-                _enter(module, None, args, kwargs)
-            output = call(*args, **kwargs)
-            may_hold_loss = type(output) not in _BARE_OUTPUTS and not torch.is_grad_enabled()
-            if may_hold_loss and issubclass(type(output), dict | UserDict):
-                _check_evaluation(module, args, kwargs, output)
-            elif (model := self.models.get(id(module))) is not None:
-                model.returned_at = time.perf_counter()
-            return output
-        except Exception as error:
-            _explain(error, outer)
-            raise
-        finally:
-            owners.here.model = outer
-
-
-def _call_through(call_patch: _CallPatch, owner: Any) -> Callable[..., Any]:
+def _replacement(patch: Any, owner: Any, original: Any) -> Callable[..., Any]:
     """The result reaches safestep only through the patch, which a pickle of it leaves behind."""
     own_call = vars(owner).get("__call__")
+    patch.models = runtime[Models].by_module.by_id
 
     @keep_out_of_dynamo
     def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up each time, since tracers replace nn.Module's for a while.
         call = super(owner, module).__call__ if own_call is None else own_call.__get__(module)
-        if torch.compiler.is_compiling() or not call_patch.active:
+        if torch.compiler.is_compiling() or not patch.active or id(module) not in patch.models:
             return call(*args, **kwargs)
-        if id(module) not in call_patch.models:
-            return call(*args, **kwargs)
-        return call_patch.call_watched(call, module, args, kwargs)
+        return patch.wrapper(call, module, args, kwargs)
 
-    return call_module
+    return functools.wraps(original)(call_module)
+
+
+@keep_out_of_dynamo
+def _call(call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    here, model = runtime[ThisThread], runtime[Models].by_module.by_id.get(id(module))
+    outer, has_gradients = here.model, torch.is_grad_enabled()
+    try:
+        # Decoding comes here for each token, so these tests go before the dearer calls.
+        if not has_gradients:
+            runtime.status.no_grad_passes += 1
+        elif outer is not model or "require_backward_grad_sync" in vars(module):
+            _enter(module, args, kwargs)
+        output = call(*args, **kwargs)
+        may_hold_loss = not has_gradients and type(output) not in _BARE_OUTPUTS
+        if may_hold_loss and issubclass(type(output), dict | UserDict):
+            _check_evaluation(module, args, kwargs, output)
+        elif model is not None:
+            model.returned_at = time.perf_counter()
+        return output
+    except Exception as error:
+        _explain(error, outer)
+        raise
+    finally:
+        here.model = outer
 
 
 @torch._disable_dynamo
-def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
-    here, model = owners.here, owners.models.get(module)
-    if model is None or here.records is not None or not model.guards:
+def _enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+    here, model = runtime[ThisThread], runtime[Models].by_module.by_id.get(id(module))
+    if model is None or here.records is not None or not model.guards.references:
         return
     if is_recorded_for_later():
         return
@@ -115,17 +111,17 @@ def _enter(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
         model.begin_forward(named_arguments(model.argument_names, args, kwargs))
     if model.current is not None and vars(module).get("require_backward_grad_sync"):
         model.current.reducing_wrapper = weakref.ref(module)
-    if model.module is not None and model.module.training:
+    if (own := model.module) is not None and own.training:
         here.model = model
 
 
 @torch._disable_dynamo
 def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
     """For hand-written loops. Frameworks show their evaluation's batches and bounds themselves."""
-    here, model = owners.here, owners.models.get(module)
+    here, model = runtime[ThisThread], runtime[Models].by_module.get(module)
     if model is None or model.module is None or model.module.training or model.window_is_open:
         return
-    is_frameworks = here.records is not None or any(h.adapter.runs_forward for h in model.handles)
+    is_frameworks = here.records is not None or any(each.runs_forward for each in model.adapters)
     if is_frameworks or is_recorded_for_later() or (loss := value_in(output, "loss")) is None:
         return
     batch = named_arguments(model.argument_names, args, kwargs)
@@ -134,7 +130,7 @@ def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
 
 @torch._disable_dynamo
 def _explain(error: Exception, outer: GuardedModel | None) -> None:
-    model = owners.here.model
+    model = runtime[ThisThread].model
     if model is not None and model is not outer and model.current is not None:
         explain(error, model.current.indices)
 
@@ -142,12 +138,12 @@ def _explain(error: Exception, outer: GuardedModel | None) -> None:
 @patch("torch.nn.modules.module", "Module.load_state_dict", "A skip must not undo a load.")
 def _load_state_dict(wrapped: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     result = wrapped(*args, **kwargs)
-    found = map(owners.place_of, module.modules())
+    found = map(runtime[Models].place_of, module.modules())
     for model in {each[0] for each in found if each is not None}:
         model.checkpoint_was_loaded()
     return result
 
 
 def _report_unvoted_faults() -> None:
-    for model in owners.models.values():
+    for model in runtime[Models].by_module.values():
         model.warn_of_unvoted()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import operator
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 # Each gradient's norm and that norm's order, by the gradient's id.
 Measured = dict[int, tuple[Tensor, float]]
+_gradient_of_pair = operator.itemgetter(1)
 
 
 class Skipped(BaseException):
@@ -49,7 +51,7 @@ class Gradients(abc.ABC):
 
     def norm(self) -> Tensor | None:
         """A scalar on the device: not finite if a gradient is not. It is free of loss scaling."""
-        return total_norm([gradient for _, gradient in self.by_parameter()])
+        return total_norm(list(map(_gradient_of_pair, self.by_parameter())))
 
     def can_overflow(self) -> bool:
         """Whether a loss scaler explains non-finite gradients, and can mend them by backing off."""
@@ -71,14 +73,14 @@ class Gradients(abc.ABC):
     def norm_before_clipping(self, measured: Measured) -> Tensor | None:
         """The norm from what clipping measured, if that was the 2-norm of every gradient."""
         found = [measured.get(id(gradient)) for _, gradient in self.by_parameter()]
-        norms = [each[0] for each in found if each is not None and each[1] == 2]
+        norms = [local_values(each[0]) for each in found if each is not None and each[1] == 2]
         return combined_norm(norms) if len(norms) == len(found) else None
 
     def non_finite_parameters(self, measured: Measured) -> tuple[list[Tensor], list[Tensor]]:
         """All of them, and those that were so before clipping. It reads from the device."""
         pairs = [pair for pair in self.by_parameter() if not local_values(pair[1]).isfinite().all()]
         # Clipping spreads one NaN to every gradient, but its norms still show where that arose.
-        sources = [p for p, g in pairs if id(g) in measured and not measured[id(g)][0].isfinite()]
+        sources = [p for p, g in pairs if id(g) in measured and not _is_finite(measured[id(g)][0])]
         return [parameter for parameter, _ in pairs], sources
 
 
@@ -113,6 +115,10 @@ def local_values(tensor: Tensor) -> Tensor:
     if tensor.is_mkldnn:
         return tensor.to_dense()
     return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def _is_finite(norm: Tensor) -> bool:
+    return bool(local_values(norm).isfinite())
 
 
 def _norm_of_group(tensors: Any) -> Tensor:

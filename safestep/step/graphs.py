@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_node_of = operator.attrgetter("grad_fn")
 
 
 def is_in_backward() -> bool:
@@ -24,6 +26,20 @@ def graph_nodes(roots: Iterable[Tensor], no_older_than: int = 0) -> Iterator[Any
             seen.add(node)
             yield node
             waiting.extend(following for following, _ in node.next_functions)
+
+
+def nearest_nodes(roots: list[Tensor], most: int) -> list[Any]:
+    """The first of :func:`graph_nodes`. With fewer than ``most``, that is the whole graph."""
+    nodes = list(dict.fromkeys(filter(None, map(_node_of, roots))))
+    seen = {None, *nodes}
+    for node in nodes:  # grows as it goes
+        for following, _ in node.next_functions:
+            if len(nodes) >= most:
+                return nodes
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
 
 
 def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:

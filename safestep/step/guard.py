@@ -1,52 +1,185 @@
-"""One optimizer's guard: its history, its current step, and the three ways in which a step ends."""
+"""``Guard`` decides the steps of one optimizer. ``Adapter`` connects guards to one entry point."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from safestep import job
 from safestep.comm.voters import ALONE, Voters, key_of
-from safestep.events.notices import say_unguarded
+from safestep.events import Event, emit, notices
+from safestep.patches import wrap_method
 from safestep.policy import Policy
-from safestep.step import early_exit, phase
-from safestep.step.announce import announce
-from safestep.step.backend import Backend
+from safestep.runtime import effective_policy, runtime
+from safestep.step import diagnosis, early_exit, forward, history, phase
+from safestep.step.announce import announce, announce_no_updates
 from safestep.step.decision import APPLY, Action, Decision
 from safestep.step.early_vote import EarlyVote
-from safestep.step.evidence import ForwardPass
+from safestep.step.evidence import Batch, ForwardPass, Loss, MicroBatch
+from safestep.step.faults import Cause
 from safestep.step.gradients import Gradients
-from safestep.step.history import History
-from safestep.step.membership import Memberships
-from safestep.step.model import GuardedModel
-from safestep.step.owners import owners
+from safestep.step.history import MOST_STEPS_WITHOUT_AN_UPDATE, History
+from safestep.step.model import GuardedModel, Models, ThisThread
+from safestep.step.plan import Backend, Plan
+from safestep.step.replay import RandomState
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
 from safestep.step.stop_requests import requests
 from safestep.step.vote import Vote
+from safestep.step.weak import ByIdentity, WeakList
 
 # So many steps may be given up before the first vote, and not show that none is coming.
 _MOST_ABANDONED_AT_THE_START = 100
+_node_of, _is_freed = operator.attrgetter("node"), operator.attrgetter("is_freed")
+_current_of = operator.attrgetter("current")
+_second = operator.itemgetter(1)
+
+
+@dataclass
+class Facts:
+    """What the preflight checks and the messages can use, as far as the framework knows it."""
+
+    tokenizer: Any = None
+    loader: Any = None
+    deepspeed_config: Mapping[str, Any] | None = None
+
+
+class Adapter:
+    """One entry point: a ``protect``, a ``train()``, a ``fit()``, an ``Accelerator`` or an engine.
+
+    A subclass overrides what its framework knows better than a hand-written loop, and reports the
+    framework's events with the other methods. ``integrations/attach.py`` gives it its models and
+    optimizers. Several adapters may share a guard, and the last one to leave closes it.
+    """
+
+    name = "PyTorch"
+    # Whether the framework calls the model, within micro_batch().
+    runs_forward = False
+    # Whether micro_batch() is given a function that computes the loss again.
+    can_replay = False
+    # Whether a loss counts that reaches backward() without going through check().
+    records_losses = True
+    # Whether only patch_all() asked for the guard, and no framework or call of the user's.
+    is_implicit = False
+
+    def __init__(self, policy: Policy | None = None, default_policy: Policy | None = None) -> None:
+        """``policy`` is given only if the user chose one for this entry point."""
+        self.chosen_policy = policy
+        # Whether several ranks have started together, and so must all call each step().
+        self.all_ranks_step = False
+        # What is put here is undone by close().
+        self.undo = contextlib.ExitStack()
+        self.models: list[GuardedModel] = []
+        self.guards: WeakList[Guard] = WeakList()
+        # An optimizer that is rebuilt over the same parameters goes on with the same history.
+        self.histories: dict[tuple[GuardedModel, str, int], History] = {}
+        self._default_policy = effective_policy(policy or default_policy)
+        runtime[Guards].adapters.add(self)
+
+    def facts(self) -> Facts:
+        """Called once, when training starts."""
+        return Facts()
+
+    def step_number(self) -> int | None:
+        """The framework's number for the current step, from 1. ``None`` leaves it to the guard."""
+        return None
+
+    def on_step(self, optimizer: Any, action: Action) -> None:
+        """Called on every rank after each vote that did not raise, before the update."""
+
+    @property
+    def policy(self) -> Policy:
+        return self.chosen_policy or runtime.policy or self._default_policy
+
+    def choose_policy(self, policy: Policy | None) -> None:
+        """``None`` keeps the earlier choice."""
+        self.chosen_policy = policy or self.chosen_policy
+        for guard in self.guards:
+            guard.settle_adapters()
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send a framework's method through ``wrapper(method, *args)`` until this is closed."""
+        self.undo.callback(wrap_method(owner, name, wrapper))
+
+    @torch._disable_dynamo
+    def check(self, loss: Tensor) -> None:
+        check_loss(self.guards, loss)
+
+    def micro_batch(
+        self, batch: Any, replay: Callable[[], Tensor] | None = None
+    ) -> contextlib.AbstractContextManager[MicroBatch]:
+        """Around a forward pass, and its backward pass if that follows at once."""
+        model = self.models[0]
+        if replay is not None and model.wants_replay(self.policy):
+            rerun = functools.partial(RandomState(model.device()).rerun, replay)
+            return forward.micro_batch(model, batch, rerun)
+        return forward.micro_batch(model, batch, None)
+
+    def note(self, cause: Cause, what_happened: str) -> None:
+        """Record a fault that this rank saw on the host. The step will be skipped."""
+        self.models[0].open_forward().notes.append((cause, what_happened))
+
+    def abort(self, voters: Voters) -> None:
+        """End every optimizer's step for a fault that some rank has noted. A collective."""
+        first, *others = self.guards
+        first.abort(voters, others)
+
+    def before_save(self) -> None:
+        """Raise if an update has made this rank's weights non-finite. Free of collectives."""
+        for guard in self.guards:
+            guard.observer.before_save(guard)
+
+    def training_ends(self) -> None:
+        """Raise if the run must not end as a success. Free of collectives."""
+        for guard in self.guards:
+            guard.observer.training_ends(guard)
+
+    def metrics(self) -> dict[str, int]:
+        return history.metrics_of(self._distinct_histories())
+
+    def state_dict(self) -> dict[str, Any]:
+        return history.saved_state(self._distinct_histories())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        history.load_state(self._distinct_histories(), state)
+
+    def close(self) -> None:
+        self.undo.close()
+        for guard in self.guards:
+            guard.leave(self)
+        self.guards.clear()
+        for model in self.models:
+            if self in model.adapters:
+                model.adapters.remove(self)
+                runtime[Models].generation += 1
+
+    def _distinct_histories(self) -> list[History]:
+        return list(dict.fromkeys(self.histories.values()))
 
 
 class Observer:
     """What a guard tells its health checks, which do not hold it. See ``health/``."""
 
-    def wants_checkup(self) -> bool:
-        """Whether the next update is due for a health checkup."""
-        return False
+    # Whether after_vote() may come after the update has been launched, if the vote was quiet.
+    can_wait_for_update = False
+    # Whether the next update is due for a health checkup.
+    is_checkup_due = False
 
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
         """May set the vote's ``asks_for_checkup`` and ``find_ruined_weights``."""
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
-        """Called on every voter, before the update. Collectives need ``vote.is_checkup``."""
+        """Called on every voter. Collectives need ``vote.is_checkup``."""
 
     def before_save(self, guard: Guard) -> None:
         """Raises if the weights must not be saved. Free of collectives."""
@@ -56,13 +189,27 @@ class Observer:
 
 
 class Guard:
+    """It lives as long as its optimizer or engine, or until its last adapter leaves."""
+
+    # Set by settle_adapters(): the adapter that joined last, and what all of them decide together.
+    adapter: Adapter
+    history: History
+    policy: Policy
+    plan: Plan
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.models: list[GuardedModel] = []
-        self.memberships = Memberships()
+        # In the order of joining, with an implicit one first. Each has its history, and the
+        # voters that it has named.
+        self.adapters: dict[Adapter, tuple[History, Voters | None]] = {}
+        self.named_voters: Voters | None = None
         self.step = Step()
         self.counts = StepCounts()
         self.observer = Observer()
+        # From a higher floor: called before the first vote of some voters, and the first step.
+        self.on_start: Callable[[Guard, Voters | None], None] = lambda *_: None
+        self.on_first_step: Callable[[Guard], None] = lambda _: None
         self.has_begun = self.has_voted = False
         # The voters and policies that training has started with.
         self.started: list[tuple[object, Policy]] = []
@@ -71,74 +218,105 @@ class Guard:
         self.undo = contextlib.ExitStack()
         # Set where votes proved impossible. Steps are then as they are without safestep.
         self.is_passive = False
-        # The voters of a step that another optimizer on the same loss has ended.
-        self._inherited_voters: Voters | None = None
         # The vote that the last backward pass began, where step() is no place for a collective.
         self.early_vote: EarlyVote | None = None
+        # The voters of a step that another optimizer on the same loss has ended.
+        self.inherited_voters: Voters | None = None
+        # A quiet vote and its step's number, until the update has been launched.
+        self.unobserved: tuple[Vote, int] | None = None
         self._abandoned = self._unvoted_updates = 0
+        # For each step in a row that the script has left out, its losses' total.
+        self._left_out_losses: list[Tensor] = []
         self._made_at = self._voted_at = time.monotonic()
 
-    @property
-    def policy(self) -> Policy:
-        return self.memberships.policy()
+    def join(self, adapter: Adapter, history: History, voters: Voters | None) -> None:
+        """Without ``voters``, each step is decided by the ranks that reduced its gradients."""
+        self.adapters.pop(adapter, None)
+        new = {adapter: (history, voters)}
+        self.adapters = new | self.adapters if adapter.is_implicit else self.adapters | new
+        adapter.guards.add(self)
+        self.settle_adapters()
 
-    @property
-    def history(self) -> History:
-        return self.memberships[-1].history
+    def leave(self, adapter: Adapter) -> None:
+        self.adapters.pop(adapter, None)
+        if self.adapters:
+            self.settle_adapters()
+        else:
+            self.close()
+
+    def settle_adapters(self) -> None:
+        """The latest adapter wins, among those that have chosen a policy or named voters."""
+        self.adapter = next(reversed(self.adapters))
+        self.history = self.adapters[self.adapter][0]
+        self.named_voters = next(filter(None, map(_second, reversed(self.adapters.values()))), None)
+        self._settle_policy()
+        self.plan = Plan()  # which update_plan() finds outdated
+        runtime[Guards].by_parameter = None
+
+    def update_plan(self) -> Plan:
+        """Call it as a forward pass, a backward pass or an update begins.
+
+        Models are often wrapped, moved and given new parameters after the optimizer is made.
+        """
+        models, parameters, plan = runtime[Models], self.backend.parameters(), self.plan
+        setup = (
+            models.generation,
+            len(models.wrappers.references),
+            runtime.policy,
+            job.world_size(),
+            parameters[0].device if parameters else None,
+            list(map(id, parameters)),
+        )
+        if setup != plan.setup:
+            plan = self.plan = self._make_plan(setup)
+        if plan.layout.name is not None:
+            plan.can_vote = plan.layout.can_vote()
+        return plan
 
     def describe(self) -> str:
         return f"{self.backend.name} over {self.models[0].part_with(self.backend.parameters())}"
 
     def step_number(self) -> int:
-        return self.memberships[-1].entry_point.step_number() or self.history.budget.steps + 1
+        return self.adapter.step_number() or self.history.budget.steps + 1
 
     def is_sharded(self) -> bool:
-        return self.backend.layout().is_sharded
+        return self.update_plan().layout.is_sharded
 
     def forwards(self) -> list[ForwardPass]:
-        return [model.current for model in self.models if model.current is not None]
+        return list(filter(None, map(_current_of, self.models)))
 
     def is_in_a_step(self) -> bool:
         return bool(self.step.backwards or self.forwards())
 
     def voters(self) -> Voters | None:
         """Who would vote now. None if there are other ranks, and they may not be in step."""
-        layout = self.backend.layout()
-        if not layout.can_vote():
+        plan = self.plan
+        if not plan.can_vote:
             return None
-        shown = layout.voters or self.step.reduced_over or self._inherited_voters
-        voters = self.memberships.named_voters() or shown
-        return voters or (ALONE if job.world_size() == 1 else None)
+        voters = plan.voters or self.step.reduced_over or self.inherited_voters
+        return voters or (ALONE if plan.is_alone else None)
 
-    def all_ranks_call_step(self) -> bool:
-        """Whether a framework, or the contract of ``protect``, brings every voter to the update."""
-        named = self.memberships.named_voters()
-        return named is not None or any(model.all_ranks_step() for model in self.models)
-
-    def has_news(self, voters: Voters) -> bool:
+    def has_news(self, voters_key: object) -> bool:
         """Whether the next vote must exchange reports, whatever the step's evidence shows."""
-        is_shared = self.history.shared_with in (None, voters.key)
-        return self.step.inherits_skip or self.observer.wants_checkup() or not is_shared
+        is_shared = self.history.shared_with in (None, voters_key)
+        return self.step.inherits_skip or self.observer.is_checkup_due or not is_shared
 
-    def will_be_heard(self) -> bool:
+    def will_vote(self) -> bool:
         """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
-        layout = self.backend.layout()
-        has_voters = self.memberships.named_voters() or layout.name or job.world_size() == 1
-        return (
-            self.thread is not None
-            and not self.is_passive
-            and layout.can_vote()
-            and bool(has_voters)
-        )
+        plan = self.update_plan()
+        return plan.has_voters and plan.can_vote and self.thread is not None and not self.is_passive
+
+    will_be_heard = will_vote
 
     def will_vote_on_indices(self) -> bool:
-        if job.world_size() == 1 and self.policy.on_bad_index == "raise":
+        if not self.will_vote():
+            return False
+        if self.plan.is_alone and self.policy.on_bad_index == "raise":
             # A script that has only made an optimizer need not be about to train.
-            may_not_train = not self.has_voted and self.memberships[-1].entry_point.is_implicit
+            may_not_train = not self.has_voted and self.adapter.is_implicit
             # A CPU's kernel raises an error that the script can catch.
-            if may_not_train or self.backend.device().type == "cpu":
-                return False
-        return self.will_be_heard()
+            return not may_not_train and self.plan.device.type != "cpu"
+        return True
 
     def forward_begins(self) -> None:
         if self.thread is None:
@@ -146,31 +324,23 @@ class Guard:
         self.thread = threading.get_ident()
         if not self.has_begun:
             self._begin()
-        self.abandon_if_cleared()
+        if self.step.backwards:
+            self.abandon_if_cleared()
         self.new_work_begins()
-        if self.step.forwards and not self.models[0].diagnosis.wants_batches(self.policy):
-            self.step.limit_kept_batches()
+        if self.step.forwards:
+            self.step.limit_kept_batches(saves_them=self.models[0].wants_batches(self.policy))
 
     def new_work_begins(self) -> None:
         """An inherited skip has cleared the gradients, so nothing of its fault is left."""
         if self.backend.can_clear_gradients:
             self.step.inherits_skip = False
 
-    def backward_was_seen(self) -> None:
-        self.new_work_begins()
-        self._inherited_voters = None
-
-    def start(self, voters: Voters | None) -> None:
-        self.memberships[-1].entry_point.start_voting(self, voters)
-
     def forget_freed_models(self) -> bool:
         """Returns whether there were any. The last model stays, for its name."""
-        if len(self.models) == 1:
-            return self.models[0].module is None
-        alive = [model for model in self.models if model.module is not None]
-        has_lost = len(alive) < len(self.models)
-        self.models = alive or self.models
-        return has_lost
+        if not any(map(_is_freed, self.models)):
+            return False
+        self.models = [model for model in self.models if not model.is_freed] or self.models
+        return True
 
     def close(self) -> None:
         self.undo.close()
@@ -186,61 +356,72 @@ class Guard:
         for model in self.models:
             model.current = None
 
-    def vote(self, gradients: Gradients, is_final: bool = True) -> Action:
+    def vote(self, gradients: Gradients, is_final: bool = True, may_wait: bool = False) -> Action:
         """End the step, on every voter. After a skip or a raise, nothing of it is left.
 
-        Unless ``is_final``, another vote follows, and a good step is not counted yet. The caller
-        keeps dynamo out.
+        Unless ``is_final``, another vote follows, and a good step is not counted yet. With
+        ``may_wait``, the caller calls :meth:`update_was_launched` afterwards. The caller has
+        updated the plan, and keeps dynamo out.
         """
         self.thread = threading.get_ident()
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
-        voters, policy = self.voters(), self.policy
-        has_others = voters is not None and voters.size > 1
-        if has_others and owners.here.early_exits is not None:
+        voters, policy, step, early = self.voters(), self.policy, self.step, self.early_vote
+        key = None if voters is None else () if self.plan.is_alone else voters.key
+        if key and runtime[early_exit.RunningStep].exits is not None:
             early_exit.attend(voters)
         phase.enter("vote", number := self.step_number())
-        self.step.seal(self.forwards())
-        peers = self._peers(key_of(voters), policy)
-        others: list[Gradients] = []
+        step.seal(self.forwards())
+        peers = self._peers(key) if step.is_shared() else []
+        others: Sequence[Gradients] = ()
         if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
             others = list(filter(None, (peer.backend.gradients() for peer in peers)))
 
         quiet_vote = None
-        if has_others and not self.all_ranks_call_step():
-            voters, quiet_vote = self._read_early_vote(gradients, others, policy, peers)
+        if key and not self.plan.all_ranks_call_step:
+            voters, quiet_vote = self._read_early_vote(gradients, peers, others)
+            key = None if voters is None or early is None else early.key
         # Delay start-up until there are gradients or voters.
-        is_new = quiet_vote is None and (key_of(voters), policy) not in self.started
+        is_new = quiet_vote is None and (key, policy) not in self.started
         if is_new and (voters is not None or gradients.by_parameter()):
-            self.start(voters)
-        vote = quiet_vote or self._prepare(gradients, voters, policy, peers, others)
+            self.on_start(self, voters)
+        vote = quiet_vote or self._prepare(gradients, voters, key, peers, others)
+        vote.is_final = is_final
         self.observer.before_vote(self, vote, is_final)
         if is_final and requests.polls:
             vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
         decision = vote.hold() if quiet_vote is None else APPLY
-        action = self._conclude(vote, decision, peers, number, is_final)
+        action = self._conclude(vote, decision, peers, number, may_wait)
         phase.enter("optimizer")
         return action
+
+    def update_was_launched(self) -> None:
+        """The health checks run now, while the device is busy."""
+        if self.unobserved is not None:
+            (vote, number), self.unobserved = self.unobserved, None
+            self.observer.after_vote(self, vote, APPLY, number)
 
     @torch._disable_dynamo
     def abort(self, voters: Voters, peers: Iterable[Guard] = ()) -> None:
         """End the step without an update. All voters must call this, and one must have a note."""
+        self.update_plan()
         phase.enter("vote", number := self.step_number())
         self.step.seal(self.forwards())
         self.step.inherits_skip = False
         is_open = bool(self.step.backwards)
-        vote = self._prepare(self.backend.gradients(), voters, self.policy, peers := list(peers))
+        vote = self._prepare(self.backend.gradients(), voters, voters.key, peers := list(peers))
         self.observer.before_vote(self, vote, is_final=True)
-        self._conclude(vote, vote.compare_reports(), peers, number, is_final=True)
+        self._conclude(vote, vote.compare_reports(), peers, number)
         # The script may go on to step(). An engine's gradients can be cleared only there.
         self.step.inherits_skip = is_open or self.backend.can_clear_gradients
-        self._inherited_voters = vote.step.reduced_over
+        self.inherited_voters = vote.step.reduced_over
         phase.enter("between steps")
 
     def abandon_if_cleared(self) -> None:
-        if self.step.gradients_were_cleared(self.backend.parameters):
+        if (step := self.step).gradients_were_cleared(self.backend.parameters):
             self._count_abandoned()
             self.abandon()
+            self._count_left_out(step)
 
     def abandon(self) -> None:
         """End the step on this rank alone, since the script has. Buffers stay as it left them."""
@@ -250,94 +431,125 @@ class Guard:
             if model.current is None or model.current.has_backward:
                 model.current = None
                 model.close_window()
-        for forward in step.forwards:
-            if fault := forward.indices.first_fault():
-                self.models[0].report_unvoted(fault, forward)
-                forward.indices.clear()
+        for each in step.forwards:
+            if fault := each.indices.first_fault():
+                self.models[0].report_unvoted(fault, each)
+                each.indices.clear()
 
     def give_up(self, why: str) -> None:
         """Leave this optimizer's steps as they are without safestep."""
         if not self.is_passive:
             self.is_passive = True
-            say_unguarded(f"steps of {self.backend.name} are not guarded, as {why}")
+            emit(
+                Event(f"steps of {self.backend.name} are not guarded, as {why}.", notices.UNGUARDED)
+            )
         self.step.seal(self.forwards())
         self.abandon()
         for model in self.models:
             model.current = None
 
+    def _settle_policy(self) -> None:
+        chosen = (each.chosen_policy for each in reversed(self.adapters))
+        self.policy = next(filter(None, chosen), None) or self.adapter.policy
+        for model in self.models:
+            model.drops_micro_batches |= self.policy.on_invalid == "drop"
+
+    def _make_plan(self, setup: tuple[object, ...]) -> Plan:
+        self._settle_policy()
+        runtime[Guards].by_parameter = None
+        layout, named, is_alone = self.backend.layout(), self.named_voters, job.world_size() == 1
+        return Plan(
+            setup,
+            layout,
+            self.backend.device(),
+            is_meta=any(each.is_meta for each in self.backend.parameters()[:1]),
+            is_alone=is_alone,
+            voters=named or layout.voters,
+            has_voters=bool(named or layout.name or is_alone),
+            all_ranks_call_step=named is not None or any(m.all_ranks_step() for m in self.models),
+            records_losses=any(each.records_losses for each in self.adapters),
+        )
+
     def _read_early_vote(
-        self, gradients: Gradients, others: list[Gradients], policy: Policy, peers: list[Guard]
+        self, gradients: Gradients, peers: list[Guard], others: Sequence[Gradients]
     ) -> tuple[Voters | None, Vote | None]:
         """Returns the ranks that can be asked now, and the vote if there is nothing to ask."""
         if (early := self.early_vote) is None:
             return None, None
         early.steps += 1
-        if any(started == policy for _, started in self.started):
-            vote = self._prepare(gradients, early.voters, policy, peers, others)
+        if self.policy in map(_second, self.started):
+            vote = self._prepare(gradients, early.voters, early.key, peers, others)
             if vote.is_quiet(early.total):
                 return early.voters, vote
         if early.have_all_called_step():
             return early.voters, None
-        say_unguarded(
-            f"not every rank has called {self.backend.name}.step() after the same backward pass. "
-            "In such a step, each rank skips only if its own gradients are not finite"
+        emit(
+            Event(
+                f"not every rank has called {self.backend.name}.step() after the same backward "
+                "pass. In such a step, each rank skips only if its own gradients are not finite.",
+                notices.UNGUARDED,
+            )
         )
         return None, None
 
     def _begin(self) -> None:
         self.has_begun = True
-        self.memberships[-1].entry_point.first_step_begins(self)
+        self.on_first_step(self)
 
-    def _peers(self, voters_key: object, policy: Policy) -> list[Guard]:
+    def _peers(self, voters_key: object) -> list[Guard]:
         """The other optimizers that have seen nothing but this step's losses."""
-        if not (self.step.backwards or self.step.losses) or not self.step.is_shared():
-            return []
+        evidence = {*self.step.backwards, *self.step.losses}
         return [
             guard
-            for guard in owners.guards_here()
+            for guard in runtime[Guards].here()
             if guard is not self
-            and guard.step.is_part_of(self.step)
+            and guard.step.is_part_of(evidence)
             and (guard.step.losses or guard.step.is_pipelined or guard.models[0] in self.models)
-            and key_of(guard.voters()) == voters_key
-            and (guard.policy is policy or guard.policy == policy)
+            and guard._voters_key() == voters_key
+            and (guard.policy is self.policy or guard.policy == self.policy)
         ]
+
+    def _voters_key(self) -> object:
+        return () if self.update_plan().is_alone else key_of(self.voters())
 
     def _prepare(
         self,
         gradients: Gradients | None,
         voters: Voters | None,
-        policy: Policy,
+        key: tuple[str, ...] | None,
         peers: list[Guard],
-        others: Iterable[Gradients] = (),
+        others: Sequence[Gradients] = (),
     ) -> Vote:
         step = self.step
-        if peers:
-            theirs = (each for peer in peers for each in peer.step.forwards)
-            step.forwards = list(dict.fromkeys([*step.forwards, *theirs]))
+        for peer in peers:
+            step.add_forwards(peer.step.forwards)
         if voters is None:
             step.losses = []  # no rank may act on what the others cannot know
-
-        def name_first_of(parameters: list[Tensor]) -> tuple[int, str] | None:
-            found = (model.first_of(parameters) for model in _models_of([self, *peers]))
-            return next(filter(None, found), None)
-
+        name_first_of = functools.partial(_name_first_of, [self, *peers])
         return Vote(
             step,
             gradients,
             voters or ALONE,
-            self.backend.device(),
-            policy,
+            key or (),
+            self.plan.device,
+            self.policy,
             self.history,
             name_first_of,
-            list(others),
+            others,
             is_isolated=voters is None,
         )
 
     def _conclude(
-        self, vote: Vote, decision: Decision, peers: list[Guard], number: int, is_final: bool
+        self,
+        vote: Vote,
+        decision: Decision,
+        peers: list[Guard],
+        number: int,
+        may_wait: bool = False,
     ) -> Action:
+        vote.ended_at = time.perf_counter()
         policy, history, discards = vote.policy, vote.history, decision.discards
-        is_counted = is_final or decision.action is not Action.APPLY
+        is_counted = vote.is_final or decision.action is not Action.APPLY
         if decision.history is not None and is_counted:
             history.adopt(decision.history)
         elif is_counted:
@@ -350,24 +562,24 @@ class Guard:
             if discards:
                 self._discard(vote, decision, peers)
             if decision.fault is not None:
-                model = self.models[0]
-                model.diagnosis.examine(
-                    decision.fault, vote, number, model.module, self.is_sharded()
-                )
+                diagnosis.examine(decision.fault, vote, number, self.models[0], self.is_sharded())
         finally:
             self._end(vote, decision, peers)
-        if not is_final:
-            self._inherited_voters = vote.step.reduced_over
+        if not vote.is_final:
+            self.inherited_voters = vote.step.reduced_over
         self.counts.taken += is_counted and vote.has_gradients and not discards
         self.counts.skipped += discards
-        self.observer.after_vote(self, vote, decision, number)
+        if may_wait and decision is APPLY and self.observer.can_wait_for_update:
+            self.unobserved = vote, number
+        else:
+            self.observer.after_vote(self, vote, decision, number)
         if decision.fault is not None and (
             error := announce(decision, number, policy, vote.voters, self._label(peers))
         ):
             phase.enter("between steps")
             raise error
-        for each in self.memberships:
-            each.entry_point.hear(self, decision.action)
+        for adapter in self.adapters:
+            adapter.on_step(self.backend.optimizer, decision.action)
         return decision.action
 
     def _discard(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
@@ -382,25 +594,25 @@ class Guard:
                 guard.step.restore_reduction_state()
         own = _models_of([self, *peers])
         # A model that took no gradient, such as a frozen critic, may have met the NaN too.
-        for model in _models_of([self, *owners.guards_here()]):
+        for model in _models_of([self, *runtime[Guards].here()]):
             if model in own or model.window_is_open:
                 model.buffers.restore(only_non_finite=model not in own)
 
     def _end(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
         """The one clean-up after a vote or an abort."""
-        owners.here.votes += 1
+        runtime[ThisThread].votes += 1
         self.has_voted, self._voted_at = True, time.monotonic()
-        self._abandoned = self._unvoted_updates = 0
-        self.step, self._inherited_voters = Step(), None
+        self._abandoned, self._unvoted_updates, self._left_out_losses = 0, 0, []
+        self.step, self.inherited_voters = Step(), None
         for peer in peers:
-            peer._inherited_voters = peer.step.reduced_over
+            peer.inherited_voters = peer.step.reduced_over
             peer.step, peer._abandoned, peer._unvoted_updates = Step(), 0, 0
             peer.step.inherits_skip = decision.discards
             # Its own vote still needs the norms from before clipping.
             peer.step.last_backward = vote.step.last_backward
         if decision.fault is not None and "index" in decision.fault.details:
-            for forward in vote.step.forwards:
-                forward.indices.clear()
+            for each in vote.step.forwards:
+                each.indices.clear()
         ended = set(vote.step.forwards)
         for model in _models_of([self, *peers]) if peers else self.models:
             if model.current in ended:
@@ -409,21 +621,42 @@ class Guard:
                 model.close_window()
 
     def _count_abandoned(self) -> None:
-        if self.step.is_shared() and owners.here.votes:
+        if self.step.is_shared() and runtime[ThisThread].votes:
             return  # another optimizer has taken over, as LBFGS often does from Adam
         self._abandoned += 1
         self._unvoted_updates += self.step.weights_have_changed()
         never_votes = not self.has_voted and self._abandoned == _MOST_ABANDONED_AT_THE_START
         if self._unvoted_updates == 2 or never_votes:
-            say_unguarded(
-                f"{self.models[0].name} gets gradients, and {self.backend.name}.step() is not "
-                "called. Updates that are made in another way are not guarded"
+            emit(
+                Event(
+                    f"{self.models[0].name} gets gradients, and {self.backend.name}.step() is not "
+                    "called. Updates that are made in another way are not guarded.",
+                    notices.UNGUARDED,
+                )
             )
+
+    def _count_left_out(self, step: Step) -> None:
+        """The script's own check may leave ``step()`` out. That has the same limit as a scaler."""
+        loss = step.loss_magnitude(self.plan.device)
+        if loss is None or step.is_shared() or step.weights_have_changed():
+            self._left_out_losses = []
+            return
+        self._left_out_losses.append(loss)
+        limit = max(MOST_STEPS_WITHOUT_AN_UPDATE, self.policy.max_consecutive_skips)
+        if len(self._left_out_losses) <= limit:
+            return
+        # One read for all of them. Those after the last finite loss still count.
+        losses = self._left_out_losses
+        finite = torch.stack([each.to(loss) for each in losses]).isfinite().tolist()
+        after_finite = len(finite) - finite[::-1].index(True) if any(finite) else len(finite)
+        self._left_out_losses = losses[after_finite:]
+        if not any(finite):
+            announce_no_updates(len(losses), limit, self.backend.name, self.policy)
 
     def _label(self, peers: list[Guard]) -> str | None:
         """How messages name this optimizer, if there are several."""
         # A sweep's earlier optimizers may not have been freed yet.
-        guards = [each for each in owners.guards_here() if not each._rests_since(self._made_at)]
+        guards = [each for each in runtime[Guards].here() if not each._rests_since(self._made_at)]
         others = (each for each in guards if each is not self)
         if not peers and not any(each.has_voted or each.is_in_a_step() for each in others):
             return None
@@ -435,3 +668,71 @@ class Guard:
 
 def _models_of(guards: list[Guard]) -> list[GuardedModel]:
     return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))
+
+
+def _name_first_of(guards: list[Guard], parameters: list[Tensor]) -> tuple[int, str] | None:
+    return next(filter(None, (model.first_of(parameters) for model in _models_of(guards))), None)
+
+
+def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
+    """Record a loss that the user or a framework has pointed out."""
+    recorded = None
+    for guard in guards:
+        guard.thread = threading.get_ident()
+        guard.new_work_begins()
+        if recorded is None:
+            recorded = Loss.of(loss, latest_batch(guard))
+        else:
+            recorded.is_shared = True
+        # Two entry points may check one loss.
+        if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
+            guard.step.add_check(recorded)
+
+
+def latest_batch(guard: Guard) -> Batch:
+    """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
+    for model in guard.models:
+        if model.current is not None:
+            return model.current.batch
+    return Batch()
+
+
+class Guards:
+    """The process's guards and adapters. All are held weakly."""
+
+    def __init__(self) -> None:
+        # By optimizer or DeepSpeed engine, which thereby keeps its guard alive.
+        self.by_optimizer: ByIdentity[Guard] = ByIdentity()
+        # The ids of guards, by a parameter's id. Made when needed, and None while outdated.
+        self.by_parameter: dict[int, list[int]] | None = None
+        self.adapters: WeakList[Adapter] = WeakList()
+        self.by_accelerator: ByIdentity[Adapter] = ByIdentity()
+        # Asked about an optimizer that steps without a guard, and those that it has turned down.
+        self.adopt_optimizer: Callable[[Any], Guard | None] | None = None
+        self.unguarded_optimizers: WeakList[Any] = WeakList()
+        # Every optimizer, guarded or not, and whether those from before safestep are among them.
+        self.optimizers: WeakList[Any] = WeakList()
+        self.knows_older_optimizers = False
+
+    def here(self) -> list[Guard]:
+        """Those that this thread trains with."""
+        thread = threading.get_ident()
+        return [guard for guard in list(self.by_optimizer.by_id.values()) if guard.thread == thread]
+
+    def close(self) -> None:
+        for adapter in self.adapters:
+            adapter.close()
+        self.by_optimizer.clear()
+        self.by_accelerator.clear()
+        self.unguarded_optimizers.clear()
+
+    def after_fork(self) -> None:
+        """A loader's worker inherits an open step, and will never vote on it."""
+        for guard in self.by_optimizer.values():
+            guard.sleep()
+
+
+def close_all() -> None:
+    """Stop guarding. Steps are then as they are without safestep."""
+    runtime[Guards].close()
+    runtime[Models].close()

@@ -7,13 +7,18 @@ from typing import Literal
 
 from safestep.patches import keep_out_of_dynamo
 from safestep.runtime import runtime
+from safestep.status import SHARED_STATUS
 
 Phase = Literal["forward", "backward", "vote", "optimizer", "between steps", "evaluation"]
 
 
 @keep_out_of_dynamo
 def enter(phase: Phase, step: int | None = None) -> None:
-    runtime.status.phase = phase
-    runtime.status.first_entered.setdefault(phase, time.perf_counter())
+    status = runtime.status
+    status.phase = phase
+    status.first_entered.setdefault(phase, time.perf_counter())
     if step is not None:
-        runtime.status.step = step
+        status.step = step
+    if (shared := status.shared) is not None:  # the sidecar reads it after a SIGKILL
+        number = status.step if type(status.step) is int else -1
+        SHARED_STATUS.pack_into(shared, 0, number, phase.encode())

@@ -9,35 +9,38 @@ import torch
 from torch import Tensor
 
 from safestep.comm.voters import Voters
-from safestep.policy import effective_policy
-from safestep.runtime import runtime
+from safestep.runtime import effective_policy, runtime
 from safestep.step import early_exit
 from safestep.step.announce import announce
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values
 from safestep.step.graphs import graph_nodes, leaves_of
-from safestep.step.guard import Guard
+from safestep.step.guard import Guard, Guards
 from safestep.step.history import History
 from safestep.step.index_records import IndexRecords
-from safestep.step.owners import owners
+from safestep.step.model import ThisThread
 from safestep.step.step import Step
 from safestep.step.vote import Vote
+
+
+class _UnguardedHistory(History):
+    """The budget of should_skip() in a process that has no guard."""
 
 
 def agree_to_skip(value: Any, voters: Voters) -> bool:
     """Every voter must call this."""
     objects, cause, what_happened = objection(value)
-    guards = owners.guards_here()
-    device = guards[-1].backend.device() if guards else None
+    guards = runtime[Guards].here()
+    device = guards[-1].update_plan().device if guards else None
     early_exit.attend(voters)
     if not voters.all_reduce_sum(objects.float(), device):
         if not guards:
-            _unguarded_history().budget.count_update()
+            runtime[_UnguardedHistory].budget.count_update()
         return False
 
     notes = [(cause, what_happened)] if objects else []
-    model = owners.here.model
+    model = runtime[ThisThread].model
     if model is not None and model.micro_batch is not None:
         # Within a framework's step, the framework's own way of ending it does the skipping.
         model.open_forward().notes += notes
@@ -81,15 +84,11 @@ def _concerned(guards: list[Guard], value: Any) -> list[Guard]:
     return trained or are_open or guards[-1:]
 
 
-def _unguarded_history() -> History:
-    owners.unguarded_history = owners.unguarded_history or History()
-    return owners.unguarded_history
-
-
 def _skip_without_a_guard(request: ForwardPass, voters: Voters, device: torch.device) -> None:
-    step, history, policy = Step(), _unguarded_history(), effective_policy()
+    step, history, policy = Step(), runtime[_UnguardedHistory], effective_policy()
     step.forwards.append(request)
-    decision = Vote(step, None, voters, device, policy, history, lambda _: None).compare_reports()
+    vote = Vote(step, None, voters, voters.key, device, policy, history, lambda _: None)
+    decision = vote.compare_reports()
     assert decision.history is not None
     history.adopt(decision.history)
     if error := announce(decision, runtime.status.step, policy, voters, None):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from safestep.patches import patch_class
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.weak import ByIdentity
+
+_taken_of, _skipped_of = operator.attrgetter("taken"), operator.attrgetter("skipped")
 
 
 @dataclass
@@ -27,20 +31,24 @@ class SchedulerHold:
 
     def __init__(self, counts: list[StepCounts]) -> None:
         self._counts = counts
-        self._seen = self._totals()
+        self._taken = self._skipped = 0
+        self.holds()
 
     def holds(self) -> bool:
-        (taken, skipped), self._seen = self._seen, self._totals()
-        return self._seen[0] == taken and self._seen[1] > skipped
+        taken, skipped = sum(map(_taken_of, self._counts)), sum(map(_skipped_of, self._counts))
+        is_held = taken == self._taken and skipped > self._skipped
+        self._taken, self._skipped = taken, skipped
+        return is_held
 
-    def _totals(self) -> tuple[int, int]:
-        return sum(each.taken for each in self._counts), sum(each.skipped for each in self._counts)
+
+class SchedulerHolds(ByIdentity[SchedulerHold]):
+    """By scheduler."""
 
 
 def hold_on_skips(scheduler: Any, counts: list[StepCounts]) -> None:
     # On the class: a scheduler's state_dict() would save a wrapper on the instance.
     patch_class(type(scheduler), "step", _held_step, "A skipped step leaves the schedule alone.")
-    owners.holds[scheduler] = SchedulerHold(counts)
+    runtime[SchedulerHolds][scheduler] = SchedulerHold(counts)
 
 
 def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
@@ -49,5 +57,5 @@ def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
 
 @torch._disable_dynamo
 def _is_held(scheduler: Any) -> bool:
-    hold = owners.holds.get(scheduler)
+    hold = runtime[SchedulerHolds].by_id.get(id(scheduler))
     return hold is not None and hold.holds()

@@ -20,23 +20,29 @@ from safestep.step.index_records import any_excess
 
 # Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
 _MOST_KEPT_BYTES = 32 * 2**20
+# The same, while save_batches wants whole ones.
+_MOST_SAVED_BYTES = 512 * 2**20
 _MOST_LOSSES_DESCRIBED = 4
 # An optimizer that never steps must not gather evidence for ever.
 _MOST_RECORDS = 4096
+_MOST_FLAG_BYTES = 32 * 2**20
 
 GradientMark = tuple[int, int] | None
-_notes_of = operator.attrgetter("notes")
-
-
-def mark_of(parameter: Tensor) -> GradientMark:
-    """Changes whenever the gradient is replaced or written to, except through ``.data``."""
-    gradient = parameter.grad
-    return None if gradient is None else (id(gradient), gradient._version)
+_notes_of, _is_shared = operator.attrgetter("notes"), operator.attrgetter("is_shared")
 
 
 def marks_of(parameters: list[Tensor]) -> list[GradientMark]:
-    """:func:`mark_of` for each, without a call for each."""
+    """A mark changes whenever the gradient is replaced or written to, except through ``.data``."""
     return [None if (each := p.grad) is None else (id(each), each._version) for p in parameters]
+
+
+def have_changed(parameters: list[Tensor], marks: list[GradientMark]) -> bool:
+    """The first parameter nearly always settles it."""
+    for parameter, mark in zip(parameters, marks, strict=True):
+        gradient = parameter.grad
+        if mark != (None if gradient is None else (id(gradient), gradient._version)):
+            return True
+    return False
 
 
 class _Sample(NamedTuple):
@@ -60,20 +66,27 @@ class Step:
         # Set when this window's fate is settled already, as by another optimizer on its loss.
         self.inherits_skip = False
         self.is_pipelined = False
+        # Whether an early vote has carried all the losses and lookups that are here now.
+        self.is_in_early_vote = False
         self.restore_reduction_state: Callable[[], None] | None = None
         self._sample: _Sample | None = None
-        self._kept_bytes = 0
+        self._kept_bytes = self._flag_bytes = 0
         # Before each later backward pass: how many losses there were, and whether their
         # gradients were still in place. The flags stay on the device.
         self._still_there: list[tuple[int, Tensor]] = []
 
     def add_check(self, loss: Loss) -> None:
-        self.checked = [*self.checked[-_MOST_RECORDS:], loss]
+        if self.checked and (earlier := self.checked[-1].batch) is not loss.batch:
+            self._limit(earlier, _MOST_KEPT_BYTES)  # no backward pass has followed it
+        self.checked.append(loss)
+        if len(self.checked) > _MOST_RECORDS:
+            del self.checked[0]
 
     def add_forwards(self, forwards: list[ForwardPass]) -> None:
         for each in forwards:
             if each not in self.forwards:
                 self.forwards.append(each)
+                self.is_in_early_vote = False
 
     def add_backward(
         self,
@@ -85,32 +98,30 @@ class Step:
         if len(self.backwards) >= _MOST_RECORDS:
             self._keep_only_faults()
         self.backwards.append(backward)
-        self.last_backward = backward
+        self.last_backward, self.is_in_early_vote = backward, False
         self.add_forwards(forwards)
         self.losses += losses
         for parameter in parameters:
-            if parameter.grad is not None:
-                self._sample = _Sample(parameter, mark_of(parameter), parameter._version)
+            if (gradient := parameter.grad) is not None:
+                mark = id(gradient), gradient._version
+                self._sample = _Sample(parameter, mark, parameter._version)
                 break
 
-    def limit_kept_batches(self) -> None:
+    def limit_kept_batches(self, saves_them: bool) -> None:
         """Call it when the next micro-batch begins."""
-        if self.forwards and (batch := self.forwards[-1].batch).value is not None:
-            self._kept_bytes += batch.size()
-            if self._kept_bytes > _MOST_KEPT_BYTES:
-                batch.keep_only_flags()
+        self._limit(self.forwards[-1].batch, _MOST_SAVED_BYTES if saves_them else _MOST_KEPT_BYTES)
 
     def gradients_were_cleared(self, parameters: Callable[[], list[Tensor]]) -> bool:
         """Reads from the device only if the script has edited gradients in place."""
         sample = self._sample
-        if sample is None or mark_of(sample.parameter) == sample.mark:
+        if sample is None or not have_changed([sample.parameter], [sample.mark]):
             return False
         own = sample.parameter.grad
         if own is None or not local_values(own).any():
             gradients = [each.grad for each in parameters() if each.grad is not None]
             if not total_norm(gradients):
                 return True
-        self._sample = sample._replace(mark=mark_of(sample.parameter))
+        self._sample = sample._replace(mark=marks_of([sample.parameter])[0])
         return False
 
     def look_for_cleared_gradients(self, parameters: list[Tensor]) -> None:
@@ -123,8 +134,12 @@ class Step:
         """After an alarm: drop the losses whose gradients the script has cleared."""
         cleared = max((count for count, flag in self._still_there if not flag), default=0)
         self._still_there = []
-        # A loss without labels has no gradients to clear.
-        kept = [loss for loss in self.losses[:cleared] if loss.batch.flags().has_no_supervision()]
+        # A loss that was dropped, or that had no labels, left zeros by itself.
+        kept = [
+            loss
+            for loss in self.losses[:cleared]
+            if loss.dropped or loss.batch.flags().has_no_supervision()
+        ]
         self.losses = kept + self.losses[cleared:]
 
     def weights_have_changed(self) -> bool:
@@ -136,35 +151,37 @@ class Step:
         self.add_forwards(forwards)
         if self.checked:
             self.losses += [loss for loss in self.checked if not loss.passed_over]
-            self.checked = []
+            self.checked, self.is_in_early_vote = [], False
 
     def is_shared(self) -> bool:
         """Whether another optimizer's step was given any of its backward passes or losses."""
-        return any(each.is_shared for each in self.backwards) or any(
-            each.is_shared for each in self.losses
-        )
+        return any(map(_is_shared, self.backwards)) or any(map(_is_shared, self.losses))
 
-    def is_part_of(self, other: Step) -> bool:
+    def is_part_of(self, evidence: set[object]) -> bool:
+        """Whether all of its backward passes and losses are among another step's."""
         own: list[object] = [*self.backwards, *self.losses]
-        own += [loss for loss in self.checked if not loss.passed_over]
-        return bool(own) and set(own) <= {*other.backwards, *other.losses}
+        if self.checked:
+            own += [loss for loss in self.checked if not loss.passed_over]
+        return bool(own) and evidence.issuperset(own)
 
-    def has_notes(self) -> bool:
-        return any(map(_notes_of, self.forwards))
+    def has_known_fault(self) -> bool:
+        """Whether the host knows of one without reading from the device."""
+        return self.inherits_skip or any(map(_notes_of, self.forwards))
 
     def notes(self) -> list[tuple[str, str]]:
         return [(cause.value, text) for each in self.forwards for cause, text in each.notes]
 
     def loss_magnitude(self, device: torch.device) -> Tensor | None:
         """The losses' total, as a float32 on the device."""
-        if not self.losses:
-            return None
-        values = [loss.magnitude.to(device, torch.float32) for loss in self.losses]
-        return values[0] if len(values) == 1 else torch.stack(values).sum()
+        if len(self.losses) <= 1:
+            return self.losses[0].magnitude.to(device, torch.float32) if self.losses else None
+        return torch.stack([loss.magnitude.to(device, torch.float32) for loss in self.losses]).sum()
 
     def index_alarm(self, device: torch.device) -> Tensor | None:
         """A scalar that is true if an index was out of range; ``None`` if there was no lookup."""
-        parts = [part for each in self.forwards for part in each.indices.excesses()]
+        parts: list[Tensor] = []
+        for forward in self.forwards:
+            parts += forward.indices.excesses()
         return any_excess(parts, device) if parts else None
 
     def first_bad_index(self) -> dict[str, Any] | None:
@@ -236,7 +253,18 @@ class Step:
                 return batch.report()
         return None
 
+    def _limit(self, batch: Batch, most_bytes: int) -> None:
+        if batch.value is None:
+            return
+        self._kept_bytes += batch.size()
+        if self._kept_bytes > most_bytes:
+            batch.keep_only_flags()
+            self._flag_bytes += batch.size()
+        if self._flag_bytes > _MOST_FLAG_BYTES:
+            self._keep_only_faults()
+
     def _keep_only_faults(self) -> None:
+        self._flag_bytes, self.checked = 0, self.checked[-1:]
         self.backwards = self.backwards[-1:]
         self.forget_cleared_losses()
         self.losses = [loss for loss in self.losses if loss.is_bad()][:1]

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.asked import has_asked
 from safestep.comm.voters import Voters
 from safestep.policy import Policy
+from safestep.runtime import has_asked, runtime
 from safestep.step.decision import APPLY, Action, Decision, decide, overflow
 from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
@@ -27,31 +27,31 @@ class Vote:
     step: Step
     gradients: Gradients | None
     voters: Voters
+    voters_key: tuple[str, ...]
     device: torch.device
     policy: Policy
     history: History
     name_first_of: Callable[[list[Tensor]], tuple[int, str] | None]
     # The gradients of other optimizers on the same loss. One bad part stops all the updates.
-    others: list[Gradients] = field(default_factory=list)
+    others: Sequence[Gradients] = ()
     # Whether there are other ranks, which cannot be asked.
     is_isolated: bool = False
+    # False if another vote on the same update follows, as with LBFGS.
+    is_final: bool = True
     # Whether this rank sounds the alarm only so that all voters hold a health checkup.
     asks_for_checkup: bool = False
     # Why this rank wants the job to stop. It sounds the alarm too, and the step goes ahead.
     stop_causes: Sequence[str] = ()
     # Says which weights an earlier update has made non-finite. Called only after an alarm.
     find_ruined_weights: Callable[[], str | None] | None = None
-    # The voters' key, which takes a while to work out.
-    voters_key: tuple[str, ...] = field(init=False)
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
     norm: float = 0.0
     has_gradients: bool = False
+    # By time.perf_counter().
+    ended_at: float = 0.0
     # Set by an alarm.
     all_can_replay: bool = False
     is_checkup: bool = False
-
-    def __post_init__(self) -> None:
-        self.voters_key = self.voters.key
 
     def hold(self) -> Decision:
         """Every voter must call this."""
@@ -60,7 +60,10 @@ class Vote:
         has_news = self.asks_for_checkup or bool(self.stop_causes) or not is_shared
         mine = ballot(self.step, everything, self.device, has_news)
         if self.policy.spike_factor is None:
-            if 0 < self.voters.all_reduce_sum(mine, self.device) < math.inf:
+            total = (
+                self.voters.all_reduce_sum(mine, self.device) if self.voters_key else mine.item()
+            )
+            if 0 < total < math.inf:
                 return APPLY
         else:
             own = self._before_clipping(own)
@@ -76,11 +79,22 @@ class Vote:
         rank holds other gradients and spikes are looked for.
         """
         own, everything = self._norms()
-        mine = ballot(self.step, everything, self.device)
+        if (
+            self.step.is_in_early_vote
+            and everything is not None
+            and not self.step.has_known_fault()
+        ):
+            mine = everything.to(self.device, torch.float32)  # the sum has all else
+        else:
+            mine = ballot(self.step, everything, self.device)
         if self.policy.spike_factor is not None:
             mine = with_square(mine, self._before_clipping(own))
-        own_values, summed = mine.flatten(), early_total.to(mine).flatten()
-        values = torch.cat([own_values, summed]).tolist()
+        own_values = mine.flatten()
+        runtime.status.reads_collective = True  # the device may still wait for the early vote
+        try:
+            values = torch.cat([own_values, early_total.to(mine).flatten()]).tolist()
+        finally:
+            runtime.status.reads_collective = False
         (own_ballot, *own_square), (total, *squares) = (
             values[: len(own_values)],
             values[len(own_values) :],
@@ -189,12 +203,15 @@ def ballot(step: Step, norm: Tensor | None, device: torch.device, has_news: bool
     One number and not a flag for each cause, because gloo takes twice as long to add up two.
     """
     one = _one(device)
-    if has_news or step.inherits_skip or step.has_notes():
+    if has_news or step.has_known_fault():
         return one * math.nan
     loss = step.loss_magnitude(device)
-    base = loss if loss is not None and step.losses[0].batch.has_labels() else one
-    # Zero times infinity is NaN, so neither factor can hide the other.
-    mine = torch.addcmul(base, one if loss is None else loss, one if norm is None else norm.to(one))
+    norm = one if norm is None else norm.to(one)
+    if loss is None:
+        mine = one + norm
+    else:
+        # Zero times infinity is NaN, so neither factor can hide the other.
+        mine = torch.addcmul(loss if step.losses[0].batch.has_labels() else one, loss, norm)
     bad_index = step.index_alarm(device) if step.forwards else None
     return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
 

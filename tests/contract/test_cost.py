@@ -26,7 +26,7 @@ def counting():
             caller = sys._getframe(1)
             # What clipping calls passes through our listener.
             if caller.f_globals["__name__"].startswith("safestep.") and (
-                caller.f_code.co_name != "__torch_function__"
+                not caller.f_globals["__name__"].endswith(".clipping")
             ):
                 is_roll_call = caller.f_globals["__name__"].endswith(("pairwise", "side_channel"))
                 counts["roll call " * is_roll_call + kind] += 1

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safestep.step import early_vote
+from safestep.runtime import runtime
 from tests.contract.runs import read_incidents
 from tests.contract.setups import older
 from tests.harm.entry_points import NAN, Loop, X, sgd, values_of
@@ -16,7 +16,7 @@ needs_fsdp2 = pytest.mark.skipif(older("torch", "2.6"), reason="this torch has n
 
 
 def start(entry_point):
-    early_vote._FIRST_PATIENCE_S = 0.5
+    runtime.timing.step_arrival_s = 0.5
     return Loop(entry_point)
 
 

@@ -9,16 +9,16 @@ from safestep.backends.deepspeed_engine import config_of, is_engine, trains, ung
 from safestep.backends.deepspeed_gradients import gradients_kind
 from safestep.comm.voters import Voters
 from safestep.errors import SetupError
-from safestep.events.notices import say_unguarded
-from safestep.integrations.adapter import Adapter, Facts
-from safestep.integrations.handle import Handle
+from safestep.events import Event, emit, notices
+from safestep.integrations import attach
 from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
 from safestep.integrations.unguarded import leave_unguarded
 from safestep.parts.names import lack_of
 from safestep.parts.table import DEEPSPEED
-from safestep.policy import Policy, effective_policy, is_switched_off
-from safestep.step.owners import owners
+from safestep.policy import Policy, is_switched_off
+from safestep.runtime import effective_policy, runtime
+from safestep.step.guard import Adapter, Facts, Guards
 
 _Engine = TypeVar("_Engine")
 
@@ -27,6 +27,7 @@ class _EngineAdapter(Adapter):
     name = "DeepSpeed"
 
     def __init__(self, engine: Any) -> None:
+        super().__init__()
         self._engine = weakref.ref(engine)
 
     def facts(self) -> Facts:
@@ -64,40 +65,42 @@ def wrap_engine(engine: _Engine, *, policy: Policy | None = None) -> _Engine:
             f"deepspeed.initialize() returns, and not a {type(engine).__name__}."
         )
     start_job(effective_policy(policy))
-    if handle := guard_engine(engine, policy):
-        handle.start(Voters())
+    if adapter := guard_engine(engine, policy):
+        attach.start(adapter, Voters())
     return engine
 
 
-def guard_engine(engine: Any, policy: Policy | None = None) -> Handle | None:
+def guard_engine(engine: Any, policy: Policy | None = None) -> Adapter | None:
     """Guard ``engine`` for as long as it lives. Free of collectives."""
-    guard = owners.guards.get(engine)
-    known = (each.entry_point for each in (guard.memberships if guard else ()))
-    handles = (each for each in known if isinstance(each, Handle))
-    handle = next((each for each in handles if isinstance(each.adapter, _EngineAdapter)), None)
-    handle = handle or Handle(_EngineAdapter(engine))
-    handle.chosen_policy = policy or handle.chosen_policy
-    return handle if add_engine(handle, engine) else None
+    guard = runtime[Guards].by_optimizer.get(engine)
+    known = guard.adapters if guard else ()
+    adapter = next((each for each in known if isinstance(each, _EngineAdapter)), None)
+    adapter = adapter or _EngineAdapter(engine)
+    adapter.choose_policy(policy)
+    return adapter if add_engine(adapter, engine) else None
 
 
-def add_engine(handle: Handle, engine: Any) -> bool:
+def add_engine(adapter: Adapter, engine: Any) -> bool:
     """Returns whether ``engine`` trains under guard."""
     if not trains(engine):
         return False
     # The engine steps the optimizer that it was given, after a vote of its own.
     close_optimizers_guards(engine)
     if kind := unguardable_kind(engine):
-        say_unguarded(
-            f"steps of {kind} are not guarded against NaNs. Timeouts and the watchdog are, and "
-            "a bad index raises on the rank that meets it"
+        emit(
+            Event(
+                f"steps of {kind} are not guarded against NaNs. Timeouts and the watchdog are, and "
+                "a bad index raises on the rank that meets it.",
+                notices.UNGUARDED,
+            )
         )
         leave_alone(engine)
         return False
     if not _has_what_is_needed(engine.optimizer):
         leave_unguarded(engine)
         return False
-    handle.add_model(engine)
-    handle.add_optimizer(engine, Voters())
+    attach.add_model(adapter, engine)
+    attach.add_optimizer(adapter, engine, Voters())
     return True
 
 

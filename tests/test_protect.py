@@ -97,7 +97,7 @@ def test_version_1_of_the_saved_state_loads():
                "lost_shares": [0.0, 0.5, 1.0], "norms": [0.25], "spikes_in_a_row": 0}"""
     *_, guard = guarded()
     guard.load_state_dict(json.loads(text))
-    assert guard.state_dict() == json.loads(text)
+    assert guard.state_dict().items() >= json.loads(text).items()
 
 
 def test_ten_skips_in_a_row_pass_and_the_next_raises():
@@ -375,7 +375,7 @@ def test_ranks_with_different_policies_are_told_at_the_start():
 def resume_on_rank_zero_only():
     model, optimizer, guard = guarded(DistributedDataParallel(network()))
     if dist.get_rank() == 0:
-        guard.load_state_dict(guard.state_dict() | {"in_a_row": 10})
+        guard.load_state_dict(guard.state_dict() | {"in_a_row": 10, "charged_in_a_row": 10})
     train(model, optimizer, guard, [BAD])
 
 

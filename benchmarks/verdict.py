@@ -18,12 +18,12 @@ import torch.distributed as dist
 
 import safestep
 from safestep.cli.demos.stage import loopback_store
-from safestep.runtime import runtime
-from safestep.watch.hangs.exchange import Exchange
-from safestep.watch.hangs.explain import explain
-from safestep.watch.hangs.observer import Observer
-from safestep.watch.hangs.snapshot import Channel, Collective, Position, Snapshot, encode
-from safestep.watch.hangs.verdict import judge
+from safestep.step import phase
+from safestep.watch.inspector import Inspector
+from safestep.watch.report import explain
+from safestep.watch.rounds import RoundStore
+from safestep.watch.snapshot import Channel, Collective, Position, Snapshot, encode
+from safestep.watch.verdict import judge
 from tests.harness import run_job, run_ranks
 
 REPEATS = 5
@@ -59,7 +59,7 @@ def simulated(rank, world):
 
 def verdict_at_scale(world):
     store = loopback_store(use_libuv=True)  # as under torchrun
-    exchange = Exchange(0, patience_s=60)
+    exchange = RoundStore(0, patience_s=60)
     exchange.join(store, Snapshot(0))
     timings = []
     for _ in range(REPEATS):
@@ -90,10 +90,10 @@ def healthy_costs():
     start_ms = (time.perf_counter() - started) * 1e3
     for _ in range(2000):  # fills the Flight Recorder
         dist.all_reduce(torch.ones(1))
-    observer = Observer(dist.get_rank(), 0)
-    note_us = micros(lambda: setattr(runtime.status, "phase", "forward"), 10_000)
-    look_us = micros(observer.look, 100)
-    snapshot_us = micros(lambda: observer.snapshot(observer.stack(), "left"), 1)
+    inspector = Inspector(dist.get_rank(), 0)
+    note_us = micros(lambda: phase.enter("forward"), 10_000)
+    look_us = micros(inspector.look, 100)
+    snapshot_us = micros(lambda: inspector.snapshot(inspector.stack(), "left"), 1)
     (sidecar,) = [
         process
         for process in psutil.process_iter(["cmdline"])

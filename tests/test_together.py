@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.comm.roll_call import RollCall
+from safestep.comm.voters import Voters
 from tests.contract.fronts import Parts, loader_of, make_lightning, make_trainer
 from tests.contract.setups import older
 from tests.contract.toy import Plan, Setup
@@ -93,11 +93,11 @@ def trainer_with_one_hook(hook, stops_at=None):
         if hook == "on_save" and dist.get_rank() == 1:  # as a signal handler might, at any time
             ask(None, None, trainer.state, trainer.control)
 
-    def counted(roll_call, answers, ask=RollCall.ask):
+    def counted(voters, flags, count=Voters.count):
         counts["roll calls"] += 1
-        return ask(roll_call, answers)
+        return count(voters, flags)
 
-    RollCall.ask = counted
+    Voters.count = counted
     callbacks = [type("Asking", (transformers.TrainerCallback,), {hook: ask})()] * dist.get_rank()
     plan = Plan(windows=(1, 2, 3), accumulation=4)
     setup, quiet = Setup("trainer", "ddp"), {"logging_strategy": "no"}

@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safestep.events.records import write_whole
+from safestep.events.formats import PLAIN_JSON, Format
 
-FORMAT_VERSION = 2
+_FORMAT = Format(2, also_reads=(1,))
 # The names that start with a dot are those of version 1.
 PREFIXES = ("safestep-", ".safestep-")
 
@@ -60,9 +60,8 @@ class Marks(NamedTuple):
 
 
 def write_marker(folder: Path, marker: Marker) -> None:
-    fields = {"version": FORMAT_VERSION, **marker._asdict()}
     earlier = _names(folder, _MARKER).get(marker.first_rank)
-    write_whole(folder / f"safestep-save-{marker.first_rank}.json", fields)
+    _FORMAT.write(folder / f"safestep-save-{marker.first_rank}.json", marker._asdict())
     if earlier and earlier.startswith("."):
         (folder / earlier).unlink(missing_ok=True)
 
@@ -86,13 +85,13 @@ def unmark_done(folder: Path, rank: int) -> None:
 def write_sizes(folder: Path, rank: int, sizes: dict[str, int]) -> None:
     """Into this rank's ``done`` file, which is not made anew: the script may be deleting it."""
     with _done_path(folder, rank).open("r+") as file:
-        json.dump({"sizes": sizes}, file)
+        file.write(PLAIN_JSON.dumps({"sizes": sizes}))
 
 
 def read_sizes(folder: Path, marks: Marks) -> dict[str, int] | None:
     """Of the files that the save has left, if they were recorded."""
     name = _names(folder, _DONE).get(marks.marker.first_rank)
-    sizes = _read(folder / name).get("sizes") if name else None
+    sizes = (PLAIN_JSON.read_or_none(folder / name) or {}).get("sizes") if name else None
     is_sound = isinstance(sizes, dict) and all(type(size) is int for size in sizes.values())
     return sizes if is_sound else None
 
@@ -172,22 +171,12 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _read_marker(path: Path) -> Marker | None:
-    fields = _read(path)
+    fields = _FORMAT.read_or_none(path) or {}
     values: list[Any] = [fields.get(name) for name in Marker._fields]
-    is_sound = (
-        all(type(count) is int and 0 <= count < _MOST_RANKS for count in values[:3])
-        and all(value is None or type(value) in (int, float, bool) for value in values[3:])
-        and fields.get("version") in (1, FORMAT_VERSION)
+    is_sound = all(type(count) is int and 0 <= count < _MOST_RANKS for count in values[:3]) and all(
+        value is None or type(value) in (int, float, bool) for value in values[3:]
     )
     return Marker(*values) if is_sound else None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 def _names(folder: Path, pattern: re.Pattern[str]) -> dict[int, str]:

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
+from safestep.events import Event, emit
+from safestep.events.formats import PLAIN_JSON
 from safestep.integrations.handle import Handle
-from safestep.log import warn
 
 STATE_FILE = "safestep_state.json"
 
 
 def save_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
     try:
-        Path(checkpoint_dir, STATE_FILE).write_text(json.dumps(handle.state_dict()))
+        Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(handle.state_dict()))
     except OSError as error:
-        warn(f"cannot save the skip counters ({error}). The checkpoint is otherwise whole.")
+        emit(Event(f"cannot save the skip counters ({error}). The checkpoint is otherwise whole."))
 
 
 def load_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
     path = Path(checkpoint_dir, STATE_FILE)
     try:
-        handle.load_state_dict(json.loads(path.read_bytes()))
+        handle.load_state_dict(PLAIN_JSON.read(path))
     except FileNotFoundError:
         pass  # written without safestep
     except (OSError, ValueError) as error:
-        warn(f"cannot read the skip counters in {path} ({error}). They start afresh.")
+        emit(Event(f"cannot read the skip counters in {path} ({error}). They start afresh."))

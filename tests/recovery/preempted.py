@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.recovery.resuming import data_position
-from safestep.recovery.stopping import evaluation_stop, hung_rank
+from safestep.recovery.stopping import hung_rank
+from safestep.runtime import runtime
 from safestep.step.stop_requests import requests
 from tests.contract import fronts
 from tests.contract.toy import Plan, Setup
@@ -323,9 +323,9 @@ def train(spec):
     if spec.guarded:
         safestep.patch_all(**spec.policy)
     # None of these may depend on how loaded the machine is.
-    evaluation_stop.WORTH_CUTTING_S = 0 if spec.cuts_evaluation else 1e9
-    data_position.MOST_RELOADING_S = 0 if spec.jumps else 1e9
-    evaluation_stop._POLL_S, hung_rank.PATIENCE_S = 0, 600
+    runtime.timing.short_evaluation_s = 0 if spec.cuts_evaluation else 1e9
+    runtime.timing.reload_batches_s = 0 if spec.jumps else 1e9
+    runtime.timing.evaluation_poll_s, hung_rank.PATIENCE_S = 0, 600
     torch.manual_seed(0)
     model, step, losses = (by_trainer if spec.front == "trainer" else by_lightning)(spec)
     print("the rest of the script", flush=True)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.recovery.saving import peers
+from safestep.runtime import runtime
 from tests.harness import cpu_shims
 
 STEPS = 6
@@ -275,7 +275,7 @@ def run_and_die(front, folder, victim=None, die_at=None, step=4, how=signal.SIGK
     operations = FileOperations(folder, die_at if dist.get_rank() == victim else None, how)
     safestep.patch_all(**policy)
     # Waiting for a dead rank only takes time. For a slow one, it decides what rotation deletes.
-    peers.PATIENCE_S = 0.5 if victim == 1 else 200
+    runtime.timing.save_peers_s = 0.5 if victim == 1 else 200
 
     def on_step(number):
         operations.is_armed = number == step

@@ -39,6 +39,8 @@ class Call:
     # Without a seed, the data is drawn at random.
     is_seeded: bool = True
     shuffles: bool = True
+    # Of the loss.
+    power: int = 2
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -58,9 +60,10 @@ class Result:
 
 
 class Net(torch.nn.Module):
-    def __init__(self, mishap):
+    def __init__(self, mishap, power):
         super().__init__()
         self.layer, self.mishap, self.steps = torch.nn.Linear(2, 1), mishap, 0
+        self.power = power
 
     def forward(self, x, labels):
         self.steps += 1
@@ -68,7 +71,7 @@ class Net(torch.nn.Module):
             raise ZeroDivisionError
         if self.mishap and self.mishap[1] == self.steps:
             os.kill(os.getpid(), signal.Signals[self.mishap[0]])
-        return {"loss": (self.layer(x) - labels).square().mean()}
+        return {"loss": (self.layer(x) - labels).pow(self.power).mean()}
 
 
 def rows_for(call):
@@ -138,7 +141,7 @@ def script(calls, policy, words):
     results = []
     for call in calls:
         torch.manual_seed(0 if call.is_seeded else torch.seed())
-        net = Net(call.mishap)
+        net = Net(call.mishap, call.power)
         best = (by_trainer if call.front == "trainer" else by_lightning)(call, net)
         results.append(Result(net.layer.weight.tolist(), net.steps, best))
     return results

@@ -17,8 +17,9 @@ from transformers.trainer_utils import get_last_checkpoint  # before patch_all()
 import safestep
 from safestep.checkpoints import marker
 from safestep.checkpoints.flaws import flaw_of
-from safestep.recovery.saving import hosts, peers
+from safestep.recovery.saving import hosts
 from safestep.recovery.saving.save import Writers, saving
+from safestep.runtime import runtime
 from tests.harness import cpu_shims, run_job, run_ranks
 from tests.recovery import saving_jobs as jobs
 from tests.recovery.saving_jobs import resume_each, run_and_die
@@ -34,7 +35,7 @@ def listing(folder):
 
 
 def stock_then_guarded(fronts):
-    outcomes, peers.PATIENCE_S = [], 200
+    outcomes, runtime.timing.save_peers_s = [], 200
     for folder in ("stock", "guarded"):
         if folder == "guarded":
             safestep.patch_all()
@@ -80,7 +81,7 @@ def save_on_some_ranks():
                 super()._save_checkpoint(*args, **kwargs)
 
     safestep.patch_all()
-    peers.PATIENCE_S = 200
+    runtime.timing.save_peers_s = 200
     jobs.trainer("subclass", ignore, kind=OnFirstRank)
     jobs.trainer(f"own-{dist.get_rank()}", ignore)
     accelerator = Accelerator(cpu=True)
@@ -108,7 +109,7 @@ def tear_a_stock_run_and_resume():
     class Safe(safestep.SafeTrainerMixin, Trainer):
         pass
 
-    peers.PATIENCE_S = 200
+    runtime.timing.save_peers_s = 200
     expected, steps = jobs.trainer("out", ignore, save_total_limit=None), []
     dist.barrier()
     if dist.get_rank() == 0:
@@ -226,7 +227,7 @@ def test_hosts_with_their_own_disks_resume_from_one_checkpoint(tmp_path):
 
 
 def ask_on_each_host():
-    rank, hosts.PATIENCE_S = dist.get_rank(), 600
+    rank, runtime.timing.other_hosts_s = dist.get_rank(), 600
     for folder, steps in {"uneven": [(1, 2), (1,)], "replaced": [(1,), ()]}.items():
         os.mkdir(folder)
         for step in steps[rank]:
@@ -236,14 +237,14 @@ def ask_on_each_host():
         safestep.latest_checkpoint("replaced")
     assert safestep.latest_checkpoint("new") is None
     if rank == 1:  # as if it mounted the folder that rank 0 serves
-        peers.decline("latest in served")
+        hosts.decline(Path("served"))
     else:
         assert safestep.latest_checkpoint("served") is None
     dist.barrier()
     torch.save(2, "uneven/step_2.pt")  # the job comes by again
     assert safestep.latest_checkpoint("uneven") == "uneven/step_2.pt"
     if rank == 0:  # alone, it gets its own disk's answer
-        hosts.PATIENCE_S = 0.1
+        runtime.timing.other_hosts_s = 0.1
         assert safestep.latest_checkpoint("replaced") == "replaced/step_1.pt"
 
 

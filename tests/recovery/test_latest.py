@@ -15,8 +15,9 @@ import safestep
 from safestep.checkpoints import marker
 from safestep.checkpoints.file_formats import is_cut_short
 from safestep.checkpoints.flaws import flaw_of
-from safestep.recovery.saving.latest import newest_whole_checkpoint, own_save
+from safestep.recovery.saving.latest import LastUse, newest_whole_checkpoint
 from safestep.recovery.saving.save import Writers, saving
+from safestep.runtime import runtime
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -46,7 +47,7 @@ def die_in_save(folder, names):
     with saving(folder, Writers.THIS_RANK):
         write(folder, names)
     marker.unmark_done(Path(folder), 0)
-    own_save.clear()
+    runtime[LastUse].save = None
 
 
 def latest():

@@ -17,11 +17,10 @@ import safestep
 from safestep.checkpoints import marker
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import checkpoints_in
+from safestep.health.weights import RuinedWeights
 from safestep.integrations import patching
-from safestep.recovery.saving import peers
 from safestep.recovery.saving.save import Writers, saving
 from safestep.runtime import runtime
-from safestep.step.owners import owners
 from tests.harness import run_job, run_ranks
 from tests.recovery import saving_jobs as jobs
 from tests.recovery.test_framework_saves import ignore
@@ -274,7 +273,7 @@ def save_on_two_hosts():
     fitted.strategy.connect(lightning.LightningModule())
     fitted.strategy.setup_environment()
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    missed, peers.PATIENCE_S = [], 200
+    missed, runtime.timing.save_peers_s = [], 200
     note_failed_lookups(missed)
     trainer.train()
     accelerator = Accelerator(cpu=True)
@@ -357,7 +356,7 @@ def test_rotation_keeps_the_new_checkpoint_beside_higher_numbers():
 
 def save_ruined_weights(front):
     def ruin_in_step_3(step):
-        owners.weights_are_ruined = step >= 3
+        runtime[RuinedWeights].are_in_use = step >= 3
 
     patching.patch_everything(safestep.Policy(), asked=False)
     front("out", ruin_in_step_3)

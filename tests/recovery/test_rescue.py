@@ -169,7 +169,7 @@ def test_a_dead_rank_gets_the_random_state_that_it_shared(tmp_path, front):
     options = {"plan": PLAN.but(reseed=False), "prepare": seeds_all_alike}
     run(tmp_path / "broken", f"{front}-ddp", Mishap(3), **options)
     resumed = run(tmp_path / "broken", f"{front}-ddp", **options)
-    assert "On rank 1: perhaps random numbers" in resumed.output
+    assert "On rank 1: it got the RNG state of the rank that saved" in resumed.output
     expected = run(tmp_path / "whole", f"{front}-ddp", **options).results[0]
     assert resumed.results[0] == expected | {"first step": 3}
 
@@ -296,8 +296,11 @@ STOPS = [
 @pytest.mark.parametrize(("setup", "fault"), STOPS)
 def test_before_we_stop_a_job_all_ranks_save_the_last_good_state(tmp_path, setup, fault):
     strict = PLAN.but(policy={"recover": True, "max_consecutive_skips": 0})
-    job = run(tmp_path, setup, plan=strict.but(faults={(3, 2, 1): fault}))
     expected = safestep.BadIndexError if fault == "bad_index" else safestep.SkipBudgetError
+    if fault == "nan_input" and "zero" in setup:  # ZeRO's own skips are outside the budget
+        strict = PLAN.but(policy={"recover": True, "on_invalid": "raise"})
+        expected = safestep.InvalidStepError
+    job = run(tmp_path, setup, plan=strict.but(faults={(3, 2, 1): fault}))
     assert list(map(type, job.errors)) == [expected] * 2, job.output
     assert only_save(tmp_path, job)["step"] == 2
     assert_goes_on(tmp_path, setup, 2, plan=strict)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import safestep
 from safestep.recovery.stopping import hung_rank
-from safestep.recovery.stopping.deadline import Deadline, deadline_of
+from safestep.recovery.stopping.stops import Deadline, deadline_of
 from tests.harness import run_job, run_ranks
 from tests.harness.launchers import ROOT
 

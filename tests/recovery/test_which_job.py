@@ -113,6 +113,8 @@ def test_false_starts_afresh(stock, tmp_path):
     result, output = finish(tmp_path, call.but(resume=False))
     assert (result, result.steps_taken) == (stock(call), STEPS)
     assert "starting afresh, as resume_from_checkpoint is False" in output
+    output = interrupt(tmp_path, call.but(resume=False).stopped()).output
+    assert "To go on, pass that as resume_from_checkpoint." in output
 
 
 def test_true_takes_the_latest_whosever_it_is_and_starts_afresh_without_one(tmp_path):
@@ -160,6 +162,36 @@ def test_a_fold_with_no_checkpoint_takes_no_other_folds(stock, tmp_path):
     result, output = finish(tmp_path, folds[2])
     assert (result, result.steps_taken) == (stock(folds[2]), STEPS)
     assert AFRESH in output
+    assert "It was moved to" in output
+    assert all(name.startswith("checkpoint-") for name in os.listdir(tmp_path / "out"))
+    result, _ = finish(tmp_path, folds[1])
+    assert (result, result.steps_taken) == (stock(folds[1]), 8)
+
+
+def test_a_stage_that_must_train_again_spares_the_unfinished_stage_after_it(stock, tmp_path):
+    first = Call("trainer", steps=4, options={"save_total_limit": 1})
+    second = first.but(target=-1.0, steps=STEPS)
+    interrupt(tmp_path, first, second.killed())
+    assert "learning_rate" in refusal(tmp_path, first.but(rate=0.2), second)
+    *results, _ = finish(tmp_path, first, second)
+    assert results == [stock(first), stock(second)]
+    assert [each.steps_taken for each in results] == [4, 8]
+
+
+def test_a_job_that_was_killed_in_a_save_is_protected_like_any_other(tmp_path):
+    interrupt(tmp_path, Call("trainer").killed(10))
+    (tmp_path / "out/checkpoint-8/safestep-done-0.json").unlink()
+    assert "checkpoint-4 is from an unfinished" in refusal(tmp_path, Call("trainer", rate=0.2))
+
+
+def test_an_attribute_of_a_submodule_counts_once_the_job_is_over_or_edited(stock, tmp_path):
+    call, config, words = Call("lightning"), tmp_path / "a.yaml", ["a.yaml"]
+    config.write_text("power: 2")
+    interrupt(tmp_path, call.stopped(), words=words)
+    config.write_text("power: 4")
+    assert "an attribute of a submodule" in refusal(tmp_path, call.but(power=4), words=words)
+    assert finish(tmp_path, call, words=words)[0].steps_taken == 6
+    assert finish(tmp_path, call.but(power=4), words=words)[0] == stock(call.but(power=4))
 
 
 def test_equal_trials_of_one_script_are_told_apart_by_their_order(tmp_path):

@@ -5,26 +5,34 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
+import torch
 import wrapt
+from torch import Tensor
 
+from safestep import job
 from safestep.backends.wrappers import guarded_model
-from safestep.errors import require_framework
+from safestep.diagnostics import quietly
+from safestep.errors import InvalidStepError, require_framework
+from safestep.events import Event, emit
 from safestep.integrations.job_start import start_job
-from safestep.integrations.lightning.exception_saves import check_saves_after
+from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.integrations.lightning.fit import GuardedFit
-from safestep.integrations.lightning.stops import Stops, pass_on_exit_code
-from safestep.integrations.lightning.validation import Validation
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
-from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.patches import wrap_method
+from safestep.policy import Policy, is_switched_off
+from safestep.runtime import effective_policy
+from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
+from safestep.step.batches import RowFlags
 from safestep.step.history import STATE_KEY
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import EXIT_CODE, requests
 
 if not any(importlib.util.find_spec(name.partition(".")[0]) for name in LIGHTNING_NAMESPACES):
     require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")
@@ -59,8 +67,8 @@ class SafeStepCallback(_Callback):
             watch_saves()  # Lightning picks its checkpoint before setup()
         self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
-        self._stops: Stops | None = None
-        self._validation: Validation | None = None
+        self._boundaries: Boundaries | None = None
+        self._validation: _Validation | None = None
         self._saved_state: Any = None
         self._unguarded = contextlib.ExitStack()
         # Lightning's own Callback, if the script has not made this one.
@@ -75,7 +83,7 @@ class SafeStepCallback(_Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_on and self._policy is not None:
             start_job(self._policy)
-            self._close_stops()
+            self._close_boundaries()
             if stage != "fit" or not self._is_first(trainer):
                 return
             parts = LIGHTNING[_namespace_of(trainer)]
@@ -83,13 +91,13 @@ class SafeStepCallback(_Callback):
                 parts.recovery.check()
             if not parts.steps.check():
                 self._unguarded.enter_context(unguarded(pl_module))
-            elif (self._policy.recover or trainer.world_size > 1) and parts.stops.check():
-                self._stops = Stops(trainer, self._policy)
+            elif self._policy.recover or trainer.world_size > 1:
+                self._boundaries = Boundaries(trainer, self._policy, listens=parts.stops.check())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_state = checkpoint.get(STATE_KEY)
-        if self._stops and self._stops.recovery:
-            self._stops.recovery.on_load(checkpoint)
+        if self._boundaries and self._boundaries.loop:
+            self._boundaries.loop.on_load(checkpoint)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
@@ -98,8 +106,8 @@ class SafeStepCallback(_Callback):
         state = self._fit.handle.state_dict() if self._fit else self._saved_state
         if state is not None:
             checkpoint[STATE_KEY] = state
-        if self._stops and self._stops.recovery:
-            self._stops.recovery.on_save(checkpoint)
+        if self._boundaries and self._boundaries.loop:
+            self._boundaries.loop.on_save(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not (self._is_on and self._is_first(trainer)) or self._policy is None:
@@ -107,15 +115,13 @@ class SafeStepCallback(_Callback):
         if not LIGHTNING[_namespace_of(trainer)].steps.is_on:
             return
         watch_optimizers()
-        self._fit = GuardedFit(trainer, self._policy, self._policy_is_chosen)
+        self._fit = GuardedFit(trainer, self._policy, self._policy_is_chosen, self._boundaries)
         if not self._fit.start():
             self._fit = None
         elif self._saved_state is not None and trainer.ckpt_path is not None:
             self._fit.handle.load_state_dict(self._saved_state)
-        if self._stops:
-            self._stops.begin()
-        if self._fit and self._stops and self._stops.recovery:
-            self._fit.start_rescue(self._stops.recovery)
+        if self._boundaries:
+            self._boundaries.begin(self._fit.handle if self._fit else None)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -135,15 +141,15 @@ class SafeStepCallback(_Callback):
         if self._is_on and not self._fit and STEPS.is_on:
             guarded_model(pl_module)
         if self._is_on and not trainer.sanity_checking and not trainer.predicting:
-            self._validation = Validation()
+            self._validation = _Validation()
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
         if self._validation:
             self._validation.batch_ends(trainer, outputs, batch)
-        if self._stops:
-            self._stops.validation_batch_ends()
+        if self._boundaries:
+            self._boundaries.validation_batch_ends()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         validation, self._validation = self._validation, None
@@ -162,19 +168,21 @@ class SafeStepCallback(_Callback):
             self._fit = None
         # After a stop, ModelCheckpoint may save once more, and that must resume as well.
         if not requests.is_exiting:
-            self._close_stops()
+            self._close_boundaries()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
-            check_saves_after(self, trainer, self._fit.handle.check_for_later_saves())
+            _check_saves_after(self, trainer, self._fit.handle.check_for_later_saves())
         self.teardown()
-        if self._policy is not None and self._policy.recover:
-            pass_on_exit_code(exception)
+        # In the process that has spawned the ranks, their exit is an error of torch's.
+        has_stopped = getattr(exception, "exit_code", None) == EXIT_CODE
+        if has_stopped and self._policy is not None and self._policy.recover:
+            raise SystemExit(EXIT_CODE) from None
 
-    def _close_stops(self) -> None:
-        if self._stops:
-            self._stops.close()
-            self._stops = None
+    def _close_boundaries(self) -> None:
+        if self._boundaries:
+            self._boundaries.close()
+            self._boundaries = None
 
     def _is_first(self, trainer: Any) -> bool:
         return self is next(c for c in trainer.callbacks if isinstance(c, SafeStepCallback))
@@ -199,3 +207,68 @@ def _inherit_from(module: Any) -> None:
 
 for _namespace in LIGHTNING_NAMESPACES:
     wrapt.register_post_import_hook(_inherit_from, f"{_namespace}.callbacks.callback")
+
+
+class _Refused(BaseException):
+    """Leaves the callback, before it rotates or links checkpoints."""
+
+
+def _check_saves_after(ours: Any, trainer: Any, check: Callable[[], None]) -> None:
+    """Keep the callbacks after ``ours`` from saving non-finite weights in ``on_exception``.
+
+    Nothing is raised, so that Lightning still cleans up, and the user gets the first error.
+    """
+
+    def save(method: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            check()
+        except InvalidStepError as error:
+            why = str(error).removeprefix("safestep: ").partition("\n")[0]
+            emit(Event(f"rank {job.rank()} saves no checkpoint on this exception: {why}"))
+            raise _Refused from None
+        return method(*args, **kwargs)
+
+    def watch_once(callback: Any) -> None:
+        def on_exception(method: Any, *args: Any, **kwargs: Any) -> None:
+            stop_watching()
+            with contextlib.suppress(_Refused), contextlib.ExitStack() as undo:
+                undo.callback(wrap_method(trainer, "save_checkpoint", save))
+                method(*args, **kwargs)
+
+        stop_watching = wrap_method(callback, "on_exception", on_exception)
+
+    for callback in trainer.callbacks[trainer.callbacks.index(ours) + 1 :]:
+        watch_once(callback)
+
+
+class _Validation:
+    """Finds the loss of each validation or test batch, which most steps log and do not return."""
+
+    def __init__(self) -> None:
+        self.evaluation = Evaluation()
+        self._spoiled: set[str] = set()
+
+    def batch_ends(self, trainer: Any, output: Any, batch: Any) -> None:
+        with quietly():
+            loss = loss_in(output)
+            self.evaluation.add(batch, self._logged_loss(trainer, batch) if loss is None else loss)
+
+    def _logged_loss(self, trainer: Any, batch: Any) -> Tensor | None:
+        """Lightning keeps only this rank's running sums, so one bad batch hides the later ones."""
+        sums = {
+            key: metric.value
+            for key, metric in (trainer._results or {}).items()
+            if metric.is_tensor
+            and metric.meta.on_epoch
+            and metric.meta.is_mean_reduction
+            and "loss" in metric.meta.name.lower()
+        }
+        if not sums:
+            return None
+        spoiled = {key for key, value in sums.items() if not value.isfinite().all()}
+        is_bad = bool(spoiled - self._spoiled)
+        if spoiled and not is_bad:
+            flags = RowFlags.of(batch)
+            is_bad = flags.has_no_supervision() or bool(flags.read()["non_finite_rows"])
+        self._spoiled = spoiled
+        return torch.tensor(torch.nan if is_bad else 0.0, device="cpu")

@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from safestep.comm.voters import Voters
-from safestep.patches import require_attributes, wrap_method
+from safestep.patches import wrap_method
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.data_position import DataPosition
 from safestep.recovery.resuming.resume import rounding_differences, say_what_differs
@@ -26,7 +26,6 @@ class TrainingData:
     def __init__(self, trainer: Any, voters: Voters, undo: contextlib.ExitStack) -> None:
         self._trainer, self._voters = trainer, voters
         self._loop = loop = trainer.fit_loop
-        require_attributes(loop, "_combined_loader")
         self.position = DataPosition(trainer.strategy.root_device)
         # From the load of a checkpoint until the first epoch has begun.
         self._is_resuming = self._is_lent = False
@@ -36,8 +35,6 @@ class TrainingData:
             (loop, "_load_combined_loader_states", self._before_first_iterator),
             (loop, "on_advance_start", self._epoch_begins),
             (loop.epoch_loop, "reset", self._reset),
-            (loop.epoch_loop, "on_run_start", self._batches_begin),
-            (loop.epoch_loop, "advance", self._batch_begins),
         ]
         for owner, name, wrapper in sites:
             undo.callback(wrap_method(owner, name, wrapper))
@@ -65,7 +62,7 @@ class TrainingData:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended")
             method()
 
-    def _batches_begin(self, method: Any, fetcher: Any) -> None:
+    def batches_begin(self, method: Any, fetcher: Any) -> None:
         if self._resumed is not None:
             self._resume(method, fetcher, self._resumed)
             return
@@ -109,6 +106,5 @@ class TrainingData:
         differences += rounding_differences(self._trainer.strategy.model)
         say_what_differs(self._voters, differences + position.lasting_differences(epoch))
 
-    def _batch_begins(self, method: Any, *args: Any) -> Any:
+    def batch_begins(self) -> None:
         self.position.before_fetch(self._loop.epoch_loop.batch_progress.current.ready + 1)
-        return method(*args)

@@ -21,12 +21,9 @@ from safestep.integrations import out_of_memory
 from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.handle import Handle
-from safestep.integrations.lightning import recovery
-from safestep.integrations.lightning.control import SharedDecisions
-from safestep.integrations.lightning.rescue import LightningSaver
-from safestep.patches import require_attributes, wrap_method
+from safestep.integrations.lightning.boundaries import Boundaries
+from safestep.patches import wrap_method
 from safestep.policy import Policy
-from safestep.recovery.rescue.rescue import Rescue
 from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
@@ -39,7 +36,9 @@ class GuardedFit(Adapter):
     name = "Lightning"
     runs_forward = True
 
-    def __init__(self, trainer: Any, policy: Policy, is_chosen: bool) -> None:
+    def __init__(
+        self, trainer: Any, policy: Policy, is_chosen: bool, boundaries: Boundaries | None
+    ) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._is_automatic = self.can_replay = self._module.automatic_optimization
@@ -51,7 +50,7 @@ class GuardedFit(Adapter):
         self._usual_advances: set[int] = set()
         self._logged: dict[str, int] = {}
         self._is_replaying = False
-        self._rescue: Rescue | None = None
+        self._boundaries = boundaries
         self.handle = Handle(self, policy if is_chosen else None, default_policy=policy)
 
     def facts(self) -> Facts:
@@ -63,19 +62,12 @@ class GuardedFit(Adapter):
 
     def on_step(self, optimizer: Any, action: Action) -> None:
         self._updates += 1
-        if self._rescue is not None:
-            self._rescue.last_step.update_begins()
-
-    def save_checkpoint(self) -> str:
-        return recovery.save_checkpoint(self._trainer)
+        if self._boundaries:
+            self._boundaries.update_begins()
 
     def start(self) -> bool:
         """Returns whether anything trains under guard."""
         trainer, handle, voters = self._trainer, self.handle, self._voters
-        require_attributes(self._module, "_param_requires_grad_state")
-        require_attributes(trainer.fit_loop, "_data_fetcher")
-        require_attributes(self._epoch_loop, "_batches_that_stepped")
-        require_attributes(self._epoch_loop.manual_optimization, "optim_step_progress")
         if not trainer.optimizers or (
             self._engine is not None and not add_engine(handle, self._engine)
         ):
@@ -100,18 +92,12 @@ class GuardedFit(Adapter):
             if self._engine is not None or is_sharded(self._module):
                 # These have collectives before the vote, which otherwise attends by itself.
                 handle.wrap(trainer.strategy, "optimizer_step", _attended)
-            self._shared = SharedDecisions(trainer, handle, voters, roll_call)
         return True
-
-    def start_rescue(self, saves: recovery.Recovery) -> None:
-        """A collective."""
-        saver = LightningSaver(self._trainer, self.handle, self._voters, saves)
-        self._rescue = saver.rescue
 
     def batch_starts(self) -> None:
         self.handle.models[0].open_window()
-        if self._voters.size > 1:
-            self._shared.agree_on_last_batch()
+        if self._boundaries:
+            self._boundaries.batch_starts()
 
     def log_counters(self) -> None:
         metrics = self.handle.metrics()

@@ -10,6 +10,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Collection
 from typing import Any
 
 from safestep.patches import wrap_method
@@ -37,9 +38,8 @@ class DeferredHandlers:
         undo.callback(wrap_method(connector, "register_signal_handlers", self._register))
         undo.callback(shield_workers(filter(None, [signal.SIGTERM, self._requeue_signal])))
 
-    def act(self, is_unheard: bool) -> None:
+    def act(self, causes: Collection[str]) -> None:
         """Without ``recover``: do what the handlers would have. Call it after each batch."""
-        causes = requests.own if is_unheard else requests.agreed
         if (number := self._requeue_signal) and number.name in causes:
             self._acted_at = -math.inf if number.name in requests.own else time.monotonic()
             requests.settle(number.name)

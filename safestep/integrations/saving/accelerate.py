@@ -11,15 +11,16 @@ from typing import Any
 from safestep import job
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import highest_first
+from safestep.comm.store import polls
 from safestep.diagnostics import quietly
+from safestep.events import Event, emit
 from safestep.integrations.saving.calls import argument
-from safestep.log import warn
 from safestep.patches import wrap_method
-from safestep.recovery.saving import peers
-from safestep.recovery.saving.hosts import PATIENCE_S, veto_of
+from safestep.recovery.saving.hosts import own_host, veto_of
 from safestep.recovery.saving.latest import choose, is_local, warn_if_torn
 from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, to_spare
 from safestep.recovery.saving.warnings import bytes_in, shortfall, size_of
+from safestep.runtime import runtime
 from safestep.text import printable
 
 _NUMBERED = re.compile(r"checkpoint_\d+")
@@ -95,13 +96,13 @@ def _set_aside_if_torn(path: Path) -> None:
     """Accelerate refuses to write over it, so a resumed job could not pass this number."""
     if path not in _numbered_in(path.parent) or not (flaw := flaw_of(path) or veto_of(path)):
         return
-    if job.rank() == peers.own_host()[0]:
+    if job.rank() == own_host()[0]:
         aside = path.parent.with_name("torn-checkpoints") / f"{path.name}-{job.new_run_name()}"
         with contextlib.suppress(OSError):  # another host that shares the disk was quicker
             aside.parent.mkdir(exist_ok=True)
             path.rename(aside)
-            warn(f"moved {path} to {aside}, to save under its name: {flaw.text}.")
-    any(path not in _numbered_in(path.parent) for _ in peers.polls(PATIENCE_S))
+            emit(Event(f"moved {path} to {aside}, to save under its name: {flaw.text}."))
+    any(path not in _numbered_in(path.parent) for _ in polls(runtime.timing.other_hosts_s))
 
 
 def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack) -> list[Path]:
@@ -119,7 +120,7 @@ def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack)
         if spared is None or path in (postponed := doomed[doomed.index(spared) :]):
             return []
         if shortfall(path, size_of(spared)):
-            warn(f"the disk has no room for {path} beside {spared}, which goes first.")
+            emit(Event(f"the disk has no room for {path} beside {spared}, which goes first."))
             return []
         undo.callback(setattr, config, "total_limit", config.total_limit)
         config.total_limit += len(postponed)

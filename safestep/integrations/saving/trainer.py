@@ -13,7 +13,7 @@ from safestep.checkpoints.flaws import Flaw, flaw_of
 from safestep.checkpoints.listing import trainer_checkpoints_in
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
-from safestep.recovery.saving.latest import choose, is_local, own_save, warn_if_torn
+from safestep.recovery.saving.latest import LastUse, choose, is_local, warn_if_torn
 from safestep.recovery.saving.save import (
     Writers,
     announce_folder,
@@ -22,6 +22,7 @@ from safestep.recovery.saving.save import (
     to_spare,
 )
 from safestep.recovery.saving.warnings import bytes_in
+from safestep.runtime import runtime
 
 _TRAINER = "transformers.trainer"
 
@@ -58,7 +59,7 @@ def _flaw_for_resume(path: Path) -> Flaw | None:
 def _is_being_saved(path: Path) -> bool:
     """Callbacks ask in ``on_save`` for the new checkpoint, while other ranks still write it."""
     save = save_in_progress()
-    return path in own_save or (save is not None and save.path == path)
+    return path == runtime[LastUse].save or (save is not None and save.path == path)
 
 
 def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:

@@ -15,12 +15,14 @@ from safestep.patches import patch, patch_class, wrap_method
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.data_position import DataPosition
 from safestep.recovery.resuming.resume import rounding_differences, say_what_differs
+from safestep.runtime import runtime
 from safestep.step.random_states import State
 
-_OTHER_PLACE = "the data order, as Trainer works out another place in the data from the step"
+_OTHER_PLACE = "the data order, as Trainer works out another position in the data from the step"
 
-# By the id of the loader whose next iterator is the epoch's own, and no callback's.
-_awaited: weakref.WeakValueDictionary[int, TrainingData] = weakref.WeakValueDictionary()
+
+class _Awaited(weakref.WeakValueDictionary[int, "TrainingData"]):
+    """By the id of the loader whose next iterator is the epoch's own, and no callback's."""
 
 
 class TrainingData:
@@ -48,9 +50,8 @@ class TrainingData:
             patch_class(type(loader), "__iter__", _iterate, "To follow the training data.")
             _skip_first_batches.apply()
         handler = trainer.callback_handler
-        undo.callback(wrap_method(handler, "on_epoch_begin", self._epoch_begins))
         undo.callback(wrap_method(handler, "on_epoch_end", self._epoch_ends))
-        undo.callback(_awaited.pop, id(loader), None)
+        undo.callback(runtime[_Awaited].pop, id(loader), None)
 
     def is_epoch_over(self) -> bool:
         return self.epoch_has_ended or (self.is_followed and self.position.fetched == self._length)
@@ -71,7 +72,7 @@ class TrainingData:
         """Whatever Trainer does again before it goes on must not count."""
         self._resumed = self.position.snapshot()
 
-    def _epoch_begins(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def epoch_begins(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         if self._resumed is not None:
             self.position.restore(self._resumed)
         control = method(*args, **kwargs)
@@ -79,7 +80,7 @@ class TrainingData:
         self._epoch += 1
         self.epoch_has_ended = self.is_followed = False
         if isinstance(self._loader, DataLoader):
-            _awaited[id(self._loader)] = self
+            runtime[_Awaited][id(self._loader)] = self
         return control
 
     def _epoch_ends(self, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +88,7 @@ class TrainingData:
         if self._skipped and self._skipped == self.position.fetched:
             self._trainer.control.should_training_stop = False
         self.epoch_has_ended, self._resumed, self._skipped = True, None, 0
-        _awaited.pop(id(self._loader), None)
+        runtime[_Awaited].pop(id(self._loader), None)
         return method(*args, **kwargs)
 
     def _follow(self, make_iterator: Any) -> Iterator[Any]:
@@ -134,13 +135,13 @@ class TrainingData:
 
 
 def _iterate(wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
-    data = _awaited.pop(id(loader), None)
+    data = runtime[_Awaited].pop(id(loader), None)
     return wrapped(*args, **kwargs) if data is None else data._follow(wrapped)
 
 
 @patch("transformers.trainer", "skip_first_batches", "A resume skips them itself.", optional=True)
 def _skip_first_batches(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    data = _awaited.get(id(args[0])) if len(args) == 2 else None
+    data = runtime[_Awaited].get(id(args[0])) if len(args) == 2 else None
     if data is None or data._resumed is None:
         return wrapped(*args, **kwargs)
     data._to_skip = args[1]

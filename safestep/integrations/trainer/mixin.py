@@ -7,9 +7,13 @@ from typing import Any
 
 from safestep.integrations.job_start import start_job
 from safestep.integrations.saving.patches import watch_saves
-from safestep.integrations.trainer.evaluation import guarded_evaluation
-from safestep.integrations.trainer.run import declare_ddp_timeout, guarded_train
-from safestep.policy import Policy, effective_policy, is_switched_off
+from safestep.integrations.trainer.adapter import (
+    declare_ddp_timeout,
+    guarded_evaluation,
+    guarded_train,
+)
+from safestep.policy import Policy, is_switched_off
+from safestep.runtime import effective_policy
 
 
 class SafeTrainerMixin:

@@ -10,12 +10,12 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from safestep.recovery.loop import Mark
 from safestep.step.buffers import BufferSnapshot
 
 # For an update that is under way, on the host and then on the device.
@@ -27,15 +27,6 @@ class CannotSave(Exception):
     """Its text completes "nothing was saved, as ..."."""
 
 
-@dataclass(frozen=True)
-class Mark:
-    """The end of a step."""
-
-    step: int
-    # What the framework must go back to: its counters, its place in the data, its random state.
-    counters: Any
-
-
 class LastStep:
     def __init__(
         self, module: nn.Module | None, device: torch.device, schedule: Callable[[], object]
@@ -43,8 +34,6 @@ class LastStep:
         """``module`` is None if it is sharded. ``schedule`` tells where the schedulers stand."""
         self.is_updating = False
         self.device = device
-        # Runs while the state is still the last step's. Returns why no later one may be saved.
-        self.before_update: Callable[[], str | None] = lambda: None
         self._schedule = schedule
         self._tensors = None if module is None else _Tensors(module)
         self._changed = threading.Condition()
@@ -54,16 +43,18 @@ class LastStep:
         self._finished: Any = None
         self._doubt: str | None = None
 
-    def update_begins(self) -> None:
-        """Call it on the training thread. It waits for a save that another thread is making."""
-        doubt = self.before_update()
+    def update_begins(self, doubt: str | None) -> None:
+        """Call it on the training thread. It waits for a save that another thread is making.
+
+        ``doubt`` says why neither this step nor a later one may be saved.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self.is_updating or not self._holders)
             self.is_updating = True
             self._doubt = self._doubt or doubt
 
     @torch._disable_dynamo
-    def step_is_complete(self, step: int, counters: Any) -> None:
+    def step_is_complete(self, mark: Mark) -> None:
         """Call it on the training thread, once the framework has counted the step."""
         with self._changed:
             self._changed.wait_for(lambda: self.is_updating or not self._holders)
@@ -73,7 +64,7 @@ class LastStep:
             if self.device.type == "cuda":
                 self._finished = torch.cuda.current_stream(self.device).record_event()
             self._marked_schedule = self._schedule()
-            self._mark, self.is_updating = Mark(step, counters), False
+            self._mark, self.is_updating = mark, False
             self._changed.notify_all()
 
     @contextlib.contextmanager

@@ -9,17 +9,25 @@ import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safestep import job
+from safestep.backends.wrappers import wrapper_chain
 from safestep.comm import process_groups
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError, SafeStepError
-from safestep.events import incidents, records
-from safestep.policy import Policy
-from safestep.recovery.rescue.last_step import CannotSave, LastStep, Mark
-from safestep.recovery.rescue.survivor import Saver, Survivor, on_a_free_stream, remove_drafts
+from safestep.events import Event, Show, emit, incidents, records
+from safestep.recovery.loop import Boundary, Loop, Mark
+from safestep.recovery.rescue.last_step import CannotSave, LastStep
+from safestep.recovery.rescue.survivor import (
+    Survivor,
+    on_a_free_stream,
+    remove_drafts,
+    sharding_of,
+    why_ranks_differ,
+)
+from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.saving.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
@@ -29,6 +37,9 @@ from safestep.watch.deaths.endings import ending_at_destroy
 from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT
 from safestep.watch.hangs.termination import add_last_work
 
+if TYPE_CHECKING:
+    from safestep.integrations.handle import Handle
+
 # A save that hangs must not keep a dead job on its GPUs.
 _LONGEST_SAVE_S = 600.0
 _WRITER_FAILED = "rescue-failed"
@@ -37,64 +48,73 @@ _WRITER_FAILED = "rescue-failed"
 class Rescue:
     """One rank's, for one call of ``train()`` or ``fit()``."""
 
-    def __init__(
-        self,
-        saver: Saver,
-        last_step: LastStep,
-        voters: Voters,
-        policy: Policy,
-        before_save: Callable[[], None],
-        obstacle: str | None,
-    ) -> None:
-        """``before_save`` raises for ruined weights. ``obstacle``: why no rank can save alone."""
-        self._saver = saver
-        self.last_step = last_step
-        self._voters = voters
-        self._before_save = before_save
-        self._folder = None if is_remote(saver.folder) else Path(saver.folder)
-        self._obstacle = obstacle or (None if self._folder else "the folder is not a mounted one")
-        self._survivor = Survivor(saver)
+    def __init__(self, loop: Loop, guard: Handle, voters: Voters, resume: Resume) -> None:
+        self._loop, self._guard, self._voters, self._resume = loop, guard, voters, resume
+        self._attempts = resume.attempts()
+        self._folder = None if is_remote(loop.folder()) else Path(loop.folder())
+        model, optimizers, _ = loop.trained()
+        chain = wrapper_chain(model)
+        # Why no rank can save alone, if none can.
+        self._obstacle = sharding_of(chain)
+        device = guard.models[0].device()
+        self._last_step = LastStep(None if self._obstacle else chain[-1], device, self._schedule)
+        if self._obstacle is None and voters.size > 1:
+            self._obstacle = why_ranks_differ(chain, optimizers, voters)
+        if self._obstacle is None and self._folder is None:
+            self._obstacle = "the folder is not a mounted one"
+        self._survivor = Survivor(loop)
         self._is_seeded_alike: bool | None = None
-        self._log_dir = log_dir_for(policy)
+        self._log_dir = log_dir_for(guard.policy)
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
         self._deadline = 0.0
         self._abort_hooks = AbortHooks(self.save_alone)
-        last_step.before_update = self._before_update
 
-    def start(self, step: int, undo: contextlib.ExitStack) -> None:
+    def start(self) -> None:
         """A collective. Raises if the job keeps failing at one step."""
         refusal = None
         if self._voters.is_first and self._folder is not None:
             with quietly(), contextlib.suppress(OSError):
                 run_dir = incidents.run_dir(self._log_dir).absolute()
-                refusal = self._saver.attempts.begin(run_dir, step)
+                refusal = self._attempts.begin(run_dir, self._loop.step())
                 remove_drafts(self._folder)
         if refusal := self._gather(refusal)[0]:
             if self._voters.is_first:
-                self._record("repeated_failure", refusal, step=None, action="raise")
+                self._tell("repeated_failure", refusal, Show.NOWHERE, step=None, action="raise")
             raise SafeStepError(f"safestep: {printable(refusal)}")
+        undo = self._guard.undo
         undo.callback(add_last_work(self.save_alone))
         undo.callback(self._abort_hooks.remove)
         undo.callback(self._await_worker)  # the framework is about to take the model apart
         self._abort_hooks.cover_new_groups()
 
-    def compare_random_states(self) -> None:
-        """Every rank must call this after a batch. Only the first call is a collective."""
-        if self._is_seeded_alike is None and self._obstacle is None:
-            mine = random_states.checksum(self.last_step.device)
-            self._is_seeded_alike = len(set(self._gather(mine))) == 1
+    def update_begins(self) -> None:
+        """An aborted collective ends with whatever its buffer held, and the host goes on."""
+        self._abort_hooks.cover_new_groups()
+        doubt = None
+        if self._nccl_has_failed():
+            self.save_alone(can_go_on=False)
+            doubt = "an update has followed an error in NCCL"
+        self._last_step.update_begins(doubt)
 
-    def lends_random_state(self) -> bool:
-        """Ranks that draw the same numbers may rely on it, so a dead one must not start anew."""
-        return bool(self._is_seeded_alike) and self._voters.size > 1
+    def mark(self, kind: Boundary) -> None:
+        """Note the step to save if the next one fails. The first ``BATCH`` has a collective."""
+        if kind is Boundary.BATCH and self._is_seeded_alike is None and self._obstacle is None:
+            checksums = self._gather(random_states.checksum(self._last_step.device))
+            # Ranks that draw the same numbers may rely on it, so a dead one must not start anew.
+            self._is_seeded_alike = len(checksums) > 1 and len(set(checksums)) == 1
+        with quietly():
+            if (counters := self._loop.counters(kind)) is not None:
+                state, is_shared = self._guard.state_dict(), bool(self._is_seeded_alike)
+                mark = Mark(self._loop.step(), counters, state, is_shared)
+                self._last_step.step_is_complete(mark)
 
-    def training_has_ended(self) -> None:
+    def forget_failures(self) -> None:
         if self._voters.is_first and self._folder is not None:
-            self._saver.attempts.forget()
+            self._attempts.forget()
 
-    def meet(self, error: Exception) -> None:
-        """Call it with an error that ends the framework's loop, before anything is cleaned up."""
+    def save_after(self, error: Exception) -> None:
+        """Save with all ranks if all have raised this error, and alone if a process is lost."""
         ending = ending_at_destroy(error)
         has_lost_a_process = ending.kind in (CUT_OFF, TIMED_OUT) or ending.worker is not None
         self._note_failure()
@@ -116,16 +136,16 @@ class Rescue:
                 self._worker = worker
         self._await_worker()
 
-    def _before_update(self) -> str | None:
-        """An aborted collective ends with whatever its buffer held, and the host goes on."""
-        self._abort_hooks.cover_new_groups()
-        if not self._nccl_has_failed():
-            return None
-        self.save_alone(can_go_on=False)
-        return "an update has followed an error in NCCL"
+    def _schedule(self) -> object:
+        return [getattr(each, "last_epoch", None) for each in self._loop.trained().schedulers]
+
+    def _prepare_save(self, mark: Mark) -> None:
+        """Raises if the weights are not finite."""
+        self._guard.before_save()
+        self._guard.load_state_dict(mark.guard_state)
 
     def _nccl_has_failed(self) -> bool:
-        groups = self._voters.process_groups() if self.last_step.device.type == "cuda" else []
+        groups = self._voters.process_groups() if self._last_step.device.type == "cuda" else []
         return any(each.has_failed() for on in groups for each in process_groups.backends_of(on))
 
     def _await_worker(self) -> None:
@@ -145,12 +165,12 @@ class Rescue:
             return
         started, run_dir = time.monotonic(), incidents.run_dir(self._log_dir)
         try:
-            with on_a_free_stream(self.last_step.device), self.last_step.held(can_go_on) as mark:
-                self._before_save()
+            with on_a_free_stream(self._last_step.device), self._last_step.held(can_go_on) as mark:
+                self._prepare_save(mark)
                 try:
                     path = self._survivor.save(
                         mark,
-                        verify=self.last_step.require_unchanged,
+                        verify=self._last_step.require_unchanged,
                         is_hopeless=lambda: records.is_claimed(run_dir, _WRITER_FAILED),
                     )
                 except Exception:
@@ -169,8 +189,8 @@ class Rescue:
             with contextlib.ExitStack() as undo:
                 problem = None
                 try:
-                    mark = undo.enter_context(self.last_step.held(can_go_on=False))
-                    self._before_save()
+                    mark = undo.enter_context(self._last_step.held(can_go_on=False))
+                    self._prepare_save(mark)
                 except Exception as error:
                     problem = _reason(error)
                 if problem := next(filter(None, self._gather(problem)), None):
@@ -178,7 +198,7 @@ class Rescue:
                     return
                 path: Path | str | None = self._survivor.saved(mark.step)
                 if not all(self._gather(path is not None)):
-                    path = self._saver.save_together(mark)
+                    path = self._loop.save_together(mark)
             self._gather(None)  # every rank has written its part
             flaw = why_not_saved(str(path) if path else None) if self._voters.is_first else None
             # The first rank to exit would bring the launcher down on the rest.
@@ -195,20 +215,19 @@ class Rescue:
     def _note_failure(self) -> None:
         if self._folder is not None:
             with quietly():
-                self._saver.attempts.note_failure(runtime.status.step)
+                self._attempts.note_failure(runtime.status.step)
 
     def _gather(self, value: Any) -> list[Any]:
-        return self._voters.all_gather_json(value, self.last_step.device)
+        return self._voters.all_gather_json(value, self._last_step.device)
 
     def _tell_of_save(
         self, who: str, mark: Mark, path: str, started: float, ranks: list[int]
     ) -> None:
         message = (
             f"{who} saved step {mark.step}, the last that was completed, to {path} in "
-            f"{time.monotonic() - started:.0f} s. The same command goes on from there."
+            f"{time.monotonic() - started:.0f} s. {self._resume.how_to_resume()}"
         )
-        records.say(f"safestep: {message}")
-        self._record("saved", message, mark.step, checkpoint=path, ranks=ranks)
+        self._tell("saved", message, Show.STDERR, step=mark.step, checkpoint=path, ranks=ranks)
 
     def _tell_of_failure(self, reason: str, outcome: str | None = None) -> None:
         """Once for the job. Without ``outcome`` it speaks of this rank alone."""
@@ -221,13 +240,11 @@ class Rescue:
             message += f"\n  The newest whole checkpoint is {newest}{unless}."
         elif self._folder is not None:
             message += f"\n  {self._folder} has no whole checkpoint{unless}."
-        records.say(f"safestep: {message}")
-        self._record("not_saved", message, runtime.status.step, checkpoint=newest)
+        self._tell("not_saved", message, Show.STDERR, checkpoint=newest)
 
-    def _record(self, cause: str, message: str, step: int | None, **details: Any) -> None:
-        incident: dict[str, Any] = {"kind": "rescue", "cause": cause, "step": step, "ranks": []}
-        more = {"world_size": job.world_size(), "message": message, **details}
-        incidents.record(self._log_dir, incident | more)
+    def _tell(self, cause: str, message: str, show: Show, **details: Any) -> None:
+        incident = {"kind": "rescue", "cause": cause, "ranks": [], **details}
+        emit(Event(message, show=show, incident=incident, log_dir=self._log_dir))
 
 
 def _reason(error: Exception) -> str:

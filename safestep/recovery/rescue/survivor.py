@@ -1,11 +1,10 @@
-"""Of the ranks that are left, one for each disk writes the checkpoint, with no word to the others.
+"""Of the ranks that are left, one for each disk writes the checkpoint, without a collective.
 
 It writes a hidden draft and renames it, so a checkpoint that has its name is whole.
 """
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import os
@@ -19,13 +18,21 @@ from typing import Any
 import filelock
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.backends.deepspeed_engine import is_engine
+from safestep.backends.fsdp import is_distributed_tensor, is_sharded
+from safestep.backends.optimizers import parameters_of
 from safestep.checkpoints.flaws import flaw_of
+from safestep.comm import process_groups
+from safestep.comm.voters import Voters
 from safestep.patches import wrap_method
-from safestep.recovery.rescue.last_step import CannotSave, Mark
-from safestep.recovery.resuming.attempts import Attempts
+from safestep.recovery.loop import Loop, Mark
+from safestep.recovery.rescue.last_step import CannotSave
 from safestep.recovery.saving.latest import use_folder
+from safestep.step.names import is_a
 
 _DRAFTS = ".rescue-"
 # Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.
@@ -37,40 +44,14 @@ _COLLECTIVES = (
 )
 
 
-class Saver(abc.ABC):
-    """A framework's own save, for a step that the loop has left behind."""
-
-    # Where the checkpoints are, as the user wrote it.
-    folder: str
-    attempts: Attempts
-
-    @abc.abstractmethod
-    def name_for(self, step: str) -> str:
-        """What a resume takes for the checkpoint of the step with these digits."""
-
-    def is_resumable(self, checkpoint: Path) -> bool:
-        return True
-
-    @abc.abstractmethod
-    def save_together(self, mark: Mark) -> str | None:
-        """Every rank must call this. Returns the path."""
-
-    @abc.abstractmethod
-    def save_alone(self, mark: Mark, draft: Path) -> Path:
-        """Write into the folder ``draft``, and return the checkpoint's path in it."""
-
-    def add_own_part(self, mark: Mark, checkpoint: Path, draft: Path) -> None:  # noqa: B027
-        """Add what only this rank has to a checkpoint that another has written."""
-
-
 class Survivor:
     """Make it when training starts."""
 
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
-        self._folder = Path(saver.folder)
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._folder = Path(loop.folder())
         # An earlier call of train() may have left a checkpoint of the same step.
-        self._earlier = {path: _written_at(path) for path in self._folder.glob(saver.name_for("*"))}
+        self._earlier = {path: _written_at(path) for path in self._folder.glob(loop.name_for("*"))}
 
     def saved(self, step: int) -> Path | None:
         """The whole checkpoint that this run has written of that step."""
@@ -78,7 +59,7 @@ class Survivor:
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         there = (path for path in self._paths(step) if path.name in names)
         own = (path for path in there if self._earlier.get(path) != _written_at(path))
-        return next((p for p in own if flaw_of(p) is None and self._saver.is_resumable(p)), None)
+        return next((p for p in own if flaw_of(p) is None and self._loop.is_resumable(p)), None)
 
     def save(
         self, mark: Mark, verify: Callable[[], None], is_hopeless: Callable[[], bool]
@@ -98,18 +79,18 @@ class Survivor:
                 if is_due and (written := self._write(mark, verify)):
                     return written
         with _draft_in(self._folder) as draft:
-            self._saver.add_own_part(mark, found, draft)
+            self._loop.add_own_part(mark, found, draft)
         return None
 
     def _paths(self, step: int) -> list[Path]:
         """With leading zeros, a name is another one for the same step."""
-        return [self._folder / self._saver.name_for("0" * n + str(step)) for n in range(3)]
+        return [self._folder / self._loop.name_for("0" * n + str(step)) for n in range(3)]
 
     def _write(self, mark: Mark, verify: Callable[[], None]) -> Path | None:
         with _draft_in(self._folder) as draft:
             try:
                 with as_the_only_rank():
-                    written = self._saver.save_alone(mark, draft)
+                    written = self._loop.save_alone(mark, draft)
             finally:
                 use_folder(self._folder)  # later messages must not look in the draft
             verify()
@@ -198,3 +179,31 @@ def on_a_free_stream(device: torch.device) -> Iterator[None]:
 
 def _refuse(name: str) -> None:
     raise CannotSave(f"the save calls torch.distributed.{name}, which needs the other ranks")
+
+
+def sharding_of(chain: list[nn.Module]) -> str | None:
+    """Why one rank does not hold the whole model, if it does not."""
+    if any(map(is_engine, chain)):
+        return "DeepSpeed's save needs every rank"
+    if is_sharded(chain[0]) or any(map(is_distributed_tensor, chain[-1].parameters())):
+        return "each rank holds only a shard of the model"
+    return None
+
+
+def why_ranks_differ(chain: list[nn.Module], optimizers: list[Any], voters: Voters) -> str | None:
+    """Why one rank's state may not stand for that of all ranks, if it may not."""
+    ddp = next((each for each in chain if isinstance(each, DistributedDataParallel)), None)
+    if ddp is None or ddp.process_group.size() != voters.size:
+        return "the model is not under DDP on all ranks"
+    if process_groups.unknown_backends([ddp.process_group]):
+        return "this backend does not tell safestep whether a collective has failed"
+    if any(hasattr(each, "consolidate_state_dict") for each in optimizers):
+        return "each rank holds only a shard of the optimizer"
+    if any(is_a(state, "PostLocalSGDState") for _, state in ddp._comm_hooks):
+        return "under local SGD each rank has weights of its own"
+    ignored = ddp.parameters_to_ignore
+    shared = {id(each) for name, each in ddp.module.named_parameters() if name not in ignored}
+    trained = (each for optimizer in optimizers for each in parameters_of(optimizer))
+    if ignored or any(id(each) not in shared for each in trained):
+        return "DDP does not keep all of the state equal on the ranks"
+    return None

@@ -1,12 +1,12 @@
-"""Decides whose checkpoints a start goes on from. It goes by records alone, and opens no file."""
+"""Decides whose checkpoints a start goes on from. It goes by their records alone."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
+from safestep.checkpoints.flaws import flaw_of
 from safestep.recovery.resuming.identity import (
     ATTRIBUTES,
     CODE,
@@ -15,10 +15,12 @@ from safestep.recovery.resuming.identity import (
     INCIDENTAL,
     MODEL,
     SCRIPT,
+    SOURCE,
     UNSEEDED_DATA,
     Identity,
 )
-from safestep.recovery.resuming.job_record import JobRecord
+from safestep.recovery.resuming.job_record import JobRecord, has_finished
+from safestep.recovery.resuming.restart_record import is_announced_restart
 from safestep.recovery.resuming.search import Found
 
 
@@ -36,9 +38,18 @@ class Verdict(NamedTuple):
     """Each is the newest checkpoint of a job."""
 
     own: Found | None = None
+    # Without an own one: the job that the user should hear of.
     other: Found | None = None
-    # The other may be this job with a change, and this start could overwrite it.
+    # The other is unfinished, and may be this job with a change. So this start must not train.
     is_in_doubt: bool = False
+
+
+class _Likeness(NamedTuple):
+    """Of another start to this one. The order of these tuples is that of closeness."""
+
+    may_be_same_job: bool
+    has_same_values: bool
+    has_same_incidentals: bool
 
 
 @dataclasses.dataclass
@@ -47,31 +58,39 @@ class Chooser:
     identity: Identity
     # Newest first.
     found: list[Found]
-    # The ids of the jobs that this process has already trained.
-    claimed: set[str]
-    has_finished: Callable[[Found], bool]
-    # Whether the job's process is alive, and whether the checkpoint is complete.
-    is_running: Callable[[Found], bool]
-    is_complete: Callable[[Found], bool]
+    log_dir: str
+    # Whether the fingerprint has read any of the data.
     has_seen_rows: bool
-    # The launcher or the scheduler says that it has started this job again.
-    is_restart: bool
-    overwrites: bool
 
     def __post_init__(self) -> None:
+        # The jobs that this process has already trained.
+        self._trained = {name for name, _ in self.record.earlier_calls}
         newest: dict[str, Found] = {}
         for each in self.found:
             newest.setdefault(each.record.id, each)
-        self._jobs = [job for name, job in newest.items() if name not in self.claimed]
+        self._jobs = [job for name, job in newest.items() if name not in self._trained]
 
-    def choose(self, request: Request) -> Verdict:
+    def choose(self, request: Request, may_refuse: bool) -> Verdict:
         jobs = [job for job in self._jobs if self._fits(request, job.record)]
         if own := self._with_this_name(jobs) or self._with_this_identity(jobs):
             return Verdict(own)
+        if may_refuse and (doubted := next(filter(self._is_in_doubt, self.at_risk()), None)):
+            return Verdict(None, doubted, is_in_doubt=True)
         at_home = [job for job in self._jobs if job.is_at_home]
-        other = next(filter(self.is_complete, at_home or self._jobs), None)
-        is_at_risk = request is Request.NOTHING and self.overwrites and bool(at_home)
-        return Verdict(None, other, bool(is_at_risk and other and self._is_in_doubt(other)))
+        return Verdict(None, next(filter(None, map(self._complete, at_home or self._jobs)), None))
+
+    def at_risk(self) -> list[Found]:
+        """The newest complete checkpoint of each unfinished job, if this start saves beside it."""
+        jobs = (job for job in self._jobs if job.is_at_home and not self._has_finished(job))
+        return [each for each in map(self._complete, jobs) if each and each.is_at_home]
+
+    def _complete(self, job: Found) -> Found | None:
+        """A job that was killed in a save still has its earlier checkpoints."""
+        its = (each for each in self.found if each.record.id == job.record.id)
+        return next((each for each in its if flaw_of(each.path) is None), None)
+
+    def _has_finished(self, job: Found) -> bool:
+        return has_finished(job.path, job.record, self.log_dir)
 
     def _fits(self, request: Request, record: JobRecord) -> bool:
         """What the script passes wins, unless the job has since gone on from it."""
@@ -102,44 +121,45 @@ class Chooser:
     def _with_this_identity(self, jobs: list[Found]) -> Found | None:
         # A new name starts a new job, unless that would overwrite this same one.
         may_move = self.record.name is None
-        near = [job for job in jobs if job.is_at_home or (may_move and not self.is_running(job))]
-        job = self._most_alike(near)
+        near = [j for j in jobs if j.is_at_home or (may_move and not j.record.is_running())]
         by_call = (j for j in jobs if j.goes_by_call and j.record.call == self.record.call)
-        job = job or next(by_call, None)
-        return job if job and (not self.has_finished(job) or self._repeats(job)) else None
+        job = self._most_alike(near) or next(by_call, None)
+        return job if job and (not self._has_finished(job) or self._repeats(job)) else None
 
     def _most_alike(self, jobs: list[Found]) -> Found | None:
         """Trials of a sweep may have one identity. Of equals, ``max`` takes the newest."""
 
-        def likeness(job: Found) -> tuple[bool, bool]:
-            _, attributes, incidental = self._likeness(_digests_of(job.record))
-            return attributes, incidental or job.record.call == self.record.call
+        def closeness(job: Found) -> tuple[bool, bool]:
+            likeness = self._likeness(job.record.digests)
+            is_same_call = job.record.call == self.record.call
+            return likeness.has_same_values, likeness.has_same_incidentals or is_same_call
 
-        alike = (job for job in jobs if self._likeness(_digests_of(job.record))[0])
-        return max(
-            (j for j in alike if not self._is_another_call(j.record)), key=likeness, default=None
-        )
+        alike = (job for job in jobs if self._likeness(job.record.digests).may_be_same_job)
+        own_call = (job for job in alike if not self._is_another_call(job.record))
+        return max(own_call, key=closeness, default=None)
 
-    def _likeness(self, digests: dict[str, str]) -> tuple[bool, bool, bool]:
-        """Whether it can be the same job, and two ever closer signs that it is."""
+    def _likeness(self, digests: dict[str, str]) -> _Likeness:
+        def same(*groups: str) -> bool:
+            return all(self.identity.digests.get(each) == digests.get(each) for each in groups)
 
-        def same(group: str) -> bool:
-            return self.identity.digests.get(group) == digests.get(group)
-
-        can_be = same(ESSENTIAL) and (same(UNSEEDED_DATA) or same(CODE))
-        return can_be, same(ATTRIBUTES) and same(UNSEEDED_DATA), same(INCIDENTAL)
+        is_edited = not same(ATTRIBUTES) and not same(SOURCE)
+        has_other_data = not same(UNSEEDED_DATA) and not same(CODE)
+        may_be_same_job = same(ESSENTIAL) and not is_edited and not has_other_data
+        return _Likeness(may_be_same_job, same(ATTRIBUTES, UNSEEDED_DATA), same(INCIDENTAL))
 
     def _is_another_call(self, record: JobRecord) -> bool:
         """Whether the lists of calls show that this call and that one both belong to the script."""
         own = self.record
         if own.call == record.call:
             return False
-        if own.call < record.call:
-            before = [self._likeness(digests) for _, digests in record.earlier_calls[own.call :]]
-            return any(each[0] and each >= self._likeness(_digests_of(record)) for each in before)
-        theirs = _digests_of(record)
-        return any(
-            all(digests.get(group) == theirs.get(group) for group in (ESSENTIAL, UNSEEDED_DATA))
+        if own.call < record.call:  # this one is at least as like a call that came before that
+            before = (self._likeness(digests) for _, digests in record.earlier_calls[own.call :])
+            its = self._likeness(record.digests)
+            return any(each.may_be_same_job and each >= its for each in before)
+        return any(  # this process has already made that call
+            all(
+                digests.get(each) == record.digests.get(each) for each in (ESSENTIAL, UNSEEDED_DATA)
+            )
             for _, digests in own.earlier_calls
         )
 
@@ -149,33 +169,27 @@ class Chooser:
         So here any known change counts, unless the script as a whole has yet to finish.
         """
         earlier = job.record.identity
-        if earlier is not None and not self._likeness(earlier.digests)[1]:
+        if earlier is not None and not self._likeness(earlier.digests).has_same_values:
             return False
-        later = (
-            j for j in self._jobs if any(job.record.id == c[0] for c in j.record.earlier_calls)
-        )
-        if not all(map(self.has_finished, later)):
+        later = (j for j in self._jobs if job.record.id in dict(j.record.earlier_calls))
+        if not all(map(self._has_finished, later)):
             return True
         if earlier is None or not self.identity.matches(earlier, CODE):
             return False
         is_unchanged = self.identity.matches(earlier, INCIDENTAL) or not job.record.is_final
-        return self.is_restart or (job.is_at_home and self.has_seen_rows and is_unchanged)
+        return is_announced_restart() or (job.is_at_home and self.has_seen_rows and is_unchanged)
 
     def _is_in_doubt(self, job: Found) -> bool:
+        """Given an unfinished job that is not known to be this one."""
         record, earlier = job.record, job.record.identity
-        if self.has_finished(job) or self._has_another_name(record):
+        if self._has_another_name(record) or self._is_another_call(record):
             return False
-        if self._is_another_call(record):
-            return False
-        trained = (each.record for each in self.found if each.record.id in self.claimed)
+        trained = (each.record for each in self.found if each.record.id in self._trained)
         if any(each.call >= record.call and each.order > record.order for each in trained):
             return False  # this process has already taken the folder over
         if earlier is None:
             return record.call == self.record.call
-        differs = {fact: self.identity.differs_in(earlier, fact) for fact in (SCRIPT, MODEL, DATA)}
-        is_other_fold = differs[DATA] and record.call != self.record.call
-        return not (is_other_fold or (differs[SCRIPT] and differs[MODEL]))
-
-
-def _digests_of(record: JobRecord) -> dict[str, str]:
-    return record.identity.digests if record.identity else {}
+        changes = set(self.identity.changes_since(earlier, ESSENTIAL, UNSEEDED_DATA, SOURCE))
+        # A script that leaves out the folds that are done makes the next one an earlier call.
+        is_other_fold = changes == {DATA} and self.record.call < record.call
+        return not (is_other_fold or {SCRIPT, MODEL} <= changes)

@@ -1,4 +1,4 @@
-"""One rank's place in its training data, and the way back to it.
+"""One rank's position in its training data, and the way back to it.
 
 A loader cannot be saved, but its epoch can be played again: the order and the workers' seeds
 follow from the random state at the epoch's start. A framework may fetch one batch ahead, which
@@ -26,13 +26,11 @@ from safestep.samples.ledger import Ledger
 from safestep.step import random_states
 from safestep.step.random_states import State
 
-# Loading the epoch's earlier batches again may take this long. Otherwise their rows are skipped.
-MOST_RELOADING_S = 60.0
 _TRIAL_S = 2.0
 _TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
 
-NO_RANDOM_STATE = "random numbers, as the checkpoint has no random state for this step"
-LENT_RANDOM_STATE = "perhaps random numbers, as their state is a copy of the rank's that saved"
+NO_RANDOM_STATE = "random numbers, as the checkpoint has no RNG state for this rank and step"
+LENT_RANDOM_STATE = "it got the RNG state of the rank that saved, so dropout may differ"
 WORKER_STREAMS = "random transforms in loader workers, for the rest of this epoch"
 PERSISTENT_STREAMS = "random transforms in loader workers, as these are persistent"
 DATA_ORDER = "the data order, as this epoch's first batches come again"
@@ -116,7 +114,7 @@ class DataPosition:
         random_states.restore(self._marks["start"], self.loaders)
         batches, started_at = make_iterator(), math.inf
         number = jumped = 0
-        differences = []
+        differences, reload_s = [], runtime.timing.reload_batches_s
         while (number := number + 1) <= count:
             if mark := marks.get("last" if number == count else "first" if number == 1 else ""):
                 random_states.restore(mark)
@@ -124,10 +122,10 @@ class DataPosition:
                 break
             started_at = min(started_at, time.monotonic())  # the first includes the workers' start
             spent_s = time.monotonic() - started_at
-            if jumped or (spent_s < min(_TRIAL_S, MOST_RELOADING_S) and is_known):
+            if jumped or (spent_s < min(_TRIAL_S, reload_s) and is_known):
                 continue
             expected_s = spent_s * count / number
-            if may_jump and (expected_s >= MOST_RELOADING_S or not is_known):
+            if may_jump and (expected_s >= reload_s or not is_known):
                 jumped = self._jump(number, count)
                 number += jumped
                 differences += [WORKER_STREAMS] if jumped and self._has("num_workers") else []

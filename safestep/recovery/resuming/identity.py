@@ -15,9 +15,10 @@ import itertools
 import os
 import re
 import sys
+import types
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -28,12 +29,19 @@ from safestep import job
 from safestep.diagnostics import quietly
 from safestep.recovery.resuming.fingerprint import Fingerprint, attributes_of
 from safestep.recovery.resuming.volatile import Volatile
+from safestep.runtime import runtime
 
-# Two starts are one job if ESSENTIAL is equal. The others may change while a job is unfinished.
-ESSENTIAL, ATTRIBUTES, CODE, INCIDENTAL = "essential", "attributes", "code", "incidental"
-# Without a seed, a script that splits or draws its data gets other values at each start. So they
-# are in a group of their own, which counts only if the code has changed too.
+# The groups of facts. Two starts are different jobs if ESSENTIAL differs.
+ESSENTIAL = "essential"
+# The script's source and config files, and CODE, which adds the variables that these name.
+# An unfinished job may be mended, so neither makes it another job.
+SOURCE, CODE = "source", "code"
+# Plain attributes are as often counters as settings. They count if SOURCE has changed too.
+ATTRIBUTES = "attributes"
+# Without a seed, drawn or split data differs at each start. It counts if CODE has changed too.
 UNSEEDED_DATA = "unseeded data"
+# What does not change what is learnt, or may differ at each start. It counts for finished jobs.
+INCIDENTAL = "incidental"
 # Under Lightning, what is known only once a checkpoint has been loaded.
 LATE, LATE_UNSEEDED_DATA = "late", "late unseeded data"
 SCRIPT, MODEL, DATA = "the script's name", "the model's shapes", "the data"
@@ -72,7 +80,21 @@ _MOST_FACTS, _MOST_DEPTH, _MOST_FILES, _MOST_BYTES = 400, 6, 500, 2**20
 _LARGEST_CHOSEN_SEED = 10**8
 _HASH_ROUNDS = 50_000
 
-_models_seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+class _Seen(weakref.WeakValueDictionary[int, Any]):
+    """The objects that an earlier call has trained with.
+
+    What that call has left in their attributes is missing once it is resumed with no step to take.
+    """
+
+    outlasts_reset = True
+
+    def is_new(self, value: Any) -> bool:
+        if self.get(id(value)) is value:
+            return False
+        with contextlib.suppress(TypeError):
+            self[id(value)] = value
+        return True
 
 
 @dataclasses.dataclass
@@ -84,9 +106,6 @@ class Identity:
 
     def matches(self, other: Identity, group: str) -> bool:
         return self.digests.get(group) == other.digests.get(group)
-
-    def differs_in(self, other: Identity, fact: str) -> bool:
-        return fact in self.changes_since(other, ESSENTIAL, UNSEEDED_DATA)
 
     def changes_since(self, earlier: Identity, *groups: str) -> list[str]:
         changes = []
@@ -110,9 +129,8 @@ class Facts:
         digests = {}
         for group, values in self._values.items():
             text = ascii(sorted(values.items())).encode()
-            digests[group] = hashlib.pbkdf2_hmac("sha256", text, b"safestep", _HASH_ROUNDS)[
-                :6
-            ].hex()
+            digest = hashlib.pbkdf2_hmac("sha256", text, b"safestep", _HASH_ROUNDS)
+            digests[group] = digest[:6].hex()
         return Identity(digests, self._hints)
 
     @quietly()
@@ -126,7 +144,8 @@ class Facts:
         self.add("the seed", _chosen_seed(), is_public=True)
         self.add("SLURM_ARRAY_TASK_ID", os.environ.get("SLURM_ARRAY_TASK_ID"))
         sources = list(map(_text_of, _own_files()))
-        self._add(CODE, "the code or a config file", sorted(map(zlib.crc32, sources)))
+        for group in (SOURCE, CODE):
+            self._add(group, "the code or a config file", sorted(map(zlib.crc32, sources)))
         quoted = {
             word.decode() for text in sources for word in re.findall(rb"['\"](\w+)['\"]", text)
         }
@@ -152,14 +171,23 @@ class Facts:
         for name in ("config", "peft_config", "_hparams"):
             holders = (each for each in map(attributes_of, modules) if name in each)
             self.add(name.lstrip("_"), next(holders, {}).get(name))
-        # What an earlier call has left in the attributes is missing once that call is resumed.
-        if _models_seen.get(id(model)) is model:
+        self.add_helpers("an attribute of a submodule", modules[1:])
+        if not runtime[_Seen].is_new(model):
             return
-        _models_seen[id(model)] = model
+        self._add(ATTRIBUTES, "a variable that the model's methods use", _enclosed_by(model))
         for name, value in attributes_of(model).items():
             if type(value) in (bool, int, float, str) and not _NO_SETTING.search(name):
                 # A float is a rate or a weight. Others are as often counters or switches.
                 self.add(f"model.{name}", value, ESSENTIAL if type(value) is float else ATTRIBUTES)
+
+    @quietly()
+    def add_helpers(self, name: str, helpers: list[Any]) -> None:
+        """The types and the plain numbers of objects that take part in a step."""
+        settings = []
+        for helper in filter(runtime[_Seen].is_new, helpers):
+            numbers = _numbers_among(attributes_of(helper).items())
+            settings.append([type(helper).__name__, numbers, _enclosed_by(helper)])
+        self._add(ATTRIBUTES, name, settings)
 
     @quietly()
     def add_data(self, data: Any, group: str = ESSENTIAL) -> None:
@@ -210,6 +238,26 @@ class Facts:
         if len(hints) < _MOST_FACTS:
             one_byte = hashlib.sha256(f"{name!a}{text}".encode()).hexdigest()[:2]
             hints[name] = one_byte if hint is None or hint != hint else hint
+
+
+def _numbers_among(fields: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return [
+        (name, value)
+        for name, value in fields
+        if type(value) in (bool, int, float)
+        and not (_NO_SETTING.search(name) or _LEFT_OUT.search(name))
+    ]
+
+
+def _enclosed_by(owner: Any) -> list[tuple[str, Any]]:
+    """The numbers that a function, or an object's methods, take from an enclosing function."""
+    fields = []
+    for each in (owner, *vars(type(owner)).values()):
+        if type(each) is types.FunctionType:
+            for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # not assigned yet
+                    fields.append((name, cell.cell_contents))
+    return _numbers_among(fields)
 
 
 def _chosen_seed() -> int | None:

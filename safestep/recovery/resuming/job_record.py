@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
+import os
+import socket
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from safestep.events import records
+from safestep.events.formats import Format
 from safestep.recovery.resuming.identity import ESSENTIAL, Identity
 
-FORMAT_VERSION = 1
+_FORMAT = Format(1, key="safestep_job")
 # A record's JSON begins with this, so that it can be found in a pickle without loading that.
 OPENING = '{"safestep_job": '
 
@@ -52,25 +57,35 @@ class JobRecord:
     def order(self) -> tuple[int, int, float]:
         return self.generation, self.step, self.time
 
+    @property
+    def digests(self) -> dict[str, str]:
+        return self.identity.digests if self.identity else {}
+
+    def is_running(self) -> bool:
+        """Two copies of one command may run side by side, each in a folder of its own."""
+        with contextlib.suppress(psutil.Error, LookupError, TypeError, ValueError):
+            if self.process is not None and describe_process(self.process[1]) == self.process:
+                return psutil.Process(self.process[1]).status() != psutil.STATUS_ZOMBIE
+        return False
+
     def dumps(self) -> str:
-        return json.dumps({"safestep_job": FORMAT_VERSION, **dataclasses.asdict(self)})
+        return _FORMAT.dumps(dataclasses.asdict(self))
 
     @classmethod
     def loads(cls, text: Any) -> JobRecord | None:
         """``None`` for one that is damaged, or of another version. Text may follow the record."""
         try:
-            fields = json.JSONDecoder().raw_decode(text)[0]
+            fields = _FORMAT.loads(text, is_prefix=True)
             record = cls(**{each.name: fields[each.name] for each in dataclasses.fields(cls)})
             record.identity = identity = Identity(**fields["identity"])
             is_sound = (
-                fields["safestep_job"] == FORMAT_VERSION
-                and record.id.replace("-", "").isalnum()
+                record.id.replace("-", "").isalnum()
                 and all(type(each) in (int, float) for each in (record.call, *record.order))
                 and all(type(hints) is dict for hints in identity.hints.values())
                 and ESSENTIAL in identity.digests.keys() & identity.hints.keys()
                 and all(type(digests) is dict for _, digests in record.earlier_calls)
             )
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except (ValueError, TypeError, KeyError, AttributeError):
             return None
         return record if is_sound else None
 
@@ -81,6 +96,11 @@ class Unrecorded(NamedTuple):
     # Written by release 0.2.0 with `recover`.
     has_position: bool
     is_unfinished: bool
+
+
+def describe_process(pid: int | None = None) -> list[Any]:
+    process = psutil.Process(pid)
+    return [zlib.crc32(os.fsencode(socket.gethostname())), process.pid, process.create_time()]
 
 
 def note_in_log_dir(log_dir: str, key: str, name: str) -> Path:

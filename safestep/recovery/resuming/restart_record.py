@@ -11,7 +11,7 @@ from typing import Any
 from safestep import job
 from safestep.diagnostics import quietly
 from safestep.events import incidents, records
-from safestep.events.run_log import Restart, Run, read_run
+from safestep.events.run_log import LoggedRun, Restart, read_run
 from safestep.runtime import log_dir_for
 from safestep.step.guard import Guard
 from safestep.watch.restarts import steps_ahead
@@ -59,7 +59,7 @@ def _updates_of(guard: Guard) -> int | None:
     return 0 if is_like_adam and not states else None
 
 
-def _previous_run(own: Path) -> Run | None:
+def _previous_run(own: Path) -> LoggedRun | None:
     """The newest of this script with this scheduler's id or, failing that, these arguments."""
     identity, same_command = job.identity(), None
     # Names tell the time to the second only.

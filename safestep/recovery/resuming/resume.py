@@ -7,13 +7,11 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import socket
 import time
 import zlib
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
@@ -21,8 +19,12 @@ from safestep.checkpoints.flaws import flaw_of
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import SetupError
-from safestep.events.notices import INEXACT_RESUME, OTHER_JOB, is_news_on_this_rank, say_unguarded
-from safestep.log import inform, warn
+from safestep.events import Event, Show, emit
+from safestep.events.notices import (
+    INEXACT_RESUME,
+    OTHER_JOB,
+    UNGUARDED,
+)
 from safestep.policy import Policy
 from safestep.recovery.resuming import job_record
 from safestep.recovery.resuming.attempts import ATTEMPT_FILE, Attempts, checksum_of_program
@@ -34,40 +36,45 @@ from safestep.recovery.resuming.identity import (
     INCIDENTAL,
     LATE,
     LATE_UNSEEDED_DATA,
+    SOURCE,
     UNSEEDED_DATA,
     Facts,
     Identity,
 )
 from safestep.recovery.resuming.job_record import JobRecord
-from safestep.recovery.resuming.restart_record import is_announced_restart
 from safestep.recovery.resuming.search import Found, Search, checksum_of_path
-from safestep.recovery.saving import latest
-from safestep.runtime import log_dir_for
+from safestep.recovery.saving import hosts, latest
+from safestep.runtime import log_dir_for, runtime
 from safestep.text import list_some, printable
 
-# The id and the digests of each call that this process has made.
-_calls: list[list[Any]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_calls.clear)
+_DECISIVE = ESSENTIAL, UNSEEDED_DATA
+
+
+class _Calls(list[list[Any]]):
+    """The id and the digests of each call that this process has made."""
+
+    outlasts_reset = True
+
+    def after_fork(self) -> None:
+        self.clear()
 
 
 class Resume:
     """One call of ``train()`` or ``fit()``. Every rank makes one, and the first rank decides."""
 
-    def __init__(
-        self, search: Search, facts: Facts, policy: Policy, voters: Voters, keyword: str
-    ) -> None:
-        """A collective. Only the first rank's ``facts`` count.
-
-        ``keyword`` is the argument with which a script names a checkpoint.
-        """
-        self._search, self._policy, self._voters, self._keyword = search, policy, voters, keyword
+    def __init__(self, search: Search, facts: Facts, policy: Policy, voters: Voters) -> None:
+        """A collective. Only the first rank's ``facts`` count."""
+        self._search, self._policy, self._voters = search, policy, voters
+        self._keyword = search.keyword
+        # Whether the next start of the same command will look for this job's checkpoints.
+        self._resumes_itself = False
         self._log_dir = os.path.abspath(log_dir_for(policy))
         self._has_seen_rows = facts.has_seen_rows
         self._home = search.homes[0]
         self._is_remote = latest.is_remote(self._home)
         own = JobRecord(f"job-{os.urandom(4).hex()}", facts.identity(), policy.job_name)
-        own.call, own.earlier_calls, own.process = len(_calls), list(_calls), _process()
+        own.earlier_calls, own.process = list(runtime[_Calls]), job_record.describe_process()
+        own.call = len(own.earlier_calls)
         own.place = checksum_of_path(search.pattern())
         self._record = self._of_first_rank(own)
         assert self._record.identity is not None
@@ -78,15 +85,16 @@ class Resume:
     def choose(self, request: Request, named: str | None = None) -> str | None:
         """Every rank must ask. Returns what to load, or raises if that is in doubt."""
         if self._is_remote:
-            say_unguarded(f"recover cannot resume by itself from {printable(self._home)}")
+            emit(Event(f"recover cannot resume by itself from {printable(self._home)}.", UNGUARDED))
             return named
+        self._resumes_itself = request is not Request.FRESH_START
         record, origin = self._record, None
         if named is not None:
             read = self._search.read(Path(named)) if os.path.exists(named) else None
             origin = read if isinstance(read, JobRecord) else None
             record.origin = [checksum_of_path(named), origin and [origin.id, origin.step]]
         found, verdict = self._agree(request, origin)
-        _calls.append([record.id, self._identity.digests])
+        runtime[_Calls].append([record.id, self._identity.digests])
         own = [each for each in found if each.record.id == verdict["own"]]
         if request is Request.NAMED:  # not those from before a rollback
             own = [each for each in own if each.record.origin == record.origin]
@@ -112,6 +120,12 @@ class Resume:
             )
         if identities[0]:
             self._add_late_facts(Identity(**identities[0]))
+
+    def how_to_resume(self) -> str:
+        """A sentence to follow the path of a checkpoint that was just saved."""
+        if self._resumes_itself:
+            return "Run the same command to go on."
+        return f"To go on, pass that as {self._keyword}."
 
     def attempts(self) -> Attempts:
         """The count of this job's failures."""
@@ -160,8 +174,11 @@ class Resume:
             verdict = next(filter(None, verdicts), verdict)
         if verdict["error"]:
             raise SetupError(printable(verdict["error"]))
-        if verdict["notice"] and self._voters.is_first and is_news_on_this_rank(OTHER_JOB):
-            warn(verdict["notice"])
+        if verdict["notice"] and self._voters.is_first:
+            emit(Event(verdict["notice"], OTHER_JOB))
+        if self._voters.is_first or job.rank() == hosts.own_host()[0]:
+            for path, job_id in verdict["in_the_way"]:
+                self._set_aside(Path(path), job_id)
         vars(self._record).update(verdict["record"])
         return found, verdict
 
@@ -172,26 +189,25 @@ class Resume:
             found = self._search.find(may_look_up)
         except SetupError as error:
             return [], {"has_found": True, "error": str(error)}
-        claimed = {name for name, _ in self._record.earlier_calls}
-        verdict = Chooser(
-            self._record,
-            self._identity,
-            found,
-            claimed,
-            has_finished=self._has_finished,
-            is_running=lambda each: _is_alive(each.record.process),
-            is_complete=lambda each: flaw_of(each.path) is None,
-            has_seen_rows=self._has_seen_rows,
-            is_restart=is_announced_restart(),
-            overwrites=self._search.overwrites,
-        ).choose(request)
+        chooser = Chooser(self._record, self._identity, found, self._log_dir, self._has_seen_rows)
+        is_unasked = request is Request.NOTHING
+        verdict = chooser.choose(request, may_refuse=is_unasked and self._search.saves_often)
         generation = 1 + max((each.record.generation for each in found), default=0)
         record = {"id": self._record.id, "generation": generation, "origin": self._record.origin}
         if verdict.own:
             record |= {"id": verdict.own.record.id, "origin": verdict.own.record.origin}
-        elif origin and origin.id not in claimed and self._is_like(origin):
+        elif origin and origin.id not in dict(self._record.earlier_calls) and self._is_like(origin):
             # The script has chosen one of this job's own checkpoints.
             record["id"], verdict = origin.id, Verdict()
+        will_save = not (verdict.own and verdict.own.record.is_final)
+        at_risk = chooser.at_risk() if is_unasked and will_save and self._search.overwrites else []
+        in_the_way = [
+            [str(each.path), each.record.id]
+            for each in at_risk
+            if each.record.identity
+            and each.record.id != record["id"]
+            and not each.record.is_running()
+        ]
         message = self._explain(request, verdict)
         return found, {
             "has_found": bool(found),
@@ -199,11 +215,23 @@ class Resume:
             "record": record,
             "error": message if verdict.is_in_doubt else None,
             "notice": message,
+            "in_the_way": in_the_way,
         }
 
+    def _set_aside(self, checkpoint: Path, job_id: str) -> None:
+        """Another job's unfinished work must outlive this one's saves and rotation."""
+        target = self._search.set_aside(checkpoint, job_id)
+        if not self._voters.is_first:
+            return
+        if target is None:
+            outcome = "This job may write over it, so copy it now to keep it."
+        else:
+            outcome = f"It was moved to {target}, where that job's next start finds it."
+        emit(Event(f"{checkpoint} is the newest checkpoint of another, unfinished job. {outcome}"))
+
     def _is_like(self, record: JobRecord) -> bool:
-        earlier, groups = record.identity, (ESSENTIAL, UNSEEDED_DATA)
-        return earlier is not None and all(self._identity.matches(earlier, g) for g in groups)
+        earlier = record.identity
+        return earlier is not None and all(self._identity.matches(earlier, g) for g in _DECISIVE)
 
     def _has_finished(self, found: Found) -> bool:
         return job_record.has_finished(found.path, found.record, self._log_dir)
@@ -226,15 +254,13 @@ class Resume:
             return self._explain_resume(verdict.own)
         if (other := verdict.other) is None:
             return None
+        groups: tuple[str, ...]
         if verdict.is_in_doubt:
-            return self._doubt(other, self._difference_to(other, ESSENTIAL, UNSEEDED_DATA))
+            groups = (ATTRIBUTES, SOURCE) if self._is_like(other.record) else _DECISIVE
+            return self._doubt(other, self._difference_to(other, *groups))
         if request is Request.FRESH_START:
             return f"starting afresh, as {self._keyword} is False, though there is {other.path}."
-        groups = (
-            (ATTRIBUTES, CODE, INCIDENTAL)
-            if self._is_like(other.record)
-            else (ESSENTIAL, UNSEEDED_DATA)
-        )
+        groups = (ATTRIBUTES, CODE, INCIDENTAL) if self._is_like(other.record) else _DECISIVE
         has_finished, is_known = self._has_finished(other), other.record.identity is not None
         state = ("a finished" if has_finished else "an unfinished") if is_known else "an earlier"
         seen = f"{other.path} is from {state} job. {self._difference_to(other, *groups)}"
@@ -316,22 +342,9 @@ class Resume:
         return self._voters.all_gather_json(value)
 
 
-def _process(pid: int | None = None) -> list[Any]:
-    process = psutil.Process(pid)
-    return [zlib.crc32(os.fsencode(socket.gethostname())), process.pid, process.create_time()]
-
-
-def _is_alive(process: list[Any] | None) -> bool:
-    """Two copies of one command may run side by side, each in a folder of its own."""
-    with contextlib.suppress(psutil.Error, LookupError, TypeError, ValueError):
-        is_there = process is not None and _process(process[1]) == process
-        return bool(process and is_there and psutil.Process(process[1]).status() != "zombie")
-    return False
-
-
 def say_resuming(voters: Voters, step: int | None, path: Any) -> None:
     if voters.is_first:
-        inform(f"resuming after step {step}, from {path}.")
+        emit(Event(f"resuming after step {step}, from {path}.", show=Show.INFO))
 
 
 def rounding_differences(model: Any) -> list[str]:
@@ -350,6 +363,7 @@ def say_what_differs(voters: Voters, differences: list[str]) -> None:
     for rank, theirs in voters.all_gather_json([job.rank(), differences]):
         for difference in theirs:
             ranks_of[difference].append(rank)
-    if ranks_of and voters.is_first and is_news_on_this_rank(INEXACT_RESUME):
+    if ranks_of and voters.is_first:
         lines = [f"  On {job.describe_ranks(ranks)}: {what}." for what, ranks in ranks_of.items()]
-        warn("\n".join(["from here on, this differs from a run that was never stopped.", *lines]))
+        headline = "from here on, this differs from a run that was never stopped."
+        emit(Event("\n".join([headline, *lines]), INEXACT_RESUME))

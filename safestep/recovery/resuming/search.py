@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import zlib
@@ -14,12 +13,14 @@ from typing import Any
 
 from safestep.checkpoints.listing import newest_first
 from safestep.errors import SetupError
+from safestep.events.formats import Format
 from safestep.recovery.resuming.job_record import JobRecord, Unrecorded
 from safestep.recovery.resuming.volatile import Volatile
 from safestep.text import printable
 
 # What release 0.2.0 wrote beside the checkpoints.
 _RUNS_FILE, _ATTEMPT_FILE = ".safestep-runs.json", ".safestep-attempt.json"
+_RUNS_FORMAT = Format(1)
 _MOST_OTHER_FOLDERS, _MOST_IN_ANOTHER_FOLDER = 64, 8
 
 
@@ -41,12 +42,16 @@ class Search:
     name: re.Pattern[str]
     # None for a checkpoint from which training cannot go on.
     read: Callable[[Path], JobRecord | Unrecorded | None]
+    # The argument with which a script names a checkpoint.
+    keyword: str
     # A folder in which a logger makes a new one for each start.
     versions_in: str | None = None
     # Where release 0.2.0 saved, if not in the first home.
     old_home: str | None = None
-    # Whether a save or a rotation could destroy what another job has left in the homes.
-    overwrites: bool = True
+    # Whether the framework saves into the homes by itself, and not only at a stop.
+    saves_often: bool = True
+    # Whether it writes over another job's checkpoints there, or rotates them away.
+    overwrites: bool = False
 
     def pattern(self) -> str:
         """The first home, with ``*`` for what another start of the job would name otherwise."""
@@ -72,6 +77,7 @@ class Search:
         pattern = self.pattern()
         place = checksum_of_path(pattern)
         others = [each for each in _matching(pattern, may_look_up) if each not in homes]
+        others += [str(self._aside() / name) for name in self._jobs_set_aside(may_look_up)]
         for folder in sorted(others, key=_changed_at)[-_MOST_OTHER_FOLDERS:]:
             for path in self.listed(Path(folder))[:_MOST_IN_ANOTHER_FOLDER]:
                 if isinstance(record := self.read(path), JobRecord) and record.place == place:
@@ -84,6 +90,27 @@ class Search:
         """By time, newest first."""
         paths = (folder / name for name in _names(str(folder)) if self.name.fullmatch(name))
         return sorted(paths, key=_changed_at, reverse=True)
+
+    def set_aside(self, checkpoint: Path, job_id: str) -> Path | None:
+        """Move a checkpoint out of the framework's reach, to where :meth:`find` also looks."""
+        target = self._aside() / job_id / checkpoint.name
+        with contextlib.suppress(OSError):  # another host that shares the disk may be quicker
+            target.parent.mkdir(parents=True, exist_ok=True)
+            checkpoint.rename(target)
+        if os.path.exists(target) and not os.path.exists(checkpoint):
+            return target
+        with contextlib.suppress(OSError):
+            target.parent.rmdir()
+            self._aside().rmdir()
+        return None
+
+    def _aside(self) -> Path:
+        """Beside the home, since a script may take each name within it for a checkpoint's."""
+        return Path(os.path.realpath(self.homes[0]) + "-unfinished")
+
+    def _jobs_set_aside(self, may_look_up: bool) -> list[str]:
+        is_there = self.overwrites and _matching(str(self._aside()), may_look_up)
+        return _names(str(self._aside())) if is_there else []
 
     def _identify(self, unrecorded: dict[Path, Unrecorded], recorded: list[Found]) -> list[Found]:
         """Make up records for the checkpoints of stock and of release 0.2.0."""
@@ -152,10 +179,9 @@ def _names(folder: str) -> list[str]:
 def _read_runs(home: Path) -> dict[str, Any]:
     path = home / _RUNS_FILE
     try:
-        runs = json.loads(path.read_bytes())
-        if runs["version"] == 1:
-            owners = {os.path.abspath(name): owner for name, owner in runs["owners"].items()}
-            return {"current": runs["current"], "owners": owners, "folders": runs["folders"]}
+        runs = _RUNS_FORMAT.read(path)
+        owners = {os.path.abspath(name): owner for name, owner in runs["owners"].items()}
+        return {"current": runs["current"], "owners": owners, "folders": runs["folders"]}
     except (FileNotFoundError, NotADirectoryError):
         return {"current": [0, None], "owners": {}, "folders": []}
     except (OSError, ValueError, TypeError, KeyError, AttributeError):

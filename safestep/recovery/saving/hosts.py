@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import sys
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,42 +15,60 @@ from safestep import job
 from safestep.checkpoints import marker
 from safestep.checkpoints.flaws import UNFINISHED, Flaw, flaw_of
 from safestep.checkpoints.listing import written_at
+from safestep.comm.store import Store, has_peers
 from safestep.errors import SafeStepError
-from safestep.log import warn
+from safestep.events import Event, emit
 from safestep.machine import is_networked, mount_holding
-from safestep.recovery.saving import peers
+from safestep.runtime import runtime
 from safestep.text import printable
 
-# How long to wait for the other ranks, if they are sure to ask too, and if they may not.
-SURE_PATIENCE_S, PATIENCE_S = 300.0, 30.0
+# How long to wait for other hosts that are sure to ask too.
+_SURE_PATIENCE_S = 300.0
 # Hosts compare so many of their newest checkpoints.
 _MOST_COMPARED = 16
 
 # By a checkpoint's name: why other hosts cannot use it, and when it was written here.
 _Vetoes = dict[str, tuple[str, float]]
-# For each world group and folder.
-_vetoes: weakref.WeakKeyDictionary[Any, dict[str, _Vetoes]] = weakref.WeakKeyDictionary()
+_STORE = Store("latest checkpoint")
+
+
+class _KnownVetoes(weakref.WeakKeyDictionary[Any, dict[str, _Vetoes]]):
+    """For each world group and folder."""
+
+
+def own_host() -> range:
+    """The ranks that are known to share this rank's host."""
+    rank = job.rank()
+    size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ""
+    place = os.environ.get("LOCAL_RANK", "")
+    if size.isdecimal() and place.isdecimal() and int(place) <= min(rank, int(size) - 1):
+        first = rank - int(place)
+        return range(first, min(first + int(size), job.world_size()))
+    is_loopback = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    # On CPUs Accelerate may set a size of 1, which rank 0 has believed. All must judge alike.
+    is_one_host = not size.isdecimal() and (is_loopback or os.environ.get("SLURM_NNODES") == "1")
+    return range(job.world_size()) if is_one_host else range(rank, rank + 1)
 
 
 def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> None:
     """In a job on several hosts. A request that may be one rank's does it once for each folder."""
     is_known = os.path.abspath(folder) in _known() and not all_ranks_ask
-    if len(peers.own_host()) == job.world_size() or is_known:
+    if len(own_host()) == job.world_size() or is_known or not has_peers():
         return
-    if sys.modules[job.C10D].get_backend() == "fake":  # one process posing as many
-        return
-    topic = f"latest in {folder}"
     if is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True))):
-        peers.decline(topic)  # to the host that serves the folder, it is a local one
+        decline(folder)  # to the host that serves the folder, it is a local one
         return
     flaws = {path: flaw_of(path) for path in newest_first[:_MOST_COMPARED]}
     view = {path.name: [flaw and flaw.text, _step_of(path)] for path, flaw in flaws.items()}
-    patience_s = SURE_PATIENCE_S if all_ranks_ask else PATIENCE_S
-    decision = peers.settle(topic, [str(folder), view], _decide, patience_s)
-    if decision is None and None in flaws.values() and not peers.is_declined(topic):
-        warn(
-            f"not all ranks asked for the latest checkpoint in {folder} within "
-            f"{patience_s:.0f} s, so rank {job.rank()} goes by what its own disk holds."
+    patience_s = _SURE_PATIENCE_S if all_ranks_ask else runtime.timing.other_hosts_s
+    is_declined = functools.partial(_STORE.has, f"declined {folder}")
+    decision = _STORE.agree([str(folder), view], _decide, patience_s, give_up=is_declined)
+    if decision is None and None in flaws.values() and not is_declined():
+        emit(
+            Event(
+                f"not all ranks asked for the latest checkpoint in {folder} within "
+                f"{patience_s:.0f} s, so rank {job.rank()} goes by what its own disk holds."
+            )
         )
     if decision and decision["error"]:
         raise SafeStepError(
@@ -63,6 +81,11 @@ def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> No
     _known()[os.path.abspath(folder)] = {
         name: (text, written_at(folder / name)) for name, text in vetoes
     }
+
+
+def decline(folder: Path) -> None:
+    """Spare the other ranks their wait for this one in :func:`agree`."""
+    _STORE.set(f"declined {folder}")
 
 
 def veto_of(path: Path) -> Flaw | None:
@@ -103,4 +126,4 @@ def _step_of(path: Path) -> int | None:
 
 def _known() -> dict[str, _Vetoes]:
     world = job.world_group()
-    return {} if world is None else _vetoes.setdefault(world, {})
+    return {} if world is None else runtime[_KnownVetoes].setdefault(world, {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,17 +12,21 @@ from typing import Any, NamedTuple
 from safestep import job
 from safestep.checkpoints.flaws import Flaw, flaw_of, is_unfinished
 from safestep.checkpoints.listing import checkpoints_in, what_to_use
+from safestep.comm.store import polls
 from safestep.diagnostics import quietly
-from safestep.events.notices import TORN_CHECKPOINT, NoticesGiven
-from safestep.log import warn
-from safestep.recovery.saving import hosts, peers
-from safestep.runtime import job_options, runtime
+from safestep.events import Event, emit
+from safestep.events.notices import TORN_CHECKPOINT
+from safestep.recovery.saving import hosts
+from safestep.runtime import runtime
 from safestep.text import list_some
 
-# Where this process has last saved, or looked for a checkpoint.
-_folder_in_use: list[Path] = []
-# The save that this rank has last come through without an error.
-own_save: list[Path] = []
+
+@dataclasses.dataclass
+class LastUse:
+    # Where this process has last saved, or looked for a checkpoint.
+    folder: Path | None = None
+    # The save that this rank has last come through without an error.
+    save: Path | None = None
 
 
 class Choice(NamedTuple):
@@ -40,7 +46,8 @@ class Choice(NamedTuple):
         if self.passed_over:
             flaws = [f"{path} ({flaw.text})" for path, flaw in self.passed_over.items()]
             outcome = f"The newest whole one is {self.path}" if self.path else "None is whole"
-            _warn_once(f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}.")
+            message = f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}."
+            emit(Event(message, TORN_CHECKPOINT))
         return self.path
 
 
@@ -82,10 +89,11 @@ def choose(
 ) -> Choice:
     """The first whole one that every host has."""
     use_folder(folder)
-    if newest_first and Path(os.path.abspath(newest_first[0])) in own_save:
+    if newest_first and Path(os.path.abspath(newest_first[0])) == runtime[LastUse].save:
         # A script may ask right after its save, which the other ranks have yet to finish.
-        patience_s = hosts.PATIENCE_S if all_ranks_ask else peers.PATIENCE_S
-        any(not is_unfinished(newest_first[0]) for _ in peers.polls(patience_s))
+        timing = runtime.timing
+        patience_s = timing.other_hosts_s if all_ranks_ask else timing.save_peers_s
+        any(not is_unfinished(newest_first[0]) for _ in polls(patience_s))
     hosts.agree(folder, newest_first, all_ranks_ask)
     return choose_on_this_disk(newest_first, judge)
 
@@ -106,12 +114,10 @@ def newest_whole_checkpoint(folder: str | os.PathLike[str] | None = None) -> str
 
     By default it looks where this process has last saved, or asked for the latest.
     """
-    for place in _folder_in_use if folder is None else [Path(folder)]:
-        try:
-            path = choose_on_this_disk(checkpoints_in(place)).path
-        except OSError:
-            return None
-        return None if path is None else str(path)
+    place = runtime[LastUse].folder if folder is None else Path(folder)
+    with contextlib.suppress(OSError):
+        if place is not None and (path := choose_on_this_disk(checkpoints_in(place)).path):
+            return str(path)
     return None
 
 
@@ -121,11 +127,12 @@ def warn_if_torn(named: Any) -> None:
         with quietly():
             path = Path(named)
             if (flaw := flaw_of(path)) and flaw.is_proven:
-                _warn_once(f"loading {path} as asked, though {flaw.text}. {what_to_use(path)}")
+                message = f"loading {path} as asked, though {flaw.text}. {what_to_use(path)}"
+                emit(Event(message, TORN_CHECKPOINT))
 
 
 def use_folder(folder: Path) -> None:
-    _folder_in_use[:] = [folder.absolute()]
+    runtime[LastUse].folder = folder.absolute()
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -135,10 +142,3 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 def is_local(path: Any) -> bool:
     """False also for what is no path at all, which is for the framework to refuse."""
     return isinstance(path, str | Path) and path != "" and not is_remote(path)
-
-
-def _warn_once(message: str) -> None:
-    is_wanted = job.rank() == 0 and TORN_CHECKPOINT not in job_options().silence
-    if is_wanted and message not in runtime[NoticesGiven]:
-        runtime[NoticesGiven].add(message)
-        warn(message)

@@ -1,4 +1,4 @@
-"""What goes around every save: the marker, and a word for whoever must explain a death."""
+"""What goes around every save: its marker, a note for crash reports, and a safe rotation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from safestep import job
@@ -21,20 +21,22 @@ from safestep.checkpoints.listing import (
     folder_of_checkpoints,
     highest_first,
 )
+from safestep.comm.store import Store, polls
 from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
-from safestep.log import warn, warn_once
-from safestep.recovery.saving import hosts, peers
+from safestep.events import Event, emit
+from safestep.health.weights import RuinedWeights
+from safestep.recovery.saving import hosts
 from safestep.recovery.saving.hosts import veto_of
-from safestep.recovery.saving.latest import is_remote, own_save, use_folder
+from safestep.recovery.saving.latest import LastUse, is_remote, use_folder
 from safestep.recovery.saving.warnings import warn_if_no_room
 from safestep.runtime import runtime
-from safestep.step.owners import owners
 from safestep.step.stop_requests import requests
 from safestep.watch.deaths import saves as deaths
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64
+_STORE = Store("saves")
 
 
 class Writers(enum.Enum):
@@ -59,9 +61,6 @@ class _InThisThread(threading.local):
         self.ruined: set[Path] = set()
 
 
-_here = _InThisThread()
-
-
 class Save:
     """One rank's part in one save. No method raises ``OSError``."""
 
@@ -73,7 +72,7 @@ class Save:
         self.replaced: tuple[int, int] | None = None
         self._global_step = global_step if type(global_step) is int else None
         self._writers = writers
-        self._host = peers.own_host()
+        self._host = hosts.own_host()
         self._is_leader = writers is Writers.THIS_RANK or job.rank() == self._host[0]
         is_one_mark = writers in (Writers.THIS_RANK, Writers.ANY_RANK)
         # The rank in whose name this one reports that it is done.
@@ -82,7 +81,7 @@ class Save:
         self._has_begun = self._has_finished = self._made_folder = self._needs_all = False
         self._owes_sizes = False
         self._is_one_mark = is_one_mark
-        self._patience_s = peers.PATIENCE_S
+        self._patience_s = runtime.timing.save_peers_s
         if not is_one_mark:
             announce_folder(path.parent)
 
@@ -115,18 +114,18 @@ class Save:
                     marker.write_marker(self.path, marks.marker._replace(is_ruined=True))
                 self._owes_sizes = marker.mark_done(self.path, self._signs_as) and self._is_leader
         if not self._is_one_mark:
-            peers.announce(f"saved {self.path.name}")
+            _announce(f"saved {self.path.name}")
         if self._site is not None:
-            peers.announce(self._site)
+            _announce(self._site)
 
     def wait_for_others(self) -> bool:
         """Finish, and give the other ranks a few seconds, once. Returns whether they are done."""
         self.finish()
         patience_s, self._patience_s = self._patience_s, 0.0
         are_done = not self._needs_all or any(
-            peers.have_announced(f"saved {self.path.name}", range(job.world_size()))
+            _have_announced(f"saved {self.path.name}", range(job.world_size()))
             and not is_unfinished(self.path)
-            for _ in peers.polls(patience_s)
+            for _ in polls(patience_s)
         )
         if are_done and self._owes_sizes:
             self._owes_sizes = False
@@ -152,10 +151,10 @@ class Save:
         step = runtime.status.step if type(runtime.status.step) is int else None
         when = step, self._global_step, time.time()
         ranks = job.world_size()
-        has_company = self._site is not None and peers.have_announced(self._site, range(ranks))
+        has_company = self._site is not None and _have_announced(self._site, range(ranks))
         if self._writers is Writers.EVERY_RANK or has_company:
             # A time in the folder's name may have given each rank a folder of its own.
-            is_shared = peers.have_announced(f"uses {self.path.parent}", self._host)
+            is_shared = _have_announced(f"uses {self.path.parent}", self._host)
             return marker.Marker(ranks, self._host[0], len(self._host) if is_shared else 1, *when)
         return marker.Marker(1, 0, 1, *when) if self._signs_as == 0 else None
 
@@ -186,7 +185,7 @@ class Save:
             except OSError as error:
                 marker.remove_markers(self.path)
                 message = f"cannot mark {self.path} ({error}). It will be judged by its files."
-                warn_once(message, "marker")
+                emit(Event(message, once="marker"))
 
 
 @contextlib.contextmanager
@@ -206,7 +205,8 @@ def saving(
     ``least_bytes`` says how much room it needs at least. ``global_step`` is the framework's count.
     """
     place = Path(os.path.abspath(path))
-    outer = _here.save
+    here = runtime[_InThisThread]
+    outer = here.save
     if is_remote(path):
         with requests.saving():
             yield _RemoteSave(place, Writers.THIS_RANK)
@@ -215,7 +215,7 @@ def saving(
             outer.begin()
         yield outer
     else:
-        save = _here.save = Save(place, writers, global_step)
+        save = here.save = Save(place, writers, global_step)
         try:
             with quietly():
                 use_folder(folder := folder_of_checkpoints(place))
@@ -225,20 +225,20 @@ def saving(
                 save.begin()
             with quietly():
                 _look_ahead(save, writers is Writers.THIS_RANK or job.rank() == 0, least_bytes)
-            own_save.clear()
+            runtime[LastUse].save = None
             with requests.saving():
                 yield save
                 with quietly():
                     save.wait_for_others()  # the script may copy the checkpoint next
-            own_save[:], _here.last = [place], save
-            (_here.ruined.add if weights_are_ruined() else _here.ruined.discard)(place)
+            runtime[LastUse].save, here.last = place, save
+            (here.ruined.add if weights_are_ruined() else here.ruined.discard)(place)
         except BaseException as error:
             with quietly():
                 save.abandon()
                 _report(error, place)
             raise
         finally:
-            _here.save = outer
+            here.save = outer
             deaths.note_save(str(outer.path) if outer else None)
 
 
@@ -256,7 +256,7 @@ def why_not_saved(path: str | None) -> str | None:
             file_system, name = url_to_fs(path)
             file_system.invalidate_cache()
             return None if file_system.exists(name) else "it does not exist"
-        place, last = Path(os.path.abspath(path)), _here.last
+        place, last = Path(os.path.abspath(path)), runtime[_InThisThread].last
         written = _identity_of(place)
         if last and last.path == place and last.replaced == written and place.is_file():
             return "the file is still an earlier one"
@@ -270,22 +270,24 @@ def why_not_saved(path: str | None) -> str | None:
 
 def weights_are_ruined() -> bool:
     """A single process that never asked for safestep goes on saving when they are not finite."""
-    return getattr(owners, "weights_are_ruined", False)
+    return runtime[RuinedWeights].are_in_use
 
 
 def has_ruined_weights(checkpoint: Path) -> bool:
     found = marker.marker_of_files(checkpoint)
-    return bool(found.is_ruined) if found else Path(os.path.abspath(checkpoint)) in _here.ruined
+    if found is None:
+        return Path(os.path.abspath(checkpoint)) in runtime[_InThisThread].ruined
+    return bool(found.is_ruined)
 
 
 def announce_folder(folder: str | os.PathLike[str]) -> None:
     """Tell the other ranks where this one saves. The sooner, the more a first marker can ask."""
-    peers.announce(f"uses {os.path.abspath(folder)}")
+    _announce(f"uses {os.path.abspath(folder)}")
 
 
 def save_in_progress() -> Save | None:
     """In this thread."""
-    return _here.save
+    return runtime[_InThisThread].save
 
 
 class _RemoteSave(Save):
@@ -293,9 +295,19 @@ class _RemoteSave(Save):
         """What is behind a URL gets no marker."""
 
 
+def _announce(event: str) -> None:
+    if job.world_size() > 1:
+        _STORE.set(f"{event!a}/{job.rank()}")
+
+
+def _have_announced(event: str, ranks: Iterable[int]) -> bool:
+    keys = [f"{event!a}/{rank}" for rank in ranks if rank != job.rank()]
+    return not keys or _STORE.has(*keys)
+
+
 def _look_ahead(save: Save, is_writer: bool, least_bytes: Callable[[], int]) -> None:
     """Only a rank that writes to the path looks at it, as NFS remembers a lookup that failed."""
-    last = _here.last
+    last = runtime[_InThisThread].last
     earlier_size = last.size if last and are_named_alike(last.path, save.path) else 0
     if is_writer:
         warn_if_no_room(save.path, max(earlier_size, least_bytes()))
@@ -314,7 +326,7 @@ def _report(error: BaseException, path: Path) -> None:
     if job.world_group() is not None:
         deaths.note_error(error, str(path))  # only the first rank to fail speaks
     elif not isinstance(error, SafeStepError):
-        warn(f"{type(error).__name__} ended a save. {describe_cut_save(path)}")
+        emit(Event(f"{type(error).__name__} ended a save. {describe_cut_save(path)}"))
 
 
 def _call_site() -> str:
@@ -327,7 +339,7 @@ def _call_site() -> str:
 def to_spare(
     paths: Sequence[Path], kept: Collection[Path], save: Save | None = None
 ) -> Path | None:
-    """The newest whole one of ``paths``, unless one of those that are ``kept`` is whole.
+    """What a rotation must leave: the newest complete one, unless a ``kept`` one is complete.
 
     Those whose weights are not finite count only if no other is whole.
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from safestep.diagnostics import quietly
-from safestep.health.saves import check_saved_weights
-from safestep.patches import Patch
+from safestep.health.monitor import check_saved_weights
+from safestep.patches import Patch, replacement
 from safestep.recovery.saving.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.warnings import bytes_in, warn_of_placeholders
@@ -34,11 +34,10 @@ def _name_of(file: Any) -> str:
     return str(file) if is_local(file) else "a stream"
 
 
-class _ExportedPatch(Patch):
-    def _wrap(self, owner: Any, original: Any) -> Any:
-        wrapper = super()._wrap(owner, original)
-        wrapper.__module__ = self.module  # where pickle finds it, as for a saving process
-        return wrapper
+def _exported(patch: Patch, owner: Any, original: Any) -> Any:
+    function = replacement(patch, owner, original)
+    function.__module__ = patch.module  # where pickle finds it, as for a saving process
+    return function
 
 
 @torch._disable_dynamo
@@ -55,7 +54,7 @@ def _save_pretrained(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
 
 _REASON = "Non-finite weights must not replace a checkpoint."
 _PATCHES = [
-    _ExportedPatch("torch", "save", _save, _REASON),
+    Patch("torch", "save", _save, _REASON, build=_exported),
     # Before it deletes the shards of an earlier save.
     Patch(
         "transformers.modeling_utils",

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from safestep import job
 from safestep.checkpoints.marker import files_in
+from safestep.events import Event, emit
 from safestep.events.notices import EMPTY_WEIGHTS, NO_ROOM
-from safestep.log import warn
-from safestep.runtime import job_options
 from safestep.text import describe_bytes
 from safestep.trees import has_type, leaves_of, value_in
 
@@ -36,11 +35,15 @@ def shortfall(path: Path, size: int) -> tuple[int, int] | None:
 
 
 def warn_if_no_room(path: Path, size: int) -> None:
-    if NO_ROOM not in job_options().silence and (sizes := shortfall(path, size)):
+    if sizes := shortfall(path, size):
         needed, free = map(describe_bytes, sizes)
-        warn(
-            f"the save to {path} needs about {needed}, and its disk on "
-            f"{job.identity()['host']} has {free} free. Make room now, or it is likely to fail."
+        emit(
+            Event(
+                f"the save to {path} needs about {needed}, and its disk on "
+                f"{job.identity()['host']} has {free} free. "
+                "Make room now, or it is likely to fail.",
+                NO_ROOM,
+            )
         )
 
 
@@ -75,14 +78,17 @@ def warn_of_placeholders(saved: Any, where: Callable[[], str]) -> None:
         (name, each) for name, each in _tensors_in(saved) if name.endswith(("weight", "bias"))
     ]
     empty = [name for name, each in weights if not each.is_nested and each.shape == (0,)]
-    if empty and EMPTY_WEIGHTS not in job_options().silence:
-        warn(
-            f"{len(empty)} of the {len(weights)} weights being saved to {where()} are empty, "
-            f"such as {empty[0]}. Under ZeRO-3 a parameter is a placeholder until it is "
-            "gathered.\n  On every rank, call trainer.save_model() or "
-            "engine.save_16bit_model() with stage3_gather_16bit_weights_on_model_save set, "
-            "or save within "
-            "deepspeed.zero.GatheredParameters."
+    if empty:
+        emit(
+            Event(
+                f"{len(empty)} of the {len(weights)} weights being saved to {where()} are empty, "
+                f"such as {empty[0]}. Under ZeRO-3 a parameter is a placeholder until it is "
+                "gathered.\n  On every rank, call trainer.save_model() or "
+                "engine.save_16bit_model() with stage3_gather_16bit_weights_on_model_save set, "
+                "or save within "
+                "deepspeed.zero.GatheredParameters.",
+                EMPTY_WEIGHTS,
+            )
         )
 
 

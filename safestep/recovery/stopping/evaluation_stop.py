@@ -6,19 +6,14 @@ in a collective. Each notes how far it is, and the last to join picks a batch th
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
-import sys
 import time
 from typing import Any
 
 from safestep import job
+from safestep.comm.store import Agreement
+from safestep.runtime import runtime
 from safestep.step.stop_requests import requests
-
-# An evaluation that ends sooner than this is left to finish.
-WORTH_CUTTING_S = 10.0
-_POLL_S = 1.0
 
 
 class EvaluationCut(BaseException):
@@ -31,10 +26,10 @@ class EvaluationStop:
 
         With ``only``, every rank must have that cause, and a healthy one never asks the store.
         """
-        self._name, self._batches, self._ranks, self._only = name, batches, ranks, only
+        self._batches, self._ranks, self._only = batches, ranks, only
+        self._agreement = Agreement(f"evaluation/{name}", range(ranks), self._decide)
         self._done = 0
         self._started_at = self._polled_at = time.monotonic()
-        self._has_joined = False
         self._last_batch: float | None = None
         self._causes: list[tuple[int, list[str]]] = []
         if ranks not in (1, job.world_size()) or math.isinf(batches):
@@ -46,8 +41,7 @@ class EvaluationStop:
         if self._last_batch is None:
             for poll in requests.polls:
                 poll()
-            with contextlib.suppress(RuntimeError):  # the store's host has gone
-                self._negotiate()
+            self._negotiate()
         if self._done == self._last_batch:
             requests.agree(self._causes)
             raise EvaluationCut
@@ -59,29 +53,22 @@ class EvaluationStop:
             if has_request:
                 self._last_batch, self._causes = self._decide([own])
             return
-        store = sys.modules[job.C10D]._get_default_store()
-        if not (self._has_joined or has_request):
-            if self._only or time.monotonic() - self._polled_at < _POLL_S:
+        if not (self._agreement.place or has_request):
+            if self._only or time.monotonic() - self._polled_at < runtime.timing.evaluation_poll_s:
                 return
             self._polled_at = time.monotonic()
-            if not store.check([self._key("joined")]):
+            if not self._agreement.has_begun():
                 return
-        is_joining, self._has_joined = not self._has_joined, True
-        store.set(self._key(job.rank()), json.dumps(own))
-        if store.add(self._key("joined"), int(is_joining)) < self._ranks:
-            return
-        if is_joining:
-            places = store.multi_get([self._key(rank) for rank in range(self._ranks)])
-            store.set(self._key("ruling"), json.dumps(self._decide(list(map(json.loads, places)))))
-        self._last_batch, self._causes = json.loads(store.get(self._key("ruling")))
+        if self._agreement.join(own):  # the last to join is deciding, or has decided
+            decision = self._agreement.decision(runtime.timing.other_hosts_s)
+            self._last_batch, self._causes = decision or (math.inf, [])
 
     def _decide(self, places: list[list[Any]]) -> tuple[float, list[tuple[int, list[str]]]]:
+        if not places:  # the store has gone
+            return math.inf, []
         ranks, causes, done, batches = zip(*places, strict=True)
         last_batch = max(done) + 1
         pace_s = (time.monotonic() - self._started_at) / self._done
-        if (min(batches) - last_batch) * pace_s <= WORTH_CUTTING_S:
+        if (min(batches) - last_batch) * pace_s <= runtime.timing.short_evaluation_s:
             return math.inf, []
         return last_batch, list(zip(ranks, causes, strict=True))
-
-    def _key(self, part: int | str) -> str:
-        return f"safestep/evaluation/{self._name}/{part}"

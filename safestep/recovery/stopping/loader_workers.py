@@ -17,29 +17,33 @@ from collections.abc import Callable, Iterable
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
-from safestep.patches import on_removal, patch, wrap_method
+from safestep.patches import patch, wrap_method
+from safestep.runtime import runtime
 from safestep.step.stop_requests import STOP_SIGNALS
 
-_shielded_from: list[signal.Signals] = []
-_undo_for_the_job: list[Callable[[], None]] = []
+
+class _Shielded(list[signal.Signals]):
+    """The signals that new workers ignore, once for each request."""
+
+    is_for_the_job = False
 
 
 def shield_workers_for_the_job() -> None:
     """Idempotent. A script may start its workers before anything listens for signals."""
-    if not _undo_for_the_job:
-        _undo_for_the_job.append(shield_workers(STOP_SIGNALS))
-        on_removal(lambda: _undo_for_the_job.pop()())
+    if not runtime[_Shielded].is_for_the_job:
+        runtime[_Shielded].is_for_the_job = True
+        shield_workers(STOP_SIGNALS)
 
 
 def shield_workers(numbers: Iterable[signal.Signals]) -> Callable[[], None]:
     """For workers that are started from now on. Returns the undo."""
-    added = list(numbers) if os.name == "posix" else []
-    _shielded_from.extend(added)
+    shielded, added = runtime[_Shielded], list(numbers) if os.name == "posix" else []
+    shielded.extend(added)
     _start_workers.apply()
 
     def undo() -> None:
         while added:
-            _shielded_from.remove(added.pop())
+            shielded.remove(added.pop())
 
     return undo
 
@@ -51,7 +55,7 @@ def shield_workers(numbers: Iterable[signal.Signals]) -> Callable[[], None]:
     optional=True,
 )
 def _start_workers(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
-    if not (numbers := frozenset(_shielded_from)) or not args:
+    if not (numbers := frozenset(runtime[_Shielded])) or not args:
         return wrapped(*args, **kwargs)
     loader, given = args[0], args[0].worker_init_fn
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()

@@ -1,0 +1,326 @@
+"""One guarded call of ``Trainer.train()``, or of its evaluation loop.
+
+The wrappers sit on the instance for the length of one call, so they are outside whatever a
+subclass overrides, and leave nothing behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safestep.backends.wrappers import guarded_model
+from safestep.comm import timeouts
+from safestep.indices import lookups
+from safestep.integrations import accelerate, out_of_memory
+from safestep.integrations.adapter import Facts
+from safestep.integrations.checkpoints import load_state, save_state
+from safestep.integrations.handle import Handle
+from safestep.integrations.job_start import start_job
+from safestep.integrations.plain_loops import watch_optimizers
+from safestep.integrations.saving.calls import argument
+from safestep.integrations.trainer.control import (
+    SharedJitCheckpoint,
+    SharedRequests,
+    jit_callback_of,
+    share_decisions,
+)
+from safestep.integrations.trainer.identity import resumed
+from safestep.integrations.trainer.loop import TrainerLoop
+from safestep.integrations.unguarded import unguarded
+from safestep.parts.table import INDICES, TIMEOUTS, TRAINER, TRAINER_RECOVERY
+from safestep.patches import wrap_method
+from safestep.policy import Policy, is_switched_off
+from safestep.recovery.run import Run
+from safestep.runtime import effective_policy, runtime
+from safestep.samples.evaluation import Evaluation
+from safestep.step import phase
+from safestep.step.decision import Action
+
+
+class _Busy:
+    """The Trainers that are within a guarded call. A subclass's method and a patch both come by."""
+
+    def __init__(self) -> None:
+        self.training: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def declare_ddp_timeout(arguments: Any) -> None:
+    if not is_switched_off() and TIMEOUTS.check():
+        timeouts.declare_timeout(timedelta(seconds=arguments.ddp_timeout))
+
+
+def guarded_train(trainer: Any, train: functools.partial[Any]) -> Any:
+    if trainer in runtime[_Busy].training or is_switched_off():
+        return train()
+    if not TRAINER.check():
+        with unguarded(trainer.model_wrapped):
+            return train()
+    with contextlib.ExitStack() as undo:
+        runtime[_Busy].training.add(trainer)
+        undo.callback(runtime[_Busy].training.discard, trainer)
+        return _TrainerAdapter(trainer, undo).train(train)
+
+
+class _TrainerAdapter(accelerate.AcceleratorAdapter):
+    name = "Trainer"
+    runs_forward = can_replay = True
+
+    def __init__(self, trainer: Any, undo: contextlib.ExitStack) -> None:
+        super().__init__(trainer.accelerator)
+        policy: Policy | None = getattr(trainer, "_safestep_policy", None)
+        start_job(effective_policy(policy))
+        declare_ddp_timeout(trainer.args)
+        watch_optimizers()
+        self._trainer, self._undo = trainer, undo
+        self._handle = Handle(self, policy)
+        self._checkpoint: str | None = None
+        self._run = Run(self._handle.policy, accelerate.voters_of(trainer.accelerator))
+        self._logged_loss = _LoggedLoss(trainer, self._handle)
+        # Each is None unless it has work to do.
+        self._loop: TrainerLoop | None = None
+        self._shared: SharedRequests | None = None
+        undo.callback(self._handle.close)
+        undo.callback(wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint))
+        undo.callback(wrap_method(trainer.callback_handler, "on_train_begin", self._begin))
+
+    def train(self, train: functools.partial[Any]) -> Any:
+        call: Callable[[], Any] = train
+        if self._run.policy.recover:
+            TRAINER_RECOVERY.check()
+            call = resumed(self._trainer, train, self._run)
+        try:
+            output = call()
+        except Exception as error:
+            self._run.fail(error)
+            raise
+        self._run.finish()
+        return self._logged_loss.corrected(output)
+
+    def facts(self) -> Facts:
+        trainer = self._trainer
+        loader = trainer.callback_handler.train_dataloader
+        return Facts(_tokenizer_of(trainer), loader, super().facts().deepspeed_config)
+
+    def step_number(self) -> int:
+        return self._trainer.state.global_step + 1
+
+    def on_step(self, optimizer: Any, action: Action) -> None:
+        super().on_step(optimizer, action)
+        self._run.update_begins()
+        if optimizer in (None, accelerate.unwrapped(self._trainer.optimizer, "optimizer")):
+            self._logged_loss.step_was_skipped = action is Action.SKIP
+
+    def _note_checkpoint(
+        self, method: Any, checkpoint: str | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._checkpoint = checkpoint
+        return method(checkpoint, *args, **kwargs)
+
+    def _begin(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        """Model and optimizer are ready. With auto_find_batch_size this happens repeatedly."""
+        trainer, handle = self._trainer, self._handle
+        handle.undo.close()
+        if not TRAINER.check():  # wrapping the model has given the other ranks time to tell
+            self._undo.enter_context(unguarded(trainer.model_wrapped))
+            return method(*args, **kwargs)
+        self._accelerator = weakref.ref(trainer.accelerator)
+        voters = accelerate.voters_of(trainer.accelerator)
+        # Old releases prepare nothing in a second train(), so the Accelerator may not know these.
+        given = [trainer.model_wrapped], [trainer.optimizer]
+        if not accelerate.add_prepared(handle, trainer.accelerator, *given, voters):
+            return method(*args, **kwargs)
+        if hasattr(trainer.lr_scheduler, "step"):
+            handle.add_scheduler(trainer.lr_scheduler)
+        if self._checkpoint is not None:
+            load_state(handle, self._checkpoint)
+        run, jit_callback = self._run, jit_callback_of(trainer)
+        if run.policy.recover or jit_callback is not None:
+            run.listen(handle.undo)
+        if jit_callback is not None:
+            SharedJitCheckpoint(jit_callback, run, handle.undo)
+        handle.start(voters)
+        self._shared = share_decisions(trainer, handle, voters) if voters.size > 1 else None
+        self._loop = loop = TrainerLoop(trainer, run, handle) if run.policy.recover else None
+        self._wrap_steps()
+        if loop is None:
+            return method(*args, **kwargs)
+        run.begin(loop, handle)
+        trainer.control = method(*args, **kwargs)
+        loop.go_on_from(self._checkpoint)
+        return trainer.control
+
+    def _wrap_steps(self) -> None:
+        trainer, handle = self._trainer, self._handle
+        handle.wrap(trainer, "training_step", self._training_step)
+        handle.wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        handle.wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
+        handle.wrap(trainer.callback_handler, "on_train_end", self._end)
+        handle.wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
+        handle.wrap(trainer, "log", self._logged_loss.log)
+        if self._shared or self._loop:
+            handle.wrap(trainer.callback_handler, "on_epoch_begin", self._epoch_begins)
+            handle.wrap(trainer, "_evaluate", self._evaluate)
+        if handle.policy.on_out_of_memory == "skip":
+            handle.wrap(trainer, "compute_loss", self._compute_loss)
+        if trainer.label_smoother is not None and INDICES.is_on:
+            handle.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
+            trainer.label_smoother = _CheckedSmoother(trainer.label_smoother)
+
+    def _epoch_begins(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._shared:
+            self._shared.expects_request = True
+        if self._loop:
+            return self._loop.data.epoch_begins(method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    def _log_save_evaluate(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(self._logged_loss.after_step, method, *args, **kwargs)
+        if self._shared:
+            call = functools.partial(self._shared.around_step_end, call)
+        return self._loop.around_step_end(call) if self._loop else call()
+
+    def _evaluate(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(method, *args, **kwargs)
+        if self._loop:
+            ignored_keys = argument(args, kwargs, 1, "ignore_keys_for_eval")
+            call = functools.partial(self._loop.around_evaluation, call, ignored_keys)
+        return self._shared.share_after(call) if self._shared else call()
+
+    def _training_step(
+        self, method: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        trainer = self._trainer
+
+        def replay() -> Tensor:
+            counts = dict(zip(["num_items_in_batch"], args, strict=False)) | kwargs
+            with trainer.compute_loss_context_manager():
+                return trainer.compute_loss(
+                    trainer.model, trainer._prepare_inputs(inputs), **counts
+                )
+
+        with self._handle.micro_batch(inputs, replay) as micro_batch:
+            loss = method(model, inputs, *args, **kwargs)
+        return torch.zeros_like(loss) if micro_batch.was_dropped else loss
+
+    def _compute_loss(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        model = self._handle.models[0]
+        if model.micro_batch is None:
+            return method(*args, **kwargs)
+        return out_of_memory.loss_or_stand_in(self, model, lambda: method(*args, **kwargs))
+
+    def _save_model(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._handle.before_save()
+        return method(*args, **kwargs)
+
+    def _end(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._handle.training_ends()
+        return method(*args, **kwargs)
+
+    def _save(self, method: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
+        result = method(output_dir, *args, **kwargs)
+        if self._trainer.args.should_save:
+            save_state(self._handle, output_dir)
+        return result
+
+
+class _CheckedSmoother:
+    """Trainer's label smoother gathers by label, without going through a loss function."""
+
+    def __init__(self, smoother: Any) -> None:
+        self._smoother = smoother
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_smoother"), name)
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        """A copy of the Trainer gets the plain smoother, and does not need safestep."""
+        return next, (iter([self._smoother]),)
+
+    def __call__(self, outputs: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Any:
+        logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
+        labels = lookups.clamp_labels(labels, logits.shape[-1], self._smoother.ignore_index, False)
+        return self._smoother(outputs, labels, *args, **kwargs)
+
+
+class _LoggedLoss:
+    """Leaves skipped steps out of the losses that Trainer logs, and adds the skip counters."""
+
+    def __init__(self, trainer: Any, handle: Handle) -> None:
+        self.step_was_skipped = False
+        self._trainer = trainer
+        self._handle = handle
+        self._skipped = 0
+        self._sum_before_step: Tensor | float = 0.0
+
+    def corrected(self, output: Any) -> Any:
+        """What ``train()`` returns."""
+        if self._skipped and hasattr(output, "training_loss"):
+            return output._replace(training_loss=output.metrics["train_loss"])
+        return output
+
+    def after_step(self, method: Any, tr_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        if self.step_was_skipped:
+            self.step_was_skipped = False
+            self._skipped += 1
+            tr_loss.fill_(self._sum_before_step)
+            trainer._globalstep_last_logged += 1  # the divisor is the steps since then
+            nothing_to_average = trainer._globalstep_last_logged >= trainer.state.global_step
+            if trainer.control.should_log and nothing_to_average:
+                trainer.log(self._handle.metrics())
+        result = method(tr_loss, *args, **kwargs)
+        self._sum_before_step = tr_loss.clone()
+        return result
+
+    def log(self, method: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._handle.metrics())
+        if "train_loss" in logs and self._skipped:
+            trainer = self._trainer
+            steps = trainer.state.global_step - getattr(trainer, "_initial_global_step", 0)
+            logs["train_loss"] *= steps / max(steps - self._skipped, 1)
+        return method(logs, *args, **kwargs)
+
+
+def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
+    """A bad index in one rank's batch raises on all ranks, and bad rows are named."""
+    if trainer in runtime[_Busy].evaluating or is_switched_off() or not TRAINER.is_on:
+        return evaluate()
+    model = guarded_model(trainer.model)
+    model.note_tokenizer(_tokenizer_of(trainer))
+    voters = accelerate.voters_of(trainer.accelerator)
+
+    evaluation = Evaluation()
+
+    def prediction_step(method: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
+        # Trainer gathers after each batch, so the ranks are in step here.
+        with lookups.checked_together(model, voters, trainer.args.device):
+            output = method(*args, **kwargs)
+        evaluation.add(inputs, output[0])
+        return output
+
+    with contextlib.ExitStack() as undo:
+        runtime[_Busy].evaluating.add(trainer)
+        undo.callback(runtime[_Busy].evaluating.discard, trainer)
+        undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
+        phase.enter("evaluation")
+        output = evaluate()
+        evaluation.announce()
+        phase.enter("between steps")
+        return output
+
+
+def _tokenizer_of(trainer: Any) -> Any:
+    return getattr(
+        trainer, "processing_class" if hasattr(trainer, "processing_class") else "tokenizer"
+    )

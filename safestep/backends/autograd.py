@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.backends.home_made_skips import with_stand_in
 from safestep.backends.reductions import Reductions
+from safestep.backends.zero_loss import with_stand_in
 from safestep.patches import keep_out_of_dynamo, patch
 from safestep.runtime import runtime
 from safestep.step.backward import Backward

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from safestep import job
 from safestep.backends import autograd
 from safestep.backends.deepspeed_gradients import gradients_kind
-from safestep.backends.home_made_skips import (
+from safestep.backends.zero_loss import (
     awaits_real_loss,
     is_disconnected_zero,
     noted_stand_in,
@@ -30,6 +30,9 @@ from safestep.step.guard import Guard, Guards, check_loss
 from safestep.step.model import ThisThread
 from safestep.step.names import is_a
 from safestep.step.plan import Backend, Layout
+
+# These take steps of their own on each rank, and agree only now and then.
+_LOCAL_OPTIMIZERS = ("ZeroOneAdam", "OnebitAdam", "OnebitLamb")
 
 
 def is_engine(model: Any) -> bool:
@@ -60,6 +63,7 @@ class _EngineBackend(Backend):
 
     def __init__(self, engine: Any) -> None:
         self.name = type(getattr(engine, "basic_optimizer", engine.optimizer)).__name__
+        self.engine = weakref.ref(engine)
         self._device = torch.device(engine.device)
         stage = int(engine.zero_optimization_stage())
         self._layout = Layout()
@@ -194,3 +198,30 @@ def _load(_: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any) -> Any:
     if client_state and history.STATE_KEY in client_state:
         history.load_state([guard.history], client_state.pop(history.STATE_KEY))
     return path, client_state
+
+
+def engine_of(guard: Guard) -> Any:
+    """``None`` for a torch optimizer's guard."""
+    return guard.backend.engine() if isinstance(guard.backend, _EngineBackend) else None
+
+
+def optimized_parameters(engine: Any) -> list[Tensor]:
+    """Under ZeRO and with 16 bits, ``param_groups`` holds flat copies in their place."""
+    optimizer = engine.optimizer
+    for name in ("bit16_groups", "bf16_groups", "fp16_groups"):
+        if groups := getattr(optimizer, name, None):
+            return [parameter for group in groups for parameter in group]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def replica_group(engine: Any) -> Any:
+    """The ranks whose weights should be equal, or ``None`` if there are no others."""
+    is_local = type(engine.basic_optimizer).__name__ in _LOCAL_OPTIMIZERS
+    if engine.zero_optimization_stage() == 3 or is_local or not engine.enable_backward_allreduce:
+        return None
+    return engine.data_parallel_group if engine.dp_world_size > 1 else None
+
+
+def is_replicated(parameter: Tensor) -> bool:
+    """It is neither an expert's, nor a shard of an ``OptimizedLinear``."""
+    return getattr(parameter, "allreduce", True) and not hasattr(parameter, "ds_optim_param")

@@ -15,15 +15,14 @@ from safestep.backends.wrappers import holds_any
 from safestep.comm.voters import Voters
 from safestep.events import Event, emit, notices
 from safestep.integrations import attach
-from safestep.integrations.adapter import Adapter, Facts
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.deepspeed.engine import add_engine
-from safestep.integrations.handle import Handle
 from safestep.integrations.plain_loops import leave_alone
+from safestep.integrations.saving.patches import watch_saves
+from safestep.policy import Policy
 from safestep.runtime import runtime
-from safestep.step import guard
 from safestep.step.decision import Action
-from safestep.step.guard import Guards
+from safestep.step.guard import Adapter, Facts, Guards
 
 _UNGUARDED_BACKENDS = ("XLA", "MEGATRON_LM")
 
@@ -35,7 +34,8 @@ class _Preparation(threading.local):
 class AcceleratorAdapter(Adapter):
     name = "Accelerate"
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Any, policy: Policy | None = None) -> None:
+        super().__init__(policy)
         # Weak, since the optimizers that it holds keep this adapter alive.
         self._accelerator = weakref.ref(accelerator)
 
@@ -58,7 +58,7 @@ class AcceleratorAdapter(Adapter):
 
 
 def add_prepared(
-    handle: guard.Adapter,
+    adapter: Adapter,
     accelerator: Any,
     models: Iterable[nn.Module] = (),
     optimizers: Iterable[Any] = (),
@@ -68,7 +68,7 @@ def add_prepared(
     models = [*models, *accelerator._models]
     optimizers = [unwrapped(each, "optimizer") for each in (*optimizers, *accelerator._optimizers)]
     if engines := list(filter(is_engine, models)):
-        is_guarded = any([add_engine(handle, engine) for engine in engines])  # noqa: C419
+        is_guarded = any([add_engine(adapter, engine) for engine in engines])  # noqa: C419
     elif why := _why_unguarded(accelerator, optimizers):
         emit(Event(f"{why}.", notices.UNGUARDED))
         for model in models:
@@ -76,14 +76,14 @@ def add_prepared(
         return False
     else:
         for model in models:
-            attach.add_model(handle, model)
+            attach.add_model(adapter, model)
         # Ranks that optimize only tensors of their own, such as latents, need not keep in step.
         trained = [each for each in optimizers if _trains_any(each, models)]
         for optimizer in trained:
-            attach.add_optimizer(handle, optimizer, voters)
+            attach.add_optimizer(adapter, optimizer, voters)
         is_guarded = bool(trained)
     for scheduler in accelerator._schedulers if is_guarded else ():
-        attach.add_scheduler(handle, unwrapped(scheduler, "scheduler"))
+        attach.add_scheduler(adapter, unwrapped(scheduler, "scheduler"))
     return is_guarded
 
 
@@ -96,15 +96,15 @@ def prepare_guarded(accelerator: Any, prepare: Callable[[], Any]) -> Any:
         prepared = prepare()
     finally:
         runtime[_Preparation].is_running = False
-    handle = runtime[Guards].by_accelerator.get(accelerator) or _new_handle(accelerator)
-    add_prepared(handle, accelerator, voters=_alone_or_none(accelerator))
+    adapter = runtime[Guards].by_accelerator.get(accelerator) or _new_adapter(accelerator)
+    add_prepared(adapter, accelerator, voters=_alone_or_none(accelerator))
     return prepared
 
 
 def with_counters(accelerator: Any, values: dict[str, Any]) -> dict[str, Any]:
     """They join the script's own entries, since an entry of ours would move a tracker's step."""
-    handle = runtime[Guards].by_accelerator.get(accelerator)
-    metrics = {} if handle is None else handle.metrics()
+    adapter = runtime[Guards].by_accelerator.get(accelerator)
+    metrics = {} if adapter is None else adapter.metrics()
     return {**values, **metrics} if metrics else values
 
 
@@ -140,22 +140,23 @@ def _why_unguarded(accelerator: Any, optimizers: list[Any]) -> str | None:
 class _StateHook:
     """For ``save_state`` and ``load_state``, which give a hook the folder as its last argument."""
 
-    def __init__(self, function: Callable[[Handle, str], None], handle: Handle) -> None:
-        self._function, self._handle = function, weakref.ref(handle)
+    def __init__(self, function: Callable[[Any, str], None], adapter: Adapter) -> None:
+        self._function, self._adapter = function, weakref.ref(adapter)
 
     def __call__(self, *args: Any) -> None:
-        if handle := self._handle():
-            self._function(handle, args[-1])
+        if adapter := self._adapter():
+            self._function(adapter, args[-1])
 
     def __reduce__(self) -> Any:
         """A copy of the Accelerator needs no safestep: it gets a built-in that has no effect."""
         return getattr, ("", "format")
 
 
-def _new_handle(accelerator: Any) -> Handle:
-    handle = runtime[Guards].by_accelerator[accelerator] = Handle(AcceleratorAdapter(accelerator))
-    save, load = _StateHook(save_state, handle), _StateHook(load_state, handle)
+def _new_adapter(accelerator: Any) -> Adapter:
+    watch_saves()
+    adapter = runtime[Guards].by_accelerator[accelerator] = AcceleratorAdapter(accelerator)
+    save, load = _StateHook(save_state, adapter), _StateHook(load_state, adapter)
     if accelerator.is_main_process:
-        handle.undo.enter_context(accelerator.register_save_state_pre_hook(save))
-    handle.undo.enter_context(accelerator.register_load_state_pre_hook(load))
-    return handle
+        adapter.undo.enter_context(accelerator.register_save_state_pre_hook(save))
+    adapter.undo.enter_context(accelerator.register_load_state_pre_hook(load))
+    return adapter

@@ -24,6 +24,7 @@ from safestep.runtime import effective_policy, runtime
 from safestep.step import diagnosis, early_exit, forward, history, phase
 from safestep.step.announce import announce, announce_no_updates
 from safestep.step.decision import APPLY, Action, Decision
+from safestep.step.diagnosis import RandomState
 from safestep.step.early_vote import EarlyVote
 from safestep.step.evidence import Batch, ForwardPass, Loss, MicroBatch
 from safestep.step.faults import Cause
@@ -31,7 +32,6 @@ from safestep.step.gradients import Gradients
 from safestep.step.history import MOST_STEPS_WITHOUT_AN_UPDATE, History
 from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.step.plan import Backend, Plan
-from safestep.step.replay import RandomState
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
 from safestep.step.stop_requests import requests

@@ -49,7 +49,7 @@ def leaves_of(tree: Any, most_nodes: int) -> list[Leaf]:
 
 def value_in(tree: Any, key: str) -> Any:
     """``tree.get(key)`` for a dict or a ``UserDict``, such as a ``BatchEncoding``. Else None."""
-    storage = _dict_of(tree)
+    storage = tree if type(tree) is dict else _dict_of(tree)
     return None if storage is None else dict.get(storage, key)
 
 
@@ -75,10 +75,11 @@ def _walk(parent: Leaf, container: _Container, room: int, depth: int, leaves: li
     weight = parent.weight * container.length / max(len(items), 1)
     prefix, inner = parent.path and f"{parent.path}.", []
     for place, (key, value) in enumerate(items):
-        if type(value) not in _SCALAR_TYPES:
+        if (kind := type(value)) not in _SCALAR_TYPES:
             name = key if type(key) is str else _name_of(key, place)
             node = Leaf(prefix + name, name, value, weight)
-            if (opened := _open(value)) is None:
+            # torch's own classes, such as Tensor, are no containers.
+            if kind.__module__ == "torch" or (opened := _open(value)) is None:
                 leaves.append(node)
             elif depth > 1:
                 inner.append((node, opened))
@@ -91,7 +92,9 @@ def _walk(parent: Leaf, container: _Container, room: int, depth: int, leaves: li
 
 def _open(value: Any) -> _Container | None:
     kind = type(value)
-    if issubclass(kind, list | tuple):
+    if issubclass(kind, dict):
+        return _Container(dict.items(value), dict.__len__(value))
+    if issubclass(kind, (list, tuple)):
         base: Any = list if issubclass(kind, list) else tuple
         length = base.__len__(value)
         if base is tuple and type(names := getattr(kind, "_fields", None)) is tuple:

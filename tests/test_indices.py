@@ -14,11 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import safestep
+from benchmarks.counts import count_calls
 from safestep.step.index_messages import Table, headline
 from safestep.step.index_records import IndexRecords
 from tests import tiny_models
 from tests.contract.runs import read_incidents
 from tests.harness import launch
+from tests.test_counts import OURS
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # gone in torch 2.16
@@ -278,6 +280,20 @@ def test_a_lookup_costs_at_most_three_kernels_and_no_host_read():
             model(layout)
         launched = [name for name in kernels.names if name != "_unsafe_view"]
         assert launched == ["clamp", "sub", *copies, "embedding"]
+
+
+def test_an_unguarded_table_costs_the_same_beside_a_model_of_any_size():
+    def calls(layers):
+        frozen, ids = nn.Embedding(5, 2).requires_grad_(False), torch.tensor([1])
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        guard = safestep.protect(model, optimizer)
+        for _ in range(2):
+            guard.check(model(frozen(ids)).sum()).backward()
+            optimizer.step()
+        return count_calls(lambda: frozen(ids), OURS).python_calls
+
+    assert calls(1) == calls(50)
 
 
 def test_a_training_pass_runs_on_meta_tensors_which_cannot_be_read():

@@ -7,6 +7,7 @@ their indices, and adapters look the same indices up in tables of their own. Nor
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 import traceback
@@ -15,18 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safestep.indices import gathers, generation
+from safestep.indices import gathers
+from safestep.indices.builtin_patches import apply_to_builtin, picklable
 from safestep.indices.lookups import (
+    checked_at_the_end,
     clamp_indices,
     clamp_labels,
     explain_indices,
     explain_labels,
-    is_outside_steps,
 )
 from safestep.parts.table import INDICES
-from safestep.patches import Patch, on_removal
+from safestep.patches import Patch, keep_out_of_dynamo, on_removal
+from safestep.step.graphs import is_recorded_for_later
+from safestep.step.owners import owners
 
-_PLUMBING = ("safestep.patches", "wrapt", "torch.nn.functional")
 # Change it whenever an operator below changes.
 _CACHE_TAG = "safestep-2"
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
@@ -40,10 +43,10 @@ def check_lookups() -> None:
     if _PATCHES[0].active or not INDICES.check():
         return
     for lookup_patch in _PATCHES:
-        _apply_to_builtin(lookup_patch)
-    _apply_to_builtin(gathers.FUNCTION_PATCH)
+        apply_to_builtin(lookup_patch)
+    apply_to_builtin(gathers.FUNCTION_PATCH)
     gathers.METHOD_PATCH.apply()
-    generation.PATCH.apply()
+    _GENERATE_PATCH.apply()
     # Compile caches key on the graph above our patches, and must not mix up the two programs.
     config: Any = getattr(torch.compiler, "config", None)
     if hasattr(config, "cache_key_tag"):
@@ -51,27 +54,6 @@ def check_lookups() -> None:
         on_removal(
             lambda: setattr(config, "cache_key_tag", config.cache_key_tag.replace(_CACHE_TAG, ""))
         )
-
-
-def _apply_to_builtin(builtin_patch: Patch) -> None:
-    """TorchScript knows built-ins by identity, so it must be told of the wrapper."""
-    from torch.jit._builtins import _find_builtin, _register_builtin
-
-    owner, name = sys.modules[builtin_patch.module], builtin_patch.attribute
-    operator = _find_builtin(getattr(owner, name))
-    builtin_patch.apply()
-    _register_builtin(getattr(owner, name), operator)
-    _registered.append(getattr(owner, name))
-
-
-_registered: list[Any] = []  # kept alive, so that no other object gets their ids
-
-
-def _calling_module() -> nn.Module | None:
-    frame: Any = sys._getframe(3)  # past our own functions and the patch's
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get("self")
 
 
 # Opaque operators carry the checks through torch.compile, with no graph break.
@@ -103,9 +85,9 @@ def _is_in_cuda_graph() -> bool:
 
 
 def _is_compiling(*tensors: Tensor) -> bool:
+    """For indices that are no plain tensor."""
     return (
-        type(tensors[0]) is not Tensor
-        and torch._guards.CompileContext.try_get() is not None
+        torch._guards.CompileContext.try_get() is not None
         # An exported program must run without safestep.
         and not getattr(torch.compiler, "is_exporting", bool)()
         # Subclasses such as DTensor have no rule for our operators.
@@ -113,37 +95,36 @@ def _is_compiling(*tensors: Tensor) -> bool:
     )
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in _INDEX_TYPES
-
-
 # torch.nn.functional passes all of these by position. Other calls are left as they are.
 def _checked_lookup(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if len(args) < 2 or not _is_integer(args[1]) or args[0].dim() != 2 or not args[0].shape[0]:
+    if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].dtype not in _INDEX_TYPES:
         return wrapped(*args, **kwargs)
     weight, ids, *rest = args
+    if weight.dim() != 2 or not weight.shape[0]:
+        return wrapped(*args, **kwargs)
     kernel_raises = type(ids) is Tensor and type(weight) in _PLAIN and weight.is_cpu
+    grad_enabled = torch.is_grad_enabled()
     if type(ids) is not Tensor and _is_compiling(ids, weight):
-        ids = torch.ops.safestep.clamp_indices(ids, weight.detach(), torch.is_grad_enabled())
-    elif not (kernel_raises and is_outside_steps()):  # decoding comes here for each token
-        grad_enabled, caller = torch.is_grad_enabled(), _calling_module()
-        ids = clamp_indices(ids, weight, grad_enabled, caller, kernel_raises=kernel_raises)
+        ids = torch.ops.safestep.clamp_indices(ids, weight.detach(), grad_enabled)
+    else:
+        ids = clamp_indices(ids, weight, grad_enabled, sys._getframe(1), False, kernel_raises)
     try:
         return wrapped(weight, ids, *rest, **kwargs)
     except (IndexError, RuntimeError) as error:
         if kernel_raises:
-            explain_indices(error, ids, weight, _calling_module())
+            explain_indices(error, ids, weight, sys._getframe(1))
         raise
 
 
 def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if len(args) < 5 or not _is_integer(args[1]) or not args[0].dim():
+    are_classes = len(args) >= 5 and isinstance(args[1], Tensor) and args[1].dtype in _INDEX_TYPES
+    if not (are_classes and args[0].dim()):
         return wrapped(*args, **kwargs)
     scores, labels, *rest = args
     classes, ignore_index = scores.shape[1 if scores.dim() > 1 else 0], args[4]
     facts = classes, ignore_index, torch.is_grad_enabled()
     kernel_raises = type(labels) is Tensor and labels.is_cpu
-    if _is_compiling(labels, scores):
+    if type(labels) is not Tensor and _is_compiling(labels, scores):
         labels = torch.ops.safestep.clamp_labels(labels, *facts)
     else:
         labels = clamp_labels(labels, *facts, scores, kernel_raises=kernel_raises)
@@ -155,11 +136,40 @@ def _checked_loss(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         raise
 
 
+@keep_out_of_dynamo
+def _generate(wrapped: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    """Spares transformers' ``generate()`` a wait for the GPU at each lookup of each token."""
+    if torch.compiler.is_compiling():
+        return wrapped(*args, **kwargs)
+    with _checks_for(module):
+        return wrapped(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def _checks_for(module: Any) -> contextlib.AbstractContextManager[None]:
+    here = owners.here
+    is_taken = here.model is not None or here.records is not None  # by a step, or an evaluation
+    found = owners.place_of(module) if isinstance(module, nn.Module) else None
+    if is_taken or found is None or is_recorded_for_later():
+        return contextlib.nullcontext()
+    device = found[0].device()
+    # A CPU's kernels raise at once, at no cost.
+    is_cpu = device.type == "cpu"
+    return contextlib.nullcontext() if is_cpu else checked_at_the_end(found[0], device)
+
+
 _REASON = "On CUDA a bad index destroys the context, so the kernel must never see one."
 _PATCHES = [
-    Patch("torch", "embedding", _checked_lookup, _REASON),
-    Patch("torch", "embedding_bag", _checked_lookup, _REASON),
-    Patch("torch", "embedding_renorm_", _checked_lookup, _REASON),
-    Patch("torch._C._nn", "cross_entropy_loss", _checked_loss, _REASON),
-    Patch("torch._C._nn", "nll_loss_nd", _checked_loss, _REASON),
+    Patch("torch", "embedding", _checked_lookup, _REASON, build=picklable),
+    Patch("torch", "embedding_bag", _checked_lookup, _REASON, build=picklable),
+    Patch("torch", "embedding_renorm_", _checked_lookup, _REASON, build=picklable),
+    Patch("torch._C._nn", "cross_entropy_loss", _checked_loss, _REASON, build=picklable),
+    Patch("torch._C._nn", "nll_loss_nd", _checked_loss, _REASON, build=picklable),
 ]
+_GENERATE_PATCH = Patch(
+    "transformers.generation.utils",
+    "GenerationMixin.generate",
+    _generate,
+    "On a GPU, all tokens' indices are read once, at the end.",
+    optional=True,
+)

@@ -5,34 +5,17 @@ Other uses of ``gather`` are left to torch: their indices are computed, and can 
 
 from __future__ import annotations
 
-import pkgutil
 from types import MethodType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor
 
+from safestep.indices.builtin_patches import picklable
 from safestep.indices.lookups import clamp_labels, explain_labels
-from safestep.patches import Patch, keep_out_of_dynamo, replacement
+from safestep.patches import Patch, keep_out_of_dynamo
 
 _PARAMETERS = ("input", "dim", "index")
-
-
-class _PicklableWrapper(wrapt.FunctionWrapper):
-    """Equal to the built-in, so ``__torch_function__`` tables find it under either name."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return pkgutil.resolve_name, ("torch:gather",)
-
-    # Makes copies fall back on __reduce_ex__.
-    __copy__: Any = None
-    __deepcopy__: Any = None
-
-
-def _picklable(patch: Patch, owner: Any, original: Any) -> Any:
-    """Scripts name ``torch.gather`` themselves, and may keep it in a model that is saved."""
-    return _PicklableWrapper(original, replacement(patch, owner, original)._self_wrapper)
 
 
 class _OnInstancesOnly:
@@ -112,5 +95,5 @@ def _picks_one_class(scores: Any, dim: Any, labels: Any) -> bool:
 
 
 _REASON = "A custom loss may gather with a label of -100, which destroys the CUDA context."
-FUNCTION_PATCH = Patch("torch", "gather", _gather, _REASON, build=_picklable)
+FUNCTION_PATCH = Patch("torch", "gather", _gather, _REASON, build=picklable)
 METHOD_PATCH = Patch("torch", "Tensor.gather", _gather, _REASON, build=_on_instances_only)

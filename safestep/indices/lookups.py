@@ -11,6 +11,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from safestep import job
 from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
 from safestep.errors import BadIndexError
-from safestep.runtime import runtime
+from safestep.runtime import has_asked, runtime
 from safestep.step.batch_messages import tell_origin
 from safestep.step.batches import rows_holding
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
@@ -29,10 +30,17 @@ from safestep.step.index_records import IndexRecords, any_excess, explain
 from safestep.step.model import GuardedModel
 from safestep.step.names import is_a
 from safestep.step.owners import owners
+from safestep.text import as_message
 
 # Scores are a few operations away from some parameter of the model that made them.
 _MOST_NODES_SEARCHED = 256
+_MOST_FOREIGN = 4096
 _OUTSIDE_A_STEP = "outside a training step"
+# The modules whose frames lie between a model's lookup and our check.
+_PLUMBING = frozenset({"safestep.patches", "wrapt.wrappers", "torch.nn.functional"})
+
+# A guarded model, and the path of one of its modules.
+_Place = tuple[GuardedModel, str]
 
 _table = functools.lru_cache(maxsize=2**15)(Table)
 
@@ -41,27 +49,38 @@ def clamp_indices(
     ids: Tensor,
     weight: Tensor,
     grad_enabled: bool,
-    caller: Any = None,
+    frame: FrameType | None = None,
     in_graph: bool = False,
     kernel_raises: bool = False,
 ) -> Tensor:
-    """``kernel_raises``: a bad index makes the coming kernel raise, and the caller explains it."""
+    """Within a step, record ``ids`` and return them in range. Otherwise a bad one raises.
+
+    Args:
+        frame: The frame that made the lookup, if the code is not compiled.
+        kernel_raises: A bad index makes the coming kernel raise, and the caller explains that.
+    """
+    here = owners.here
+    is_in_a_pass = here.model is not None or here.records is not None
+    if kernel_raises and not (is_in_a_pass or grad_enabled or is_in_backward()):
+        return ids  # decoding comes here for each token
     if not _can_check(ids, in_graph):
         return ids
-    owner, table = _table_of(weight, caller)
-    records = _records_for(owner, grad_enabled)
+    records = _records_for(None, grad_enabled) if is_in_a_pass else None
+    if kernel_raises and records is not None and not records.clamps:
+        return ids  # the table's name is needed only after an error
+    owner, table = _table_of(weight, frame)
+    records = records or _records_for(owner, grad_enabled)
     if records is not None and records.clamps:
         return records.clamp(ids, weight.shape[0], table, None, in_graph)
-    if (owner is not None or (records is not None and ids.is_cpu)) and not (
-        in_graph or kernel_raises
-    ):
+    is_guarded = owner is not None or (records is not None and ids.is_cpu)
+    if is_guarded and not (in_graph or kernel_raises):
         _raise_if_bad(ids, weight.shape[0], table, None, owner, grad_enabled)
     return ids
 
 
-def explain_indices(error: Exception, ids: Tensor, weight: Tensor, caller: Any) -> None:
+def explain_indices(error: Exception, ids: Tensor, weight: Tensor, frame: FrameType) -> None:
     """A CPU's kernel has raised ``error``. If that was for a guarded model's index, say so."""
-    owner, table = _table_of(weight, caller)
+    owner, table = _table_of(weight, frame)
     if (owner or owners.here.model) and _can_check(ids, in_graph=False):
         _raise_if_bad(ids, weight.shape[0], table, None, owner, torch.is_grad_enabled(), error)
 
@@ -81,7 +100,7 @@ def clamp_labels(
     model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
     if (records := _records_for(model, grad_enabled)) is None:
         return labels
-    table = _classes_of(model, ignore_index)
+    table = _classes(model.tokenizer_length if model else None, ignore_index is None)
     if records.clamps:
         return records.clamp(labels, classes, table, ignore_index, in_graph)
     if ignore_index is not None and not in_graph:
@@ -98,16 +117,8 @@ def explain_labels(
     grad_enabled = torch.is_grad_enabled()
     model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
     if model is not None and classes and _can_check(labels, in_graph=False):
-        table = _classes_of(model, ignore_index)
+        table = _classes(model.tokenizer_length, ignore_index is None)
         _raise_if_bad(labels, classes, table, ignore_index, model, grad_enabled, error)
-
-
-def is_outside_steps() -> bool:
-    """Whether no step or evaluation batch can own a lookup now, whichever table it is in."""
-    here = owners.here
-    if here.model is not None or here.records is not None:
-        return False
-    return not (torch.is_grad_enabled() or is_in_backward())
 
 
 @contextlib.contextmanager
@@ -150,17 +161,17 @@ def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecor
         here.records, here.model = outer
 
 
-def _table_of(weight: Tensor, caller: Any) -> tuple[GuardedModel | None, Table]:
-    owner, path = _submodule(caller) or _submodule(_holder_of(weight)) or (None, "")
+def _table_of(weight: Tensor, frame: FrameType | None) -> tuple[GuardedModel | None, Table]:
+    owner, path = _place_of_caller(frame) or _place_of_weight(weight) or (None, "")
     model = owners.here.model or owner
     name = path or (owner.name if owner else "an embedding table")
     return owner, _table(name, False, model.tokenizer_length if model else None)
 
 
-def _classes_of(model: GuardedModel | None, ignore_index: int | None) -> Table:
-    name = "the input of gather()" if ignore_index is None else "the model's output"
-    length = model.tokenizer_length if model else None
-    return Table(name, True, length, is_gathered=ignore_index is None)
+@functools.lru_cache(maxsize=16)
+def _classes(tokenizer_length: int | None, is_gathered: bool) -> Table:
+    name = "the input of gather()" if is_gathered else "the model's output"
+    return Table(name, True, tokenizer_length, is_gathered)
 
 
 def _raise_if_bad(
@@ -190,7 +201,10 @@ def _raise_if_bad(
                 origin = tell_origin(batch.origin(rows_holding(batch.value, fault)), "that batch")
     lines = [error_message(fault, f"rank {job.rank()}, {where}"), origin]
     text = "\n  ".join(filter(None, [*lines, f"torch says: {error}" if error else ""]))
-    raise (RuntimeBadIndexError if isinstance(error, RuntimeError) else BadIndexError)(text)
+    if not isinstance(error, RuntimeError):
+        raise BadIndexError(text)
+    # Ours is an IndexError too, which a handler in an unchanged script might swallow.
+    raise RuntimeBadIndexError(text) if has_asked() else RuntimeError(as_message(text))
 
 
 class RuntimeBadIndexError(BadIndexError, RuntimeError):
@@ -225,16 +239,12 @@ def _can_check(ids: Tensor, in_graph: bool) -> bool:
     )
 
 
-def _submodule(module: Any) -> tuple[GuardedModel, str] | None:
-    return owners.place_of(module) if isinstance(module, nn.Module) else None
-
-
 def _maker_of(scores: Tensor | None) -> GuardedModel | None:
     """The model that a loss outside any forward pass will train."""
     if scores is not None:
         nodes = itertools.islice(graph_nodes([scores]), _MOST_NODES_SEARCHED)
         for leaf in leaves_of(nodes):
-            if found := _submodule(_holder_of(leaf)):
+            if found := _place_of_weight(leaf):
                 return found[0]
         if not scores.requires_grad:
             return None
@@ -245,41 +255,58 @@ def _maker_of(scores: Tensor | None) -> GuardedModel | None:
     return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None
 
 
+def _place_of_caller(frame: FrameType | None) -> _Place | None:
+    """Tied tables share a weight, so only the module that was called can name the right one."""
+    while frame is not None and frame.f_globals.get("__name__") in _PLUMBING:
+        frame = frame.f_back
+    caller = None if frame is None else frame.f_locals.get("self")
+    return owners.place_of(caller) if issubclass(type(caller), nn.Module) else None
+
+
+def _place_of_weight(weight: Tensor) -> _Place | None:
+    """In a compiled graph no module makes the call, but the weight's memory gives it away."""
+    holder = runtime[_Holders].find(weight)
+    return None if holder is None else owners.place_of(holder)
+
+
 class _Holders:
     """Modules by their parameters. A weak reference to a parameter would stop torch swapping it."""
 
     def __init__(self) -> None:
-        self.by_key: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self.date: object = None
+        self._by_key: dict[int, tuple[weakref.ref[Any], str]] = {}
+        # Parameters of other models, such as a frozen encoder, which come again in every step.
+        self._foreign: set[tuple[int, int]] = set()
+        self._generation = self._votes = -1
 
+    def find(self, weight: Tensor) -> nn.Module | None:
+        """Walks the guarded models again if it does not know ``weight``, at most once a step."""
+        key = _key_of(weight)
+        if (holder := self._known(key)) is not None:
+            return holder
+        if self._generation != owners.generation or len(self._foreign) >= _MOST_FOREIGN:
+            self._foreign.clear()
+        is_current = (self._generation, self._votes) == (owners.generation, owners.here.votes)
+        if is_current or (id(weight), key) in self._foreign:
+            return None
+        self._read_models()
+        if (holder := self._known(key)) is None and type(weight) is nn.Parameter:
+            self._foreign.add((id(weight), key))
+        return holder
 
-def _holder_of(weight: Tensor) -> nn.Module | None:
-    """In a compiled graph no module makes the call, but the weight's memory gives it away."""
-    holder = _known_holder(weight)
-    date = (owners.generation, owners.here.votes)
-    holders = runtime[_Holders]
-    if holder is None and holders.date != date:
-        holders.date, holders.by_key = date, _find_holders()
-        holder = _known_holder(weight)
-    return holder
+    def _known(self, key: int) -> nn.Module | None:
+        reference, name = self._by_key.get(key, (None, ""))
+        holder = None if reference is None else reference()
+        held = None if holder is None else holder._parameters.get(name)
+        return holder if held is not None and _key_of(held) == key else None
 
-
-def _known_holder(weight: Tensor) -> nn.Module | None:
-    key = _key_of(weight)
-    reference, name = runtime[_Holders].by_key.get(key, (None, ""))
-    holder = None if reference is None else reference()
-    held = None if holder is None else holder._parameters.get(name)
-    return holder if held is not None and _key_of(held) == key else None
-
-
-def _find_holders() -> dict[int, tuple[weakref.ref[Any], str]]:
-    holders: dict[int, tuple[weakref.ref[Any], str]] = {}
-    for model in dict.fromkeys(owners.models.values()):
-        for module in () if model.module is None else model.module.modules():
-            for name, parameter in module._parameters.items():
-                if parameter is not None:
-                    holders.setdefault(_key_of(parameter), (weakref.ref(module), name))
-    return holders
+    def _read_models(self) -> None:
+        by_key: dict[int, tuple[weakref.ref[Any], str]] = {}
+        for model in dict.fromkeys(owners.models.values()):
+            for module in () if model.module is None else model.module.modules():
+                for name, parameter in module._parameters.items():
+                    if parameter is not None:
+                        by_key.setdefault(_key_of(parameter), (weakref.ref(module), name))
+        self._by_key, self._generation, self._votes = by_key, owners.generation, owners.here.votes
 
 
 def _key_of(tensor: Tensor) -> int:

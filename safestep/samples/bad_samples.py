@@ -6,10 +6,10 @@ import itertools
 import json
 from typing import Any
 
-from safestep import job, log
+from safestep import job
 from safestep.diagnostics import quietly
 from safestep.errors import SkipBudgetError
-from safestep.events import incidents
+from safestep.events import Event, Show, emit
 from safestep.events.notices import BAD_SAMPLE
 from safestep.policy import Policy
 from safestep.runtime import job_options
@@ -30,14 +30,15 @@ class BadSamples:
 
     def __init__(self) -> None:
         self._budget = Budget()
-        self._named: set[tuple[int, int | str | None]] = set()
+        # Hashes of the samples that have been reported. A key may be a long text.
+        self._named: set[int] = set()
         self._batches_over_budget = 0
         self.last_error = Failure("", "", "")
 
-    def count_whole_batch(self) -> None:
+    def count_good_batch(self) -> None:
         self._budget.count_update()
 
-    def book(self, answer: Repaired, dataset: Any, keys: list[Any] | None) -> list[Any] | None:
+    def record(self, answer: Repaired, dataset: Any, keys: list[Any] | None) -> list[Any] | None:
         """Returns the keys that the batch now has, if they are known."""
         report = json.loads(answer.report)
         errors = dict(report["errors"])
@@ -59,10 +60,10 @@ class BadSamples:
 
     def _name(self, dataset: Any, key: Any, error: Failure, is_lost: bool) -> None:
         dataset, row = datasets.own_row(dataset, key)
-        if (id(dataset), row) in self._named:
+        if (digest := hash((id(dataset), row))) in self._named:
             return
         if len(self._named) < _MOST_REMEMBERED:
-            self._named.add((id(dataset), row))
+            self._named.add(digest)
         sample: dict[str, Any] = {"fields": datasets.fields_of(dataset, row)}
         sample |= {} if row is None else {"dataset_row": row}
         where = f"on rank {job.rank()}"
@@ -71,13 +72,9 @@ class BadSamples:
             message = f"skipped {which} {where}, as loading it raised"
         else:
             message = f"loaded a batch again {where}, as the first try raised"
-        if BAD_SAMPLE not in job_options().silence:
-            log.warn(f"{message} {error.in_full()}.")
-        message += f" {error.without_text()}."
-        details = {"error": error.without_text(), **sample}
-        incidents.record_from_this_rank(
-            job_options().log_dir, "sample", BAD_SAMPLE, message, details
-        )
+        emit(Event(f"{message} {error.in_full()}.", BAD_SAMPLE))
+        incident = {"kind": "sample", "cause": BAD_SAMPLE, "error": error.without_text(), **sample}
+        emit(Event(f"{message} {error.without_text()}.", show=Show.NOWHERE, incident=incident))
 
     def _enforce_budget(self, can_go_on: bool) -> None:
         """All ranks stop at the next vote. Where none may come, this one stops as it would have."""

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from safestep.runtime import runtime
 from safestep.samples.ledger import Ledger
-from safestep.samples.sketch import is_shown, plain_fields, plain_value
+from safestep.samples.sketch import LONGEST_TEXT, is_shown, plain_fields, plain_value
 from safestep.trees import stored
 
 _SUBSET = ("torch.utils.data.dataset", "Subset")
@@ -98,8 +98,9 @@ def own_row(dataset: Any, key: int | str | None) -> tuple[Any, int | str | None]
     while _name_of(dataset) == _SUBSET and isinstance(key, int):
         is_plain = _name_of(dataset.indices) in _SEQUENCES
         dataset, key = dataset.dataset, plain_value(dataset.indices[key]) if is_plain else None
-    # A key that is a text, such as a person's name, is shown as the field `index` is.
-    return dataset, None if isinstance(key, str) and not is_shown("index") else key
+    if isinstance(key, str):  # such as a person's name, so it is shown as the field `index` is
+        return dataset, key[-LONGEST_TEXT:] if is_shown("index") else None
+    return dataset, key
 
 
 def fields_of(dataset: Any, row: int | str | None) -> dict[str, int | str]:

@@ -7,16 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from safestep import job, log
+from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events import incidents
+from safestep.events import Event, emit, is_due
 from safestep.events.notices import (
     EVALUATION_LABELS,
     EVALUATION_LOSS,
-    NoticesGiven,
-    is_news_on_this_rank,
 )
-from safestep.runtime import job_options, runtime
 from safestep.samples.origin import origin_of
 from safestep.samples.sketch import Sketch
 from safestep.step.batch_messages import clues, tell_origin
@@ -59,7 +56,7 @@ class Evaluation:
     def announce(self, is_whole: bool = True) -> None:
         """Unless ``is_whole``, this was one batch of a loop whose bounds we do not see."""
         for name, count in self._counts.items():
-            if count and is_news_on_this_rank(name):
+            if count and is_due(name):
                 with quietly():
                     self._announce(name, is_whole)
 
@@ -72,10 +69,8 @@ class Evaluation:
             facts = ", ".join(clues(each)) or "no input stood out"
             origin = tell_origin(each) or _NO_LOADER
             lines.append(f"{label}: {facts}. {origin}")
-        message = "\n  ".join(lines)
-        log.warn(message)
-        details = {"batches": self._described[name]}
-        incidents.record_from_this_rank(job_options().log_dir, "evaluation", name, message, details)
+        incident = {"kind": "evaluation", "cause": name, "batches": self._described[name]}
+        emit(Event("\n  ".join(lines), name, incident=incident))
 
 
 def loss_in(output: Any) -> Any:
@@ -90,10 +85,7 @@ def _is_loss(loss: Any) -> bool:
 
 
 def _finding(batch: Any, loss: Tensor) -> str | None:
-    silence = job_options().silence
-    wanted = [
-        name for name in _HEADLINES if name not in runtime[NoticesGiven] and name not in silence
-    ]
+    wanted = list(filter(is_due, _HEADLINES))
     if wanted and not math.isfinite(loss.item()):
         return EVALUATION_LOSS if EVALUATION_LOSS in wanted else None
     labels = labels_of(batch) if EVALUATION_LABELS in wanted else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -37,7 +36,6 @@ class Delivery(NamedTuple):
     # What the sampler asked for, if that is known.
     keys: list[Any] | None
     sketch: Sketch
-    nbytes: int
 
 
 class Ledger:
@@ -47,15 +45,19 @@ class Ledger:
         self.whole_datasets: ByIdentity[weakref.ref[Any]] = ByIdentity()
         # What len() has returned for each DataLoader.
         self.lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._deliveries: deque[Delivery] = deque(maxlen=_MOST_DELIVERIES)
+        # Each with the bytes of all that came before it.
+        self._deliveries: deque[tuple[Delivery, int]] = deque(maxlen=_MOST_DELIVERIES)
+        self._total_bytes = 0
 
-    def add(self, delivery: Delivery) -> None:
-        """Forgets the oldest to stay within both limits. The latest is always kept."""
-        self._deliveries.append(delivery)
-        # Summed anew, as a running total would need a lock: several threads may load batches.
-        excess = sum(map(operator.attrgetter("nbytes"), self.deliveries())) - MOST_BYTES
-        while excess > 0 and len(self._deliveries) > 1:
-            excess -= self._deliveries.popleft().nbytes
+    def add(self, delivery: Delivery, nbytes: int) -> None:
+        """Forgets the oldest to stay within both limits. The latest is always kept.
+
+        It takes no lock. If two threads race, the total is off only while their batches are kept.
+        """
+        self._deliveries.append((delivery, self._total_bytes))
+        self._total_bytes += nbytes
+        while len(self._deliveries) > 1 and self._total_bytes - self._deliveries[0][1] > MOST_BYTES:
+            self._deliveries.popleft()
 
     def deliveries(self) -> list[Delivery]:
-        return list(self._deliveries)
+        return [delivery for delivery, _ in list(self._deliveries)]

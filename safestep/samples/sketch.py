@@ -12,7 +12,6 @@ import itertools
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from safestep.runtime import job_options
 from safestep.step import batches
-from safestep.trees import Leaf, has_type, leaves_of
+from safestep.trees import has_type, leaves_of
 
 _MOST_TENSORS = 8
 _VALUES_PER_TENSOR = 1024
@@ -30,7 +29,7 @@ MOST_ROWS = 4096
 # Flattening a tensor that is not contiguous copies it.
 _LARGEST_COPY = 2**16
 _MOST_FIELDS = 3
-_LONGEST_TEXT = 300
+LONGEST_TEXT = 300
 
 
 class Probe(NamedTuple):
@@ -40,9 +39,15 @@ class Probe(NamedTuple):
     values: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Probe:
-        rows = tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[0], -1)
-        count, size = rows.shape
+    def of(cls, tensor: Any, is_routine: bool) -> Probe | None:
+        """``None`` if it cannot be compared later, or if ``is_routine`` and it would be slow."""
+        if not (batches.is_readable(tensor) and tensor.dim() and (total := tensor.numel())):
+            return None
+        is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+        is_cheap = tensor.is_cpu and (total <= _LARGEST_COPY or tensor.is_contiguous())
+        if (count := tensor.shape[0]) > MOST_ROWS or is_float8 or (is_routine and not is_cheap):
+            return None
+        rows, size = tensor.detach().reshape(count, -1), total // count
         wanted = max(_VALUES_PER_TENSOR // count, _FEWEST_VALUES_PER_ROW)
         # An odd stride does not keep to one column of an image.
         stride = -(-size // wanted) | 1
@@ -53,39 +58,35 @@ class Probe(NamedTuple):
         return self.values.shape[1] == self.row_size
 
 
-@dataclass
-class Sketch:
+class Sketch(NamedTuple):
     probes: dict[str, Probe]
     # Those that `sample_fields` allows, with one value for each row.
     fields: dict[str, Any]
+    nbytes: int = 0
 
     @classmethod
     def of(cls, batch: Any, is_routine: bool = False) -> Sketch:
         """``is_routine`` leaves out what would cost a kernel or a large copy."""
-        sketch = cls({}, {})
+        probes, fields, nbytes = dict[str, Probe](), dict[str, Any](), 0
+        matches = _pattern_of(job_options().sample_fields).match
         most_nodes = batches.MOST_NODES_ROUTINELY if is_routine else batches.MOST_NODES
-        for leaf in leaves_of(batch, most_nodes):
-            name, value = leaf.path or "input", leaf.value
+        for path, key, value, _ in leaves_of(batch, most_nodes):
+            name = path or "input"
+            is_wanted = len(fields) < _MOST_FIELDS and (matches(key) or matches(path))
             if type(value) in (list, tuple):
-                if len(value) <= MOST_ROWS and sketch._wants_field(leaf):
-                    sketch.fields[name] = plain_values(value)
-            elif len(sketch.probes) < _MOST_TENSORS and _can_probe(value, is_routine):
-                probe = sketch.probes[name] = Probe.of(value.detach())
-                is_id = probe.row_size == 1 and not value.is_floating_point()
-                if is_id and sketch._wants_field(leaf):
-                    sketch.fields[name] = probe.values
-        return sketch
+                if is_wanted and len(value) <= MOST_ROWS:
+                    fields[name] = plain_values(value)
+                    nbytes += bytes_of(fields[name])
+            elif len(probes) < _MOST_TENSORS and (probe := Probe.of(value, is_routine)):
+                probes[name] = probe
+                nbytes += probe.values.nbytes
+                if is_wanted and probe.row_size == 1 and not value.is_floating_point():
+                    fields[name] = probe.values
+        return cls(probes, fields, nbytes)
 
     def fields_of(self, row: int, rows: int) -> dict[str, int | str]:
         fields = {name: each[row] for name, each in self.fields.items() if len(each) == rows}
         return plain_fields(fields)
-
-    def nbytes(self) -> int:
-        lists = (each for each in self.fields.values() if type(each) is list)
-        return sum(each.values.nbytes for each in self.probes.values()) + sum(map(bytes_of, lists))
-
-    def _wants_field(self, leaf: Leaf) -> bool:
-        return len(self.fields) < _MOST_FIELDS and (is_shown(leaf.key) or is_shown(leaf.path))
 
 
 def is_shown(name: Any) -> bool:
@@ -103,7 +104,7 @@ def plain_fields(fields: dict[str, Any]) -> dict[str, int | str]:
     plain: dict[str, int | str] = {}
     for name, each in fields.items():
         if (value := plain_value(each)) is not None:
-            plain[name] = value[-_LONGEST_TEXT:] if isinstance(value, str) else value
+            plain[name] = value[-LONGEST_TEXT:] if isinstance(value, str) else value
     return dict(itertools.islice(plain.items(), _MOST_FIELDS))
 
 
@@ -127,14 +128,3 @@ def plain_value(value: Any) -> int | str | None:
 
 def bytes_of(values: list[int | str | None]) -> int:
     return sys.getsizeof(values) + sum(map(sys.getsizeof, values))
-
-
-def _can_probe(tensor: Any, is_routine: bool) -> bool:
-    if not batches.is_readable(tensor):
-        return False
-    if not (tensor.dim() and tensor.numel() and tensor.shape[0] <= MOST_ROWS):
-        return False
-    if tensor.is_floating_point() and tensor.element_size() == 1:  # float8 cannot be compared
-        return False
-    is_cheap = tensor.is_cpu and (tensor.is_contiguous() or tensor.numel() <= _LARGEST_COPY)
-    return is_cheap or not is_routine

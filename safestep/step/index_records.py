@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ _MOST_MIRRORED = 2
 _MOST_LOSSES = 8
 _GRAPH_ROWS = 1024
 _MIRROR_ROWS = 64
+_DEVICE, _EXCESS = operator.attrgetter("device"), operator.attrgetter("excess")
 
 
 class _Entry(NamedTuple):
@@ -81,12 +83,13 @@ class IndexRecords:
 
     def note_ignored(self, is_ignored: Tensor) -> None:
         if len(self._ignored) < _MOST_LOSSES:
-            self._ignored.append(_plain(is_ignored))
+            flags = is_ignored if type(is_ignored) is Tensor else _plain(is_ignored)
+            self.indices_seen += flags.numel() // 8  # a flag has an eighth of an index's bytes
+            self._ignored.append(flags if self.indices_seen <= _MOST_KEPT_WHOLE else flags.all())
 
     def excesses(self) -> list[Tensor]:
         """Flat tensors that are all zero, unless an index was out of range."""
-        in_graphs = [] if self._cuda is None else self._cuda.excesses()
-        return [entry.excess for entry in self._entries] + in_graphs
+        return [*map(_EXCESS, self._entries), *(self._cuda.excesses if self._cuda else ())]
 
     def first_fault(self) -> dict[str, Any] | None:
         """Read the first bad index back from the device, as JSON."""
@@ -118,7 +121,7 @@ class IndexRecords:
     def _first_bad(self) -> _Entry | None:
         if not self._entries:
             return None
-        parts = [entry.excess for entry in self._entries]
+        parts = list(map(_EXCESS, self._entries))
         if not any_excess(parts, parts[0].device):
             return None
         return next(entry for entry in self._entries if entry.excess.any())
@@ -132,6 +135,8 @@ class CudaRecords:
 
     def __init__(self) -> None:
         self._in_graphs: Tensor | None = None
+        # Holds a flat view of that tensor, once a graph writes to it.
+        self.excesses: list[Tensor] = []
         self._graph_rows: dict[tuple[Table, int], int] = {}
         self._mirror: Tensor | None = None
         self._mirrored: dict[int, tuple[Table, int]] = {}
@@ -151,13 +156,10 @@ class CudaRecords:
         if len(rows) == _GRAPH_ROWS and (table, size) not in rows:
             return False
         least, greatest = self._in_graphs[rows.setdefault((table, size), len(rows))]
+        self.excesses = [self._in_graphs.flatten()]
         least.clamp_(max=excess.min())
         greatest.clamp_(min=excess.max())
         return True
-
-    def excesses(self) -> list[Tensor]:
-        is_used = self._in_graphs is not None and self._graph_rows
-        return [self._in_graphs.flatten()] if is_used else []  # type: ignore[union-attr]
 
     def first_fault(self) -> dict[str, Any] | None:
         return _first_in(self._in_graphs, {row: key for key, row in self._graph_rows.items()})
@@ -178,7 +180,7 @@ class CudaRecords:
 
     def clear(self) -> None:
         self._mirrored.clear()
-        for excess in self.excesses():
+        for excess in self.excesses:
             excess.zero_()
 
 
@@ -200,7 +202,8 @@ def explain(error: Exception, records: IndexRecords) -> None:
 
 def any_excess(parts: list[Tensor], device: torch.device) -> Tensor:
     """A scalar on ``device`` that is true if any of these flat tensors is not all zero."""
-    parts = [part if part.device == device else part.to(device) for part in parts]
+    if set(map(_DEVICE, parts)) != {device}:
+        parts = [part.to(device) for part in parts]
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).any()
 
 

@@ -75,6 +75,7 @@ def plain_loop(look):
         model.zero_grad()
         look(f"after update {number}", scaler=scaler, net=net, ddp=model, bare=bare)
     look("after", scheduled=scheduled, scheduler=scheduler, state=scheduler.state_dict())
+    look("after", embedding=torch.embedding, bag=torch.embedding_bag, gather=torch.gather)
     look("after", loader=loader, iterator=iterator, dataset=loader.dataset)
 
 

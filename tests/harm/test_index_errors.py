@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import safestep
+from safestep.integrations.patching import patch_everything
 from tests.harm.entry_points import Loop, sgd, values_of
 from tests.harness import run_ranks
 
@@ -51,6 +52,19 @@ def test_a_model_catches_its_own_error_which_has_both_explanations(entry_point, 
         assert f"{index} is out of range for" in error
         assert f"step {index + 1}" in error
         assert stock_error in error
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_an_unchanged_script_gets_torchs_kind_of_error_and_no_other(lookup):
+    patch_everything(safestep.Policy(), asked=False)
+    (look_up, error_type), model = LOOKUPS[lookup], nn.Embedding(5, 5)
+    model.forward = lambda ids: look_up(model.weight, ids)
+    optimizer = sgd(model)
+    model(torch.tensor([1, 2])).sum().backward()
+    optimizer.step()
+    with pytest.raises(error_type, match="9 is out of range for") as error:
+        model(torch.tensor([1, 9]))
+    assert isinstance(error.value, IndexError) != isinstance(error.value, RuntimeError)
 
 
 def test_a_model_catches_its_own_error_in_trainers_evaluation():

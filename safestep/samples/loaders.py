@@ -84,7 +84,7 @@ class Feed:
     def note_delivery(self, keys: _Keys, batch: Any) -> None:
         try:
             sketch = Sketch.of(batch, is_routine=True)
-            nbytes = sketch.nbytes + bytes_of(keys or [])
+            nbytes = sketch.kept_bytes + bytes_of(keys or [])
             runtime[Ledger].add(Delivery(self.source, keys, sketch), nbytes)
         except Exception:
             note_swallowed_error()

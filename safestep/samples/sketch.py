@@ -62,7 +62,7 @@ class Sketch(NamedTuple):
     probes: dict[str, Probe]
     # Those that `sample_fields` allows, with one value for each row.
     fields: dict[str, Any]
-    nbytes: int = 0
+    kept_bytes: int = 0
 
     @classmethod
     def of(cls, batch: Any, is_routine: bool = False) -> Sketch:
@@ -83,6 +83,9 @@ class Sketch(NamedTuple):
                 if is_wanted and probe.row_size == 1 and not value.is_floating_point():
                     fields[name] = probe.values
         return cls(probes, fields, nbytes)
+
+    def nbytes(self) -> int:
+        return self.kept_bytes
 
     def fields_of(self, row: int, rows: int) -> dict[str, int | str]:
         fields = {name: each[row] for name, each in self.fields.items() if len(each) == rows}

@@ -34,17 +34,17 @@ def c10d_world() -> Any:
 
 
 def world_group() -> Any:
-    # Not through c10d_world(): each step gets here several times.
+    # These three do not call each other, since each step gets here several times.
     return getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
 
 
 def rank() -> int:
-    world = world_group()
+    world = getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
     return 0 if world is None else world.rank()
 
 
 def world_size() -> int:
-    world = world_group()
+    world = getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
     return 1 if world is None else world.size()
 
 

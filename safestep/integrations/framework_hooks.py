@@ -18,7 +18,6 @@ from safestep.comm.part_agreement import tell_peers
 from safestep.parts.table import ACCELERATE, BASE, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import Patch
 from safestep.runtime import runtime
-from safestep.step.owners import owners
 
 
 def _train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
@@ -43,14 +42,15 @@ def _training_arguments(wrapped: Any, arguments: Any, args: Any, kwargs: Any) ->
 def _prepare(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
     from safestep.integrations.accelerate import prepare_guarded
     from safestep.integrations.unguarded import leave_unguarded, unguarded
+    from safestep.step.guard import Guards
 
     prepare = functools.partial(wrapped, *args, **kwargs)
     if ACCELERATE.check():
         prepared = prepare_guarded(accelerator, prepare)
         if ACCELERATE.check():  # wrapping the model has given the other ranks time to tell
             return prepared
-        if handle := owners.handles.get(accelerator):
-            handle.close()
+        if adapter := runtime[Guards].by_accelerator.get(accelerator):
+            adapter.close()
     else:
         with unguarded():
             prepared = prepare()
@@ -75,8 +75,10 @@ def _log(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _save(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
-    if handle := owners.handles.get(accelerator):
-        handle.before_save()
+    from safestep.step.guard import Guards
+
+    if adapter := runtime[Guards].by_accelerator.get(accelerator):
+        adapter.before_save()
     return wrapped(*args, **kwargs)
 
 
@@ -101,12 +103,13 @@ def watch_plain_loops() -> None:
 
 def _new_engine(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
     from safestep.integrations.deepspeed.engine import guard_engine
+    from safestep.step.model import ThisThread
 
     with contextlib.suppress(ImportError):  # or the engine would, too late for the other ranks
         importlib.import_module("deepspeed.runtime.zero.stage3")
     tell_peers()
     # Old releases step the optimizer once here, to make its state.
-    with owners.here.updating():
+    with runtime[ThisThread].updating():
         wrapped(*args, **kwargs)
     guard_engine(engine)
 

@@ -1,4 +1,4 @@
-"""Starts and stops what serves the whole job: its timeouts, its loaders and its watchdog.
+"""Starts what serves the whole job: its timeouts, its loaders and its watchdog.
 
 Never imports torch: ``patch_all()`` may run before a script has set the variables that torch reads.
 """
@@ -14,10 +14,16 @@ from safestep.policy import Policy, job_options_set_by
 from safestep.recovery.stopping.loader_workers import shield_workers_for_the_job
 from safestep.runtime import runtime
 from safestep.samples.patches import follow_loaders
-from safestep.step.owners import owners
 from safestep.watch.lifecycle import start_watching, stop_watching
 
-STEPS.undo, WATCHDOG.undo = owners.close_all, stop_watching
+
+def _close_guards() -> None:
+    from safestep.step.guard import close_all  # which imports torch
+
+    close_all()
+
+
+STEPS.undo, WATCHDOG.undo = _close_guards, stop_watching
 
 
 def start_job(policy: Policy, replaces: bool = False) -> None:
@@ -39,11 +45,3 @@ def start_job(policy: Policy, replaces: bool = False) -> None:
         shield_workers_for_the_job()
     if is_early or WATCHDOG.check():
         start_watching(options)
-
-
-def stop_job() -> None:
-    """Stop what :func:`start_job` started, and remove every patch."""
-    owners.close_all()
-    stop_watching()
-    timeouts.forget_timeouts()
-    runtime.reset()

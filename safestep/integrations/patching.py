@@ -13,7 +13,7 @@ from safestep.events import Event, emit
 from safestep.events.alerts import hooks
 from safestep.integrations import framework_hooks
 from safestep.integrations.deepspeed import zero3_loading
-from safestep.integrations.job_start import start_job, stop_job
+from safestep.integrations.job_start import start_job
 from safestep.integrations.saving.patches import watch_saves
 from safestep.job import world_group
 from safestep.parts.table import STEPS
@@ -68,7 +68,7 @@ def unpatch_all() -> None:
     Call it on every rank, between the same two steps. A rank that is still guarded would wait
     for the others at its next step.
     """
-    stop_job()
+    runtime.reset()
 
 
 @dataclasses.dataclass

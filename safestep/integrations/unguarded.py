@@ -14,7 +14,8 @@ from torch import nn
 from safestep.backends.wrappers import wrapper_chain
 from safestep.integrations.plain_loops import close_optimizers_guards, leave_alone
 from safestep.parts.table import STEPS
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.guard import Guards
 
 
 @contextlib.contextmanager
@@ -40,5 +41,5 @@ def _modules_among(values: tuple[Any, ...]) -> list[nn.Module]:
 
 def _close_guards(model: nn.Module) -> None:
     close_optimizers_guards(model)
-    for engine_guard in filter(None, map(owners.guards.get, wrapper_chain(model))):
+    for engine_guard in filter(None, map(runtime[Guards].by_optimizer.get, wrapper_chain(model))):
         engine_guard.close()

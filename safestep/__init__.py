@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from safestep.integrations.trainer.safe_trainer import SafeTrainer
     from safestep.policy import Policy
     from safestep.recovery.saving.latest import latest_checkpoint
-    from safestep.recovery.stopping.runs import should_stop
+    from safestep.recovery.stopping.stops import should_stop
 
 # Written out, since type checkers and editors read it without running it.
 __all__ = [
@@ -67,7 +67,7 @@ _HOMES = {
     "unpatch_all": "integrations.patching",
     "protect": "integrations.pytorch",
     "should_skip": "integrations.pytorch",
-    "should_stop": "recovery.stopping.runs",
+    "should_stop": "recovery.stopping.stops",
     "SafeTrainer": "integrations.trainer.safe_trainer",
     "SafeTrainerMixin": "integrations.trainer.mixin",
     "SafeStepCallback": "integrations.lightning.callback",

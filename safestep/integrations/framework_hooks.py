@@ -21,19 +21,19 @@ from safestep.runtime import runtime
 
 
 def _train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
-    from safestep.integrations.trainer.run import guarded_train
+    from safestep.integrations.trainer.adapter import guarded_train
 
     return guarded_train(trainer, functools.partial(wrapped, *args, **kwargs))
 
 
 def _evaluate(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
-    from safestep.integrations.trainer.evaluation import guarded_evaluation
+    from safestep.integrations.trainer.adapter import guarded_evaluation
 
     return guarded_evaluation(trainer, functools.partial(wrapped, *args, **kwargs))
 
 
 def _training_arguments(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
-    from safestep.integrations.trainer.run import declare_ddp_timeout
+    from safestep.integrations.trainer.adapter import declare_ddp_timeout
 
     declare_ddp_timeout(arguments)
     return wrapped(*args, **kwargs)

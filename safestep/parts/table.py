@@ -223,7 +223,7 @@ TRAINER_SAVES = _saves(
 
 TRAINER_RECOVERY = Part(
     "recover under Trainer",
-    homes=tuple(f"integrations.trainer.{each}" for each in ("recovery", "rescue", "data")),
+    homes=tuple(f"integrations.trainer.{each}" for each in ("loop", "data")),
     names=_of(
         _TRAINER,
         *("_trial", "_save_rng_state(output_dir)", "_load_rng_state(checkpoint)"),
@@ -295,7 +295,7 @@ class LightningParts:
         )
         self.stops = Part(
             f"acting on a signal at one step on all ranks under {namespace}",
-            homes=("integrations.lightning.signals", "integrations.lightning.stops"),
+            homes=("integrations.lightning.signals", "integrations.lightning.boundaries"),
             names=(
                 *_of(trainer, "_signal_connector", "_accelerator_connector"),
                 *_of(

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from safestep.events import Event, emit
 from safestep.events.formats import PLAIN_JSON
-from safestep.integrations.handle import Handle
+from safestep.step.guard import Adapter
 
 STATE_FILE = "safestep_state.json"
 
 
-def save_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
+def save_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None:
     try:
-        Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(handle.state_dict()))
+        Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(adapter.state_dict()))
     except OSError as error:
         emit(Event(f"cannot save the skip counters ({error}). The checkpoint is otherwise whole."))
 
 
-def load_state(handle: Handle, checkpoint_dir: str | os.PathLike[str]) -> None:
+def load_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None:
     path = Path(checkpoint_dir, STATE_FILE)
     try:
-        handle.load_state_dict(PLAIN_JSON.read(path))
+        adapter.load_state_dict(PLAIN_JSON.read(path))
     except FileNotFoundError:
         pass  # written without safestep
     except (OSError, ValueError) as error:

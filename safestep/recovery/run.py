@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from safestep import job
 from safestep.comm.voters import Voters
@@ -19,13 +19,12 @@ from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.saving.save import why_not_saved
 from safestep.recovery.stopping.evaluation_stop import EvaluationStop
-from safestep.recovery.stopping.signals import listener
+from safestep.recovery.stopping.signals import Listener
 from safestep.recovery.stopping.stops import FrameworkStops
+from safestep.runtime import runtime
+from safestep.step.guard import Adapter
 from safestep.step.stop_requests import EXIT_CODE, requests
 from safestep.text import printable
-
-if TYPE_CHECKING:
-    from safestep.integrations.handle import Handle
 
 
 class Run:
@@ -66,10 +65,10 @@ class Run:
         self._stops = FrameworkStops(self.policy, self.voters.size)
         undo.callback(self._stops.close)
 
-    def begin(self, loop: Loop | None, guard: Handle | None, late: Facts | None = None) -> None:
+    def begin(self, loop: Loop | None, adapter: Adapter | None, late: Facts | None = None) -> None:
         """Call it once the checkpoint is loaded. A collective.
 
-        ``loop`` is None without ``recover``, and ``guard`` if nothing trains under guard.
+        ``loop`` is None without ``recover``, and ``adapter`` if nothing trains under guard.
         ``late`` has the facts that were not known before the load.
         """
         self._id = self.voters.all_gather_json(os.urandom(6).hex())[0]
@@ -77,8 +76,8 @@ class Run:
         if loop is None or self._resume is None:
             return
         self._resume.begin(loop.step(), late)
-        if guard is not None:
-            rescue = Rescue(loop, guard, self.voters, self._resume)
+        if adapter is not None:
+            rescue = Rescue(loop, adapter, self.voters, self._resume)
             rescue.start()
             self._rescue = rescue
 
@@ -149,7 +148,7 @@ class Run:
                         f"{path}: {why}. Check that the folder can be written and has room."
                     )
                 )
-            listener.stay_until_exit()
+            runtime[Listener].stay_until_exit()
             if voters.is_first and self._resume is not None:
                 who = "All ranks saved" if voters.size > 1 else "Saved"
                 message = f"{requests.describe()}. {who} step {step} to {printable(path)}."
@@ -157,5 +156,5 @@ class Run:
             voters.all_gather_json(None)  # a launcher ends all ranks as soon as one has exited
         loop.after_stop()
         with contextlib.suppress(SystemExit):
-            listener.call_earlier_handlers()
+            runtime[Listener].call_earlier_handlers()
         raise SystemExit(EXIT_CODE)

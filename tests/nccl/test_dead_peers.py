@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.watch.hangs import watchdog
+from safestep.watch import watchdog
 from tests.contract.runs import digest
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job

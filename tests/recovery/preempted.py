@@ -22,7 +22,6 @@ import torch.distributed as dist
 from torch import nn
 
 import safestep
-from safestep.recovery.stopping import hung_rank
 from safestep.runtime import runtime
 from safestep.step.stop_requests import requests
 from tests.contract import fronts
@@ -325,7 +324,7 @@ def train(spec):
     # None of these may depend on how loaded the machine is.
     runtime.timing.short_evaluation_s = 0 if spec.cuts_evaluation else 1e9
     runtime.timing.reload_batches_s = 0 if spec.jumps else 1e9
-    runtime.timing.evaluation_poll_s, hung_rank.PATIENCE_S = 0, 600
+    runtime.timing.evaluation_poll_s, runtime.timing.hung_rank_s = 0, 600
     torch.manual_seed(0)
     model, step, losses = (by_trainer if spec.front == "trainer" else by_lightning)(spec)
     print("the rest of the script", flush=True)

@@ -12,13 +12,12 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import safestep
-from safestep.watch.hangs import watchdog
 from tests.contract import fronts
 from tests.contract.runs import digest
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job
 from tests.harness.devices import BACKEND
-from tests.watch.support import QUICK, incidents, wait_until
+from tests.watch.support import incidents, set_pace, wait_until
 
 # Two epochs of three steps, each of two micro-batches.
 STEPS_IN_AN_EPOCH, STEPS = 3, 6
@@ -57,7 +56,7 @@ class Mishap:
 
 def train(setup, plan, mishap, prepare, options):
     """`prepare(trainer, parts)` may change things before training. Returns digests by name."""
-    watchdog._pace = QUICK
+    set_pace()
     parts, forwards = fronts.Parts(), []
     if setup.front == "trainer":
         options = {"max_steps": STEPS, "logging_steps": 2, **options}

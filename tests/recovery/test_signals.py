@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.recovery.stopping import hung_rank
 from safestep.recovery.stopping.stops import Deadline, deadline_of
+from safestep.runtime import runtime
 from tests.harness import run_job, run_ranks
 from tests.harness.launchers import ROOT
 
@@ -29,7 +29,7 @@ def run_example(front, signal_at):
             signal.raise_signal(signal.SIGTERM)
         return should_stop()
 
-    safestep.should_stop, hung_rank.PATIENCE_S = signalling, 600
+    safestep.should_stop, runtime.timing.hung_rank_s = signalling, 600
     runpy.run_path(str(ROOT / "examples" / f"stopping_{front}.py"), run_name="__main__")
 
 
@@ -83,7 +83,7 @@ def test_the_request_rides_on_the_vote_even_of_a_skipped_step():
 
 
 def loop_that_cannot_stop(asks):
-    hung_rank.PATIENCE_S = 600
+    runtime.timing.hung_rank_s = 600
     step = guarded_step(is_ddp=not asks, recover=True)
     signal.raise_signal(signal.SIGTERM)
     for _ in range(20):
@@ -114,11 +114,11 @@ def test_without_recover_nothing_listens_and_should_stop_says_so():
 
 
 def hang(how):
-    hung_rank.PATIENCE_S, hung_rank._LAST_RESORT_AFTER_S = 1, 0 if how == "gil" else 200
+    runtime.timing.hung_rank_s, runtime.timing.held_gil_s = 1, 0 if how == "gil" else 200
     guarded_step(recover=True, watchdog="off")
     safestep.should_stop()
     if how == "gil":  # a signal may come just before the GIL is taken
-        hung_rank.PATIENCE_S = 200
+        runtime.timing.hung_rank_s = 200
     if how == "python":
         signal.raise_signal(signal.SIGTERM)
         time.sleep(200)

@@ -9,7 +9,6 @@ import threading
 from typing import Any
 
 from safestep.comm.voters import Voters
-from safestep.integrations.handle import Handle
 from safestep.integrations.lightning.control import SharedDecisions
 from safestep.integrations.lightning.loop import LightningLoop
 from safestep.integrations.lightning.signals import SIGTERM, DeferredHandlers
@@ -18,6 +17,7 @@ from safestep.policy import Policy
 from safestep.recovery.loop import Boundary
 from safestep.recovery.run import Run
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
+from safestep.step.guard import Adapter
 from safestep.step.names import is_a
 from safestep.step.stop_requests import requests
 
@@ -48,13 +48,13 @@ class Boundaries:
                 )
                 self._wrap(trainer.fit_loop, "run", self._fit)
 
-    def begin(self, handle: Handle | None) -> None:
-        """Every rank must call this when training starts. ``handle`` is that of the guard."""
+    def begin(self, adapter: Adapter | None) -> None:
+        """Every rank must call this when training starts. Without ``adapter``, no rank votes."""
         trainer, run, loop, epoch_loop = self._trainer, self._run, self.loop, self._epoch_loop
-        if handle is not None and run.voters.size > 1:
-            voters = run.voters.connect_on_cpu(handle.models[0].device())
+        if adapter is not None and run.voters.size > 1:
+            voters = run.voters.connect_on_cpu(adapter.models[0].device())
             self._shared = SharedDecisions(trainer, voters, self._save_checkpoint)
-        run.begin(loop, handle, loop.late_facts() if loop else None)
+        run.begin(loop, adapter, loop.late_facts() if loop else None)
         self._wrap(trainer.fit_loop, "on_advance_end", self._after_epoch)
         self._wrap(epoch_loop.val_loop, "run", self._validate)
         if loop or (self._shared and self._shared.has_own_hooks):

@@ -18,6 +18,7 @@ from safestep.backends.wrappers import guarded_model
 from safestep.diagnostics import quietly
 from safestep.errors import InvalidStepError, require_framework
 from safestep.events import Event, emit
+from safestep.integrations import attach
 from safestep.integrations.job_start import start_job
 from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.integrations.lightning.fit import GuardedFit
@@ -101,9 +102,9 @@ class SafeStepCallback(_Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
-            self._fit.handle.before_save()
+            self._fit.before_save()
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
-        state = self._fit.handle.state_dict() if self._fit else self._saved_state
+        state = self._fit.state_dict() if self._fit else self._saved_state
         if state is not None:
             checkpoint[STATE_KEY] = state
         if self._boundaries and self._boundaries.loop:
@@ -119,9 +120,9 @@ class SafeStepCallback(_Callback):
         if not self._fit.start():
             self._fit = None
         elif self._saved_state is not None and trainer.ckpt_path is not None:
-            self._fit.handle.load_state_dict(self._saved_state)
+            self._fit.load_state_dict(self._saved_state)
         if self._boundaries:
-            self._boundaries.begin(self._fit.handle if self._fit else None)
+            self._boundaries.begin(self._fit)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -134,7 +135,7 @@ class SafeStepCallback(_Callback):
 
     def on_train_end(self, *_: Any) -> None:
         if self._fit:
-            self._fit.handle.training_ends()
+            self._fit.training_ends()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         phase.enter("evaluation")
@@ -163,8 +164,8 @@ class SafeStepCallback(_Callback):
     def teardown(self, *_: Any, **__: Any) -> None:
         self._unguarded.close()
         if self._fit:
-            self._saved_state = self._fit.handle.state_dict()
-            self._fit.handle.close()
+            self._saved_state = self._fit.state_dict()
+            self._fit.close()
             self._fit = None
         # After a stop, ModelCheckpoint may save once more, and that must resume as well.
         if not requests.is_exiting:
@@ -172,7 +173,7 @@ class SafeStepCallback(_Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
-            _check_saves_after(self, trainer, self._fit.handle.check_for_later_saves())
+            _check_saves_after(self, trainer, attach.check_for_later_saves(self._fit))
         self.teardown()
         # In the process that has spawned the ranks, their exit is an error of torch's.
         has_stopped = getattr(exception, "exit_code", None) == EXIT_CODE

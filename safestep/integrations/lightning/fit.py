@@ -17,16 +17,15 @@ from safestep.backends.fsdp import is_sharded
 from safestep.backends.home_made_skips import WHAT_HAPPENED, is_disconnected_zero, noted_stand_in
 from safestep.backends.zero_loss import zero_loss
 from safestep.comm.voters import Voters
-from safestep.integrations import out_of_memory
-from safestep.integrations.adapter import Adapter, Facts
+from safestep.integrations import attach, out_of_memory
 from safestep.integrations.deepspeed.engine import add_engine
-from safestep.integrations.handle import Handle
 from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.step import early_exit
 from safestep.step.decision import Action
 from safestep.step.faults import Cause
+from safestep.step.guard import Adapter, Facts
 from safestep.trees import has_type, value_in
 
 
@@ -39,6 +38,7 @@ class GuardedFit(Adapter):
     def __init__(
         self, trainer: Any, policy: Policy, is_chosen: bool, boundaries: Boundaries | None
     ) -> None:
+        super().__init__(policy if is_chosen else None, default_policy=policy)
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._is_automatic = self.can_replay = self._module.automatic_optimization
@@ -51,7 +51,6 @@ class GuardedFit(Adapter):
         self._logged: dict[str, int] = {}
         self._is_replaying = False
         self._boundaries = boundaries
-        self.handle = Handle(self, policy if is_chosen else None, default_policy=policy)
 
     def facts(self) -> Facts:
         tokenizer = getattr(self._module, "tokenizer", None)
@@ -67,40 +66,40 @@ class GuardedFit(Adapter):
 
     def start(self) -> bool:
         """Returns whether anything trains under guard."""
-        trainer, handle, voters = self._trainer, self.handle, self._voters
+        trainer, voters = self._trainer, self._voters
         if not trainer.optimizers or (
-            self._engine is not None and not add_engine(handle, self._engine)
+            self._engine is not None and not add_engine(self, self._engine)
         ):
             return False
         if self._engine is None:
-            handle.add_model(trainer.strategy.model)
+            attach.add_model(self, trainer.strategy.model)
             # In a manual step, the script decides which ranks step which optimizer.
             are_in_step = self._is_automatic or voters.size == 1
             for optimizer in trainer.optimizers:
-                handle.add_optimizer(optimizer, voters if are_in_step else None)
+                attach.add_optimizer(self, optimizer, voters if are_in_step else None)
         for config in trainer.lr_scheduler_configs:
             if config.interval == "step" or not self._is_automatic:
-                handle.add_scheduler(config.scheduler)
-        handle.start(voters)
-        roll_call = handle.roll_call(voters)
-        self._exits = early_exit.EarlyExits(roll_call, lambda: trainer.should_stop)
-        handle.wrap(self._module, "training_step", self._guarded_training_step)
-        handle.wrap(trainer.strategy, "backward", self._backward)
+                attach.add_scheduler(self, config.scheduler)
+        attach.start(self, voters)
+        voters.connect_on_cpu(self.models[0].device())
+        self._exits = early_exit.EarlyExits(voters, lambda: trainer.should_stop)
+        self.wrap(self._module, "training_step", self._guarded_training_step)
+        self.wrap(trainer.strategy, "backward", self._backward)
         if voters.size > 1:
             for name in ("all_gather", "reduce", "broadcast", "barrier"):
-                handle.wrap(trainer.strategy, name, _attended)
+                self.wrap(trainer.strategy, name, _attended)
             if self._engine is not None or is_sharded(self._module):
                 # These have collectives before the vote, which otherwise attends by itself.
-                handle.wrap(trainer.strategy, "optimizer_step", _attended)
+                self.wrap(trainer.strategy, "optimizer_step", _attended)
         return True
 
     def batch_starts(self) -> None:
-        self.handle.models[0].open_window()
+        self.models[0].open_window()
         if self._boundaries:
             self._boundaries.batch_starts()
 
     def log_counters(self) -> None:
-        metrics = self.handle.metrics()
+        metrics = self.metrics()
         if metrics != self._logged:
             self._logged = metrics
             self._trainer.callback_metrics.update({k: torch.tensor(v) for k, v in metrics.items()})
@@ -115,24 +114,24 @@ class GuardedFit(Adapter):
             # Lightning prepares DDP's reducer for a manual backward pass from its loss.
             is_manual_ddp = isinstance(wrapper, DistributedDataParallel) and not self._is_automatic
             if is_manual_ddp and self._voters.size > 1 and is_disconnected_zero(loss):
-                loss = noted_stand_in(self.handle.models[0], loss)
+                loss = noted_stand_in(self.models[0], loss)
         self._backward_passes += 1
         return method(loss, *args, **kwargs)
 
     def _guarded_training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_replaying:
             return step(*args, **kwargs)
-        trainer, handle = self._trainer, self.handle
+        trainer = self._trainer
         self._backward_passes = self._updates = 0
         step_before = trainer.global_step
         replay = (lambda: self._replay(*args, **kwargs)) if self._is_automatic else None
-        with handle.micro_batch(args[0] if args else None, replay) as micro_batch:
+        with self.micro_batch(args[0] if args else None, replay) as micro_batch:
             ending = self._exits.run(
                 lambda: self._attempt(functools.partial(step, *args, **kwargs))
             )
         trainer.should_stop = ending.stops
         if ending.left_others_waiting and not micro_batch.skip_was_agreed:
-            handle.note(Cause.LEFT_EARLY, "training_step returned early")
+            self.note(Cause.LEFT_EARLY, "training_step returned early")
         if self._is_automatic:
             has_no_loss = ending.output is None and micro_batch.skip_was_agreed
             return self._stand_in_loss() if ending.is_abandoned or has_no_loss else ending.output
@@ -142,14 +141,14 @@ class GuardedFit(Adapter):
             return None
         if not self._backward_passes and not self._updates:
             # All ranks left early, perhaps after a NaN in the forward pass.
-            handle.models[0].buffers.restore(only_non_finite=True)
+            self.models[0].buffers.restore(only_non_finite=True)
             self._untoggle()
         else:
             self._usual_advances.add(advance)
         return ending.output
 
     def _attempt(self, step: Callable[[], Any]) -> tuple[Any, bool]:
-        model = self.handle.models[0]
+        model = self.models[0]
         finished, output = out_of_memory.survive(self, model, step)
         # On one device, returning None is Lightning's own way to pass over a batch.
         if not (finished and self._is_automatic and self._voters.size > 1):
@@ -164,11 +163,11 @@ class GuardedFit(Adapter):
         else:
             return output, False
         if not (model.micro_batch and model.micro_batch.skip_was_agreed):
-            self.handle.note(*fault)
+            self.note(*fault)
         return output, True
 
     def _stand_in_loss(self) -> Tensor:
-        model = self.handle.models[0]
+        model = self.models[0]
         model.open_forward().has_stand_in_loss = True
         return zero_loss(self._module, model.device())
 
@@ -182,7 +181,7 @@ class GuardedFit(Adapter):
         """Do what the rest of the user's step would have done, with the update left out."""
         self._untoggle()
         if self._engine is None:
-            self.handle.abort(self._voters)
+            self.abort(self._voters)
         elif not self._updates:
             if not self._backward_passes:
                 self._engine.backward(self._stand_in_loss())

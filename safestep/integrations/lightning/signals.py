@@ -15,7 +15,8 @@ from typing import Any
 
 from safestep.patches import wrap_method
 from safestep.recovery.stopping.loader_workers import shield_workers
-from safestep.recovery.stopping.signals import listener
+from safestep.recovery.stopping.signals import Listener
+from safestep.runtime import runtime
 from safestep.step.stop_requests import requests
 
 SIGTERM = signal.SIGTERM.name
@@ -50,7 +51,7 @@ class DeferredHandlers:
     def requeue_if_asked(self) -> None:
         """With ``recover``, once all ranks have saved. A handler of the script's comes instead."""
         number = self._requeue_signal
-        if number and number.name in requests.agreed and not listener.had_handler(number):
+        if number and number.name in requests.agreed and not runtime[Listener].had_handler(number):
             with contextlib.ExitStack() as undo:
                 undo.callback(wrap_method(self._trainer, "save_checkpoint", lambda *_: None))
                 self._stock_requeue(number, None)
@@ -58,21 +59,21 @@ class DeferredHandlers:
     def _register(self, method: Any) -> None:
         """Lightning keeps ours until it tears down, so they also cover its save on an exception."""
         connector = self._trainer._signal_connector
-        connector._sigterm_notifier_fn = self._hear_sigterm
-        connector._slurm_sigusr_handler_fn = self._hear_requeue
+        connector._sigterm_notifier_fn = self._on_sigterm
+        connector._slurm_sigusr_handler_fn = self._on_requeue
         try:
             method()
         finally:
             del connector._sigterm_notifier_fn, connector._slurm_sigusr_handler_fn
 
-    def _hear_sigterm(self, number: int, frame: Any) -> None:
+    def _on_sigterm(self, number: int, frame: Any) -> None:
         requests.own.add(SIGTERM)
         launcher = self._trainer.strategy.launcher
         if launcher is not None and not self._has_forwarded and self._pid == os.getpid():
             self._has_forwarded = True
             launcher.kill(number)
 
-    def _hear_requeue(self, number: int, frame: Any) -> None:
+    def _on_requeue(self, number: int, frame: Any) -> None:
         is_late_copy = time.monotonic() - self._acted_at < _SAME_SIGNAL_S
         self._acted_at = -math.inf
         if not is_late_copy:

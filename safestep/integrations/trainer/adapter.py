@@ -19,10 +19,8 @@ from torch import Tensor
 from safestep.backends.wrappers import guarded_model
 from safestep.comm import timeouts
 from safestep.indices import lookups
-from safestep.integrations import accelerate, out_of_memory
-from safestep.integrations.adapter import Facts
+from safestep.integrations import accelerate, attach, out_of_memory
 from safestep.integrations.checkpoints import load_state, save_state
-from safestep.integrations.handle import Handle
 from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.calls import argument
@@ -43,6 +41,7 @@ from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation
 from safestep.step import phase
 from safestep.step.decision import Action
+from safestep.step.guard import Adapter, Facts
 
 
 class _Busy:
@@ -75,20 +74,19 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
     runs_forward = can_replay = True
 
     def __init__(self, trainer: Any, undo: contextlib.ExitStack) -> None:
-        super().__init__(trainer.accelerator)
         policy: Policy | None = getattr(trainer, "_safestep_policy", None)
+        super().__init__(trainer.accelerator, policy)
         start_job(effective_policy(policy))
         declare_ddp_timeout(trainer.args)
         watch_optimizers()
-        self._trainer, self._undo = trainer, undo
-        self._handle = Handle(self, policy)
+        self._trainer, self._until_the_end = trainer, undo
         self._checkpoint: str | None = None
-        self._run = Run(self._handle.policy, accelerate.voters_of(trainer.accelerator))
-        self._logged_loss = _LoggedLoss(trainer, self._handle)
+        self._run = Run(self.policy, accelerate.voters_of(trainer.accelerator))
+        self._logged_loss = _LoggedLoss(trainer, self)
         # Each is None unless it has work to do.
         self._loop: TrainerLoop | None = None
         self._shared: SharedRequests | None = None
-        undo.callback(self._handle.close)
+        undo.callback(self.close)
         undo.callback(wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint))
         undo.callback(wrap_method(trainer.callback_handler, "on_train_begin", self._begin))
 
@@ -127,52 +125,52 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
 
     def _begin(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Model and optimizer are ready. With auto_find_batch_size this happens repeatedly."""
-        trainer, handle = self._trainer, self._handle
-        handle.undo.close()
+        trainer = self._trainer
+        self.undo.close()
         if not TRAINER.check():  # wrapping the model has given the other ranks time to tell
-            self._undo.enter_context(unguarded(trainer.model_wrapped))
+            self._until_the_end.enter_context(unguarded(trainer.model_wrapped))
             return method(*args, **kwargs)
         self._accelerator = weakref.ref(trainer.accelerator)
         voters = accelerate.voters_of(trainer.accelerator)
         # Old releases prepare nothing in a second train(), so the Accelerator may not know these.
         given = [trainer.model_wrapped], [trainer.optimizer]
-        if not accelerate.add_prepared(handle, trainer.accelerator, *given, voters):
+        if not accelerate.add_prepared(self, trainer.accelerator, *given, voters):
             return method(*args, **kwargs)
         if hasattr(trainer.lr_scheduler, "step"):
-            handle.add_scheduler(trainer.lr_scheduler)
+            attach.add_scheduler(self, trainer.lr_scheduler)
         if self._checkpoint is not None:
-            load_state(handle, self._checkpoint)
+            load_state(self, self._checkpoint)
         run, jit_callback = self._run, jit_callback_of(trainer)
         if run.policy.recover or jit_callback is not None:
-            run.listen(handle.undo)
+            run.listen(self.undo)
         if jit_callback is not None:
-            SharedJitCheckpoint(jit_callback, run, handle.undo)
-        handle.start(voters)
-        self._shared = share_decisions(trainer, handle, voters) if voters.size > 1 else None
-        self._loop = loop = TrainerLoop(trainer, run, handle) if run.policy.recover else None
+            SharedJitCheckpoint(jit_callback, run, self.undo)
+        attach.start(self, voters)
+        self._shared = share_decisions(trainer, self, voters) if voters.size > 1 else None
+        self._loop = loop = TrainerLoop(trainer, run, self) if run.policy.recover else None
         self._wrap_steps()
         if loop is None:
             return method(*args, **kwargs)
-        run.begin(loop, handle)
+        run.begin(loop, self)
         trainer.control = method(*args, **kwargs)
         loop.go_on_from(self._checkpoint)
         return trainer.control
 
     def _wrap_steps(self) -> None:
-        trainer, handle = self._trainer, self._handle
-        handle.wrap(trainer, "training_step", self._training_step)
-        handle.wrap(trainer, "_save_optimizer_and_scheduler", self._save)
-        handle.wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
-        handle.wrap(trainer.callback_handler, "on_train_end", self._end)
-        handle.wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
-        handle.wrap(trainer, "log", self._logged_loss.log)
+        trainer = self._trainer
+        self.wrap(trainer, "training_step", self._training_step)
+        self.wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        self.wrap(trainer, "save_model", self._save_model)  # every checkpoint begins with it
+        self.wrap(trainer.callback_handler, "on_train_end", self._end)
+        self.wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
+        self.wrap(trainer, "log", self._logged_loss.log)
         if self._shared or self._loop:
-            handle.wrap(trainer.callback_handler, "on_epoch_begin", self._epoch_begins)
-            handle.wrap(trainer, "_evaluate", self._evaluate)
-        if handle.policy.on_out_of_memory == "skip":
-            handle.wrap(trainer, "compute_loss", self._compute_loss)
+            self.wrap(trainer.callback_handler, "on_epoch_begin", self._epoch_begins)
+            self.wrap(trainer, "_evaluate", self._evaluate)
+        if self.policy.on_out_of_memory == "skip":
+            self.wrap(trainer, "compute_loss", self._compute_loss)
         if trainer.label_smoother is not None and INDICES.is_on:
-            handle.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
+            self.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
             trainer.label_smoother = _CheckedSmoother(trainer.label_smoother)
 
     def _epoch_begins(self, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -207,28 +205,28 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
                     trainer.model, trainer._prepare_inputs(inputs), **counts
                 )
 
-        with self._handle.micro_batch(inputs, replay) as micro_batch:
+        with self.micro_batch(inputs, replay) as micro_batch:
             loss = method(model, inputs, *args, **kwargs)
         return torch.zeros_like(loss) if micro_batch.was_dropped else loss
 
     def _compute_loss(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        model = self._handle.models[0]
+        model = self.models[0]
         if model.micro_batch is None:
             return method(*args, **kwargs)
         return out_of_memory.loss_or_stand_in(self, model, lambda: method(*args, **kwargs))
 
     def _save_model(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        self._handle.before_save()
+        self.before_save()
         return method(*args, **kwargs)
 
     def _end(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        self._handle.training_ends()
+        self.training_ends()
         return method(*args, **kwargs)
 
     def _save(self, method: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
         result = method(output_dir, *args, **kwargs)
         if self._trainer.args.should_save:
-            save_state(self._handle, output_dir)
+            save_state(self, output_dir)
         return result
 
 
@@ -254,10 +252,10 @@ class _CheckedSmoother:
 class _LoggedLoss:
     """Leaves skipped steps out of the losses that Trainer logs, and adds the skip counters."""
 
-    def __init__(self, trainer: Any, handle: Handle) -> None:
+    def __init__(self, trainer: Any, adapter: Adapter) -> None:
         self.step_was_skipped = False
         self._trainer = trainer
-        self._handle = handle
+        self._adapter = adapter
         self._skipped = 0
         self._sum_before_step: Tensor | float = 0.0
 
@@ -276,14 +274,14 @@ class _LoggedLoss:
             trainer._globalstep_last_logged += 1  # the divisor is the steps since then
             nothing_to_average = trainer._globalstep_last_logged >= trainer.state.global_step
             if trainer.control.should_log and nothing_to_average:
-                trainer.log(self._handle.metrics())
+                trainer.log(self._adapter.metrics())
         result = method(tr_loss, *args, **kwargs)
         self._sum_before_step = tr_loss.clone()
         return result
 
     def log(self, method: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._handle.metrics())
+            logs.update(self._adapter.metrics())
         if "train_loss" in logs and self._skipped:
             trainer = self._trainer
             steps = trainer.state.global_step - getattr(trainer, "_initial_global_step", 0)

@@ -12,18 +12,18 @@ from typing import Any
 from safestep.comm.voters import Voters
 from safestep.events import Event, emit
 from safestep.events.notices import UNGUARDED
-from safestep.integrations.handle import Handle
 from safestep.integrations.uneven_data import say_out_of_data
 from safestep.patches import wrap_method
 from safestep.recovery.run import Run
 from safestep.recovery.stopping.loader_workers import shield_workers
+from safestep.step.guard import Adapter
 from safestep.step.stop_requests import requests
 
 _REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 _SIGTERM = signal.SIGTERM.name
 
 
-def share_decisions(trainer: Any, handle: Handle, voters: Voters) -> SharedRequests | None:
+def share_decisions(trainer: Any, adapter: Adapter, voters: Voters) -> SharedRequests | None:
     """A collective. Roll calls cost one each, so they are made only where ranks can disagree."""
     handler = trainer.callback_handler
     own = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.")]
@@ -33,11 +33,11 @@ def share_decisions(trainer: Any, handle: Handle, voters: Voters) -> SharedReque
     answers = voters.all_gather_json([_events_that_may_ask(trainer, own), may_run_dry])
     shared = None
     if events := {event for events, _ in answers for event in events}:
-        shared = SharedRequests(trainer, handle, voters, events)
+        shared = SharedRequests(trainer, adapter, voters, events)
     if any(dry for _, dry in answers):
         if hasattr(trainer, "get_batch_samples"):
             data = _SharedEndOfData(voters.connect_on_cpu(trainer.args.device))
-            handle.wrap(trainer, "get_batch_samples", data.get_batch_samples)
+            adapter.wrap(trainer, "get_batch_samples", data.get_batch_samples)
         else:
             message = "before transformers 4.46, a rank that runs out of data ends no epoch."
             emit(Event(message, UNGUARDED))
@@ -63,7 +63,7 @@ def _events_that_may_ask(trainer: Any, own_callbacks: list[Any]) -> list[str]:
 class SharedRequests:
     """What a callback asks for on one rank, it gets on all of them."""
 
-    def __init__(self, trainer: Any, handle: Handle, voters: Voters, events: set[str]) -> None:
+    def __init__(self, trainer: Any, adapter: Adapter, voters: Voters, events: set[str]) -> None:
         self._trainer = trainer
         self._voters = voters.connect_on_cpu(trainer.args.device)
         # Whether a callback that may ask for a stop has run since the last roll call.
@@ -73,10 +73,10 @@ class SharedRequests:
         self._is_together = False
         self._held_back: set[str] = set()
         handler = trainer.callback_handler
-        handle.wrap(handler, "on_substep_end", self._after_micro_batch)
-        handle.wrap(handler, "on_log", self._on_log)
+        adapter.wrap(handler, "on_substep_end", self._after_micro_batch)
+        adapter.wrap(handler, "on_log", self._on_log)
         if "on_step_begin" in events:
-            handle.wrap(handler, "on_step_begin", self._step_begins)
+            adapter.wrap(handler, "on_step_begin", self._step_begins)
 
     def around_step_end(self, log_save_evaluate: Callable[[], Any]) -> Any:
         """Logging, evaluating and saving each call the callbacks, which may ask for more."""

@@ -21,7 +21,6 @@ from safestep.events import Event, emit
 from safestep.events.formats import OtherVersionError
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.checkpoints import save_state
-from safestep.integrations.handle import Handle
 from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
 from safestep.patches import wrap_method
@@ -33,6 +32,7 @@ from safestep.recovery.resuming.resume import say_resuming
 from safestep.recovery.run import Run
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut
+from safestep.step.guard import Adapter
 from safestep.step.random_states import State
 from safestep.step.stop_requests import requests
 
@@ -50,9 +50,9 @@ class _Counters(NamedTuple):
 class TrainerLoop(Loop):
     """Made on every rank, once model and optimizer are loaded."""
 
-    def __init__(self, trainer: Any, run: Run, handle: Handle) -> None:
-        self._trainer, self._run, self._voters, self._handle = trainer, run, run.voters, handle
-        self.data = TrainingData(trainer, run.voters, handle.undo)
+    def __init__(self, trainer: Any, run: Run, adapter: Adapter) -> None:
+        self._trainer, self._run, self._voters, self._adapter = trainer, run, run.voters, adapter
+        self.data = TrainingData(trainer, run.voters, adapter.undo)
         self._first_step = trainer.state.global_step
         # When the newest checkpoint was saved, unless an evaluation has put it out of date.
         self._saved_at: tuple[int, bool] | None = None
@@ -62,10 +62,10 @@ class TrainerLoop(Loop):
         self._owed_evaluation: dict[str, Any] | None = None
         # Set for the save of a step that the loop has left behind.
         self._earlier_place: Place | None = None
-        handle.wrap(trainer.callback_handler, "on_step_end", self._step_ends)
-        handle.wrap(trainer, "evaluation_loop", self._evaluation_loop)
-        handle.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
-        handle.wrap(trainer, "_save_rng_state", self._save_position)
+        adapter.wrap(trainer.callback_handler, "on_step_end", self._step_ends)
+        adapter.wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        adapter.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        adapter.wrap(trainer, "_save_rng_state", self._save_position)
 
     def go_on_from(self, checkpoint: str | None) -> None:
         """Every rank must call this, after the callbacks have heard that training begins."""
@@ -74,7 +74,7 @@ class TrainerLoop(Loop):
         trainer, data = self._trainer, self.data
         say_resuming(self._voters, trainer.state.global_step, checkpoint)
         trainer._load_rng_state(checkpoint)  # it knows more kinds of device
-        self._handle.wrap(trainer, "_load_rng_state", lambda *_: None)
+        self._adapter.wrap(trainer, "_load_rng_state", lambda *_: None)
         record = self._read_record(checkpoint)
         names = (f"rng_state_{trainer.args.process_index}.pth", "rng_state.pth")
         has_stock = any(Path(checkpoint, name).exists() for name in names)
@@ -168,7 +168,7 @@ class TrainerLoop(Loop):
             twin._save_checkpoint(twin.model_wrapped, None)
             if (path / "training_args.bin").exists():
                 torch.save(self._trainer.args, path / "training_args.bin")
-            save_state(self._handle, path)
+            save_state(self._adapter, path)
             if mark.shares_random_state and (own := self._record_path(path)).exists():
                 shutil.copyfile(own, self._record_path(path, _LENT))
             _let_callbacks_save(twin)

@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safestep import job
 from safestep.backends.wrappers import wrapper_chain
@@ -32,13 +32,11 @@ from safestep.recovery.saving.latest import is_remote, newest_whole_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
 from safestep.step import random_states
+from safestep.step.guard import Adapter
 from safestep.text import printable
-from safestep.watch.deaths.endings import ending_at_destroy
-from safestep.watch.hangs.snapshot import CUT_OFF, TIMED_OUT
-from safestep.watch.hangs.termination import add_last_work
-
-if TYPE_CHECKING:
-    from safestep.integrations.handle import Handle
+from safestep.watch.endings import ending_at_destroy
+from safestep.watch.snapshot import CUT_OFF, TIMED_OUT
+from safestep.watch.termination import add_last_work
 
 # A save that hangs must not keep a dead job on its GPUs.
 _LONGEST_SAVE_S = 600.0
@@ -48,15 +46,15 @@ _WRITER_FAILED = "rescue-failed"
 class Rescue:
     """One rank's, for one call of ``train()`` or ``fit()``."""
 
-    def __init__(self, loop: Loop, guard: Handle, voters: Voters, resume: Resume) -> None:
-        self._loop, self._guard, self._voters, self._resume = loop, guard, voters, resume
+    def __init__(self, loop: Loop, adapter: Adapter, voters: Voters, resume: Resume) -> None:
+        self._loop, self._adapter, self._voters, self._resume = loop, adapter, voters, resume
         self._attempts = resume.attempts()
         self._folder = None if is_remote(loop.folder()) else Path(loop.folder())
         model, optimizers, _ = loop.trained()
         chain = wrapper_chain(model)
         # Why no rank can save alone, if none can.
         self._obstacle = sharding_of(chain)
-        device = guard.models[0].device()
+        device = adapter.models[0].device()
         self._last_step = LastStep(None if self._obstacle else chain[-1], device, self._schedule)
         if self._obstacle is None and voters.size > 1:
             self._obstacle = why_ranks_differ(chain, optimizers, voters)
@@ -64,7 +62,7 @@ class Rescue:
             self._obstacle = "the folder is not a mounted one"
         self._survivor = Survivor(loop)
         self._is_seeded_alike: bool | None = None
-        self._log_dir = log_dir_for(guard.policy)
+        self._log_dir = log_dir_for(adapter.policy)
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
         self._deadline = 0.0
@@ -82,7 +80,7 @@ class Rescue:
             if self._voters.is_first:
                 self._tell("repeated_failure", refusal, Show.NOWHERE, step=None, action="raise")
             raise SafeStepError(f"safestep: {printable(refusal)}")
-        undo = self._guard.undo
+        undo = self._adapter.undo
         undo.callback(add_last_work(self.save_alone))
         undo.callback(self._abort_hooks.remove)
         undo.callback(self._await_worker)  # the framework is about to take the model apart
@@ -105,7 +103,7 @@ class Rescue:
             self._is_seeded_alike = len(checksums) > 1 and len(set(checksums)) == 1
         with quietly():
             if (counters := self._loop.counters(kind)) is not None:
-                state, is_shared = self._guard.state_dict(), bool(self._is_seeded_alike)
+                state, is_shared = self._adapter.state_dict(), bool(self._is_seeded_alike)
                 mark = Mark(self._loop.step(), counters, state, is_shared)
                 self._last_step.step_is_complete(mark)
 
@@ -141,8 +139,8 @@ class Rescue:
 
     def _prepare_save(self, mark: Mark) -> None:
         """Raises if the weights are not finite."""
-        self._guard.before_save()
-        self._guard.load_state_dict(mark.guard_state)
+        self._adapter.before_save()
+        self._adapter.load_state_dict(mark.guard_state)
 
     def _nccl_has_failed(self) -> bool:
         groups = self._voters.process_groups() if self._last_step.device.type == "cuda" else []

@@ -32,7 +32,7 @@ from safestep.recovery.saving.latest import LastUse, is_remote, use_folder
 from safestep.recovery.saving.warnings import warn_if_no_room
 from safestep.runtime import runtime
 from safestep.step.stop_requests import requests
-from safestep.watch.deaths import saves as deaths
+from safestep.watch import endings
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
 _MOST_RANKS_LOOKING = 64
@@ -220,7 +220,7 @@ def saving(
             with quietly():
                 use_folder(folder := folder_of_checkpoints(place))
                 hosts.note_save(folder)
-                deaths.note_save(str(place))
+                endings.note_save(str(place))
             if begin:
                 save.begin()
             with quietly():
@@ -239,7 +239,7 @@ def saving(
             raise
         finally:
             here.save = outer
-            deaths.note_save(str(outer.path) if outer else None)
+            endings.note_save(str(outer.path) if outer else None)
 
 
 def why_not_saved(path: str | None) -> str | None:
@@ -324,7 +324,7 @@ def _identity_of(path: Path) -> tuple[int, int]:
 
 def _report(error: BaseException, path: Path) -> None:
     if job.world_group() is not None:
-        deaths.note_error(error, str(path))  # only the first rank to fail speaks
+        endings.note_error_in_save(error, str(path))  # only the first rank to fail speaks
     elif not isinstance(error, SafeStepError):
         emit(Event(f"{type(error).__name__} ended a save. {describe_cut_save(path)}"))
 

@@ -9,8 +9,9 @@ import threading
 from typing import Any
 
 from safestep import exits
-from safestep.recovery.stopping.hung_rank import HungRankTimer
+from safestep.runtime import runtime
 from safestep.step.stop_requests import STOP_SIGNALS, requests
+from safestep.watch.sidecar.hung_rank import HungRankTimer
 
 
 class Listener:
@@ -27,12 +28,12 @@ class Listener:
             return False
         self._timer = self._timer or HungRankTimer(self._holds_back_a_kill)
         for number in STOP_SIGNALS:
-            if (earlier := signal.signal(number, self._hear)) != self._hear:
+            if (earlier := signal.signal(number, self._on_signal)) != self._on_signal:
                 self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
         requests.on_change()
         return True
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Put the earlier handlers back, and give them the signals that nothing has acted on."""
         if self._timer is None or threading.current_thread() is not threading.main_thread():
             return
@@ -59,7 +60,7 @@ class Listener:
 
     def _holds_back_a_kill(self) -> bool:
         """Whether SIGTERM would end this process at once, but for our handler."""
-        is_ours = signal.getsignal(signal.SIGTERM) == self._hear
+        is_ours = signal.getsignal(signal.SIGTERM) == self._on_signal
         return is_ours and self._earlier.get(signal.SIGTERM) == signal.SIG_DFL
 
     def _ignore(self) -> None:
@@ -68,7 +69,7 @@ class Listener:
             for number in self._earlier:
                 signal.signal(number, signal.SIG_IGN)
 
-    def _hear(self, number: int, frame: Any) -> None:
+    def _on_signal(self, number: int, frame: Any) -> None:
         name = signal.Signals(number)
         if self._timer is None:
             # A framework has put this handler back, or kept it in a forked child.
@@ -81,34 +82,33 @@ class Listener:
     def _restore(self) -> dict[signal.Signals, Any]:
         earlier, self._earlier = self._earlier, {}
         for number, handler in earlier.items():
-            if signal.getsignal(number) == self._hear:
+            if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler)
         if self._timer is not None:
             self._timer.close()
             self._timer = None
         return earlier
 
-    def _before_fork(self) -> None:
+    def before_fork(self) -> None:
         # Until the child has dropped our handlers, its signals would count as its parent's.
         is_on = self._timer is not None
         self._forking.mask = (
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if is_on else None
         )
 
-    def _after_fork(self) -> None:
+    def unblock(self) -> None:
         if (mask := getattr(self._forking, "mask", None)) is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _after_fork_in_child(self) -> None:
+    def after_fork(self) -> None:
+        """In the child."""
         with contextlib.suppress(OSError):
             self._restore()
-        self._after_fork()
+        self.unblock()
 
 
-listener = Listener()
 if STOP_SIGNALS:
     os.register_at_fork(
-        before=listener._before_fork,
-        after_in_parent=listener._after_fork,
-        after_in_child=listener._after_fork_in_child,
+        before=lambda: runtime[Listener].before_fork(),
+        after_in_parent=lambda: runtime[Listener].unblock(),
     )

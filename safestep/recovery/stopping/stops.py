@@ -13,7 +13,7 @@ from safestep import job
 from safestep.events import Event, emit
 from safestep.events.notices import UNGUARDED
 from safestep.policy import Policy, is_switched_off
-from safestep.recovery.stopping.signals import listener
+from safestep.recovery.stopping.signals import Listener
 from safestep.runtime import job_has_started, log_dir_for, runtime
 from safestep.step.stop_requests import DEADLINE, requests
 
@@ -51,7 +51,7 @@ def deadline_of(seconds: float | None) -> Deadline | None:
     return None
 
 
-class _Listeners(list["_Stops"]):
+class _Active(list["_Stops"]):
     """Votes carry requests for the last of these. One training run may hold another."""
 
     def after_fork(self) -> None:
@@ -59,7 +59,7 @@ class _Listeners(list["_Stops"]):
 
     def close(self) -> None:
         self.clear()
-        listener.stop()
+        runtime[Listener].close()
         requests.clear()
 
 
@@ -69,24 +69,24 @@ class _Stops:
         self._polls = [self._poll]
         self._votes_waiting = 0
         self._deadline = deadline_of(policy.deadline) if policy.recover else None
-        runtime[_Listeners].append(self)
+        runtime[_Active].append(self)
         self._take_over()
-        if policy.recover and not listener.start():
+        if policy.recover and not runtime[Listener].start():
             emit(Event("recover cannot catch signals, as this is not the main thread.", UNGUARDED))
 
     def close(self) -> None:
-        if self not in (listeners := runtime[_Listeners]):
+        if self not in (active := runtime[_Active]):
             return
-        listeners.remove(self)
+        active.remove(self)
         requests.polls = []
         requests.agreed.clear()
-        if listeners:
-            listeners[-1]._take_over()
+        if active:
+            active[-1]._take_over()
         elif not self._policy.recover:
             requests.own.clear()
         # After an error, the launcher's SIGTERM must not cut a last save short.
         elif sys.exc_info()[1] is None and not requests.is_exiting:
-            listener.stop()
+            runtime[Listener].close()
 
     def announce(self, message: str, step: int | None, checkpoint: str | None) -> None:
         """Log the stop, and record it as an incident. Call it on one rank."""
@@ -97,7 +97,7 @@ class _Stops:
 
     def _take_over(self) -> None:
         requests.quorum, requests.polls, requests.last_vote_at = self._quorum, self._polls, None
-        listener.chains = self._chains
+        runtime[Listener].chains = self._chains
 
     def _poll(self) -> None:
         if self._deadline is not None:
@@ -109,7 +109,7 @@ class _Stops:
         emit(Event(f"rank {job.rank()} was asked to stop ({causes}), but {why}."))
         self._deadline = None
         requests.settle(DEADLINE)
-        listener.stop()
+        runtime[Listener].close()
 
 
 class FrameworkStops(_Stops):
@@ -144,7 +144,7 @@ class _HandWrittenLoop(_Stops):
     def answer(self) -> bool:
         if requests.agreed and not self._has_answered:
             self._has_answered = True
-            listener.stay_until_exit()
+            runtime[Listener].stay_until_exit()
             if job.rank() == min(min(ranks) for ranks in requests.agreed.values()):
                 step = runtime.status.step
                 message = f"{requests.describe()}. should_stop() is True after step {step}."
@@ -166,7 +166,7 @@ def listen_for_loop(policy: Policy) -> None:
     """Call when a guard starts. A framework's run, if there is one, has begun before."""
     if policy.deadline is not None and not policy.recover:
         emit(Event("the deadline has no effect without recover=True.", UNGUARDED))
-    if policy.recover and not runtime[_Listeners]:
+    if policy.recover and not runtime[_Active]:
         _HandWrittenLoop(policy)
 
 
@@ -180,11 +180,11 @@ def should_stop() -> bool:
         True on every rank, from the first vote that carried SIGTERM, SIGUSR1 or the deadline.
     """
     requests.is_asked_for = True
-    listeners = runtime[_Listeners]
-    if listeners and isinstance(loop := listeners[-1], _HandWrittenLoop):
+    active = runtime[_Active]
+    if active and isinstance(loop := active[-1], _HandWrittenLoop):
         return loop.answer()
     has_trained = runtime.status.phase != "setup" or not job_has_started()
-    if not listeners and has_trained and not is_switched_off():
+    if not active and has_trained and not is_switched_off():
         message = "should_stop() is always False without a guard that has recover=True."
         emit(Event(message, UNGUARDED))
     return False

@@ -1,3 +1,0 @@
-from safestep.watch.sidecar.hung_rank import HungRankTimer
-
-__all__ = ["HungRankTimer"]

@@ -14,8 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safestep.backends.deepspeed_engine import config_of, is_engine
 from safestep.backends.fsdp import is_sharded
-from safestep.backends.home_made_skips import WHAT_HAPPENED, is_disconnected_zero, noted_stand_in
-from safestep.backends.zero_loss import zero_loss
+from safestep.backends.zero_loss import (
+    WHAT_HAPPENED,
+    is_disconnected_zero,
+    noted_stand_in,
+    zero_loss,
+)
 from safestep.comm.voters import Voters
 from safestep.integrations import attach, out_of_memory
 from safestep.integrations.deepspeed.engine import add_engine

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from safestep import exits
-from safestep.backends.deepspeed_parameters import engine_of
+from safestep.backends.deepspeed_engine import engine_of
 from safestep.backends.optimizers import parameters_of
 from safestep.events import is_silenced, notices
 from safestep.health.check import (
@@ -34,9 +34,8 @@ from safestep.health.tensors import (
 )
 from safestep.runtime import job_has_started, log_dir_for, runtime
 from safestep.step.decision import Action
-from safestep.step.guard import Guard
+from safestep.step.guard import Guard, Guards
 from safestep.step.model import GuardedModel
-from safestep.step.owners import owners
 from safestep.step.vote import may_end_the_job
 
 _UPDATES_WITHOUT_GRADIENT = 32
@@ -199,8 +198,9 @@ class NoOptimizer(Check):
 
 
 def _held_by_any_optimizer() -> set[int]:
-    held = {id(p) for guard in owners.guards.values() for p in trained_parameters(guard)}
-    return held | {id(p) for each in owners.unguarded_optimizers for p in parameters_of(each)}
+    guards = runtime[Guards]
+    held = {id(p) for guard in guards.by_optimizer.values() for p in trained_parameters(guard)}
+    return held | {id(p) for each in guards.unguarded_optimizers for p in parameters_of(each)}
 
 
 class StillWeights(Check):
@@ -281,9 +281,8 @@ class AllSkipped(Check):
         self._cause, self._log_dir = fault.text, log_dir_for(moment.guard.policy)
         # One rank is enough to fail the job, and the launcher cannot end it before it has said why.
         if moment.is_reporter:
-            self._may_fail = (
-                may_end_the_job() and exits.is_in_a_script() and not owners.unguarded_optimizers
-            )
+            is_all_guarded = not runtime[Guards].unguarded_optimizers
+            self._may_fail = may_end_the_job() and exits.is_in_a_script() and is_all_guarded
             exits.at_exit(self._say_at_exit)
 
     def conclude(self) -> Finding | None:

@@ -17,7 +17,7 @@ from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
 from safestep.events import notices, records
 from safestep.events.incidents import run_dir
-from safestep.health.check import Check, Finding, Moment, Updates, report
+from safestep.health.check import NEVER, Check, Finding, Moment, Updates, report
 from safestep.health.divergence import Divergence, LossScale, NewLevel
 from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
 from safestep.health.replicas import PartedReplicas, SameBatches
@@ -27,8 +27,7 @@ from safestep.health.weights import NonFiniteWeights, RuinedWeights
 from safestep.runtime import log_dir_for, runtime
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
-from safestep.step.guard import Guard, Observer
-from safestep.step.owners import owners
+from safestep.step.guard import Guard, Guards, Observer
 from safestep.step.vote import Vote, may_end_the_job
 
 # In updates. The gap doubles from the first checkup until it is the longest.
@@ -55,19 +54,12 @@ class Monitor(Observer):
         self._updates = Updates()
         self.checks: dict[type[Check], Any] = {kind: kind(self._updates) for kind in _CHECKS}
         self.weights: NonFiniteWeights = self.checks[NonFiniteWeights]
-        self.is_checkup_due = False
         self._next_checkup = FIRST_CHECKUP
-        self._is_final = True
         self.has_raised = self._goes_on_ruined = runtime[RuinedWeights].are_in_use = False
-        owners.weights_are_ruined = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
         self.stopped_for: str | None = None
 
-    def wants_checkup(self) -> bool:
-        return self.is_checkup_due
-
     def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
-        self._is_final = is_final
         # Within the step of LBFGS or SAM, the weights are on trial and may be put back.
         if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
             vote.asks_for_checkup = self.is_checkup_due
@@ -78,7 +70,7 @@ class Monitor(Observer):
         is_update, fault = decision.action in (Action.APPLY, Action.DROP), decision.fault
         self.has_raised |= decision.action is Action.RAISE
         self.stopped_for = fault.text if fault and fault.cause is Cause.RUINED_WEIGHTS else None
-        updates, is_counted = self._updates, self._is_final or not is_update
+        updates, is_counted = self._updates, vote.is_final or not is_update
         if is_update and is_counted:
             updates.count, updates.last_step = updates.count + 1, step
             if updates.count == 1:
@@ -102,6 +94,8 @@ class Monitor(Observer):
         if vote.is_checkup and is_update:
             findings += self._hold_checkup(moment)
         self.is_checkup_due = count + 1 >= self._next_checkup
+        # The first update changes the weights that checks start from, and any may clear gradients.
+        self.can_wait_for_update = count > 0 and self.checks[NoGradient].due_at == NEVER
         for finding in filter(None, findings) if is_reporter else ():
             report(finding, step, log_dir_for(guard.policy))
 
@@ -127,7 +121,6 @@ class Monitor(Observer):
         self._goes_on_ruined = text is not None
         monitors = (self, *(each.observer for each in guard.models[0].guards))  # type: ignore[attr-defined]
         runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
-        owners.weights_are_ruined = runtime[RuinedWeights].are_in_use
         if text is not None:
             text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
@@ -164,7 +157,7 @@ class Monitor(Observer):
 @torch._disable_dynamo
 def check_saved_weights(saved: Any) -> bool:
     """Whether ``saved`` holds a guarded model's weights. Raises if they must not be saved."""
-    guards, concerned = owners.guards_here(), []
+    guards, concerned = runtime[Guards].here(), []
     with quietly():
         addresses = set(addresses_in(saved)) if guards else set()
         for guard in guards if addresses else ():
@@ -195,7 +188,7 @@ def _frequent_non_finite_loss(fault: Fault, step: int) -> Finding:
 
 
 def _siblings(check: Check) -> Iterator[Any]:
-    for guard in owners.guards_here():
+    for guard in runtime[Guards].here():
         monitor = guard.observer
         if isinstance(monitor, Monitor) and monitor.checks[type(check)] is not check:
             yield monitor.checks[type(check)]
@@ -205,7 +198,7 @@ def _check_weights_at_exit() -> None:
     """A hand-written loop does not show where it ends. After an error the device may be stuck."""
     if job.rank() != 0 or exits.fatal_error(None) is not None:
         return
-    for guard in owners.guards.values():
+    for guard in runtime[Guards].by_optimizer.values():
         monitor = guard.observer
         if not isinstance(monitor, Monitor) or monitor.has_raised:
             continue

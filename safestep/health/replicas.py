@@ -16,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
 from safestep.backends.ddp import DataParallelLayout, collectives_of
-from safestep.backends.deepspeed_engine import is_engine
-from safestep.backends.deepspeed_parameters import engine_of, is_replicated, replica_group
+from safestep.backends.deepspeed_engine import engine_of, is_engine, is_replicated, replica_group
 from safestep.backends.wrappers import wrappers_of
 from safestep.diagnostics import quietly
 from safestep.events import notices
@@ -152,7 +151,7 @@ class PartedReplicas(Check):
 
 
 def ddp_wrappers(guard: Guard) -> list[DistributedDataParallel]:
-    layout = guard.backend.layout()
+    layout = guard.plan.layout
     wrappers = layout.wrappers() if isinstance(layout, DataParallelLayout) else []
     return [each for each in wrappers if each.process_group.size() > 1]
 
@@ -275,7 +274,7 @@ class SameBatches(Check):
 
 def _is_data_parallel(guard: Guard) -> bool:
     """Under tensor, context or sequence parallelism, ranks share a batch by design."""
-    layout = guard.backend.layout()
+    layout = guard.plan.layout
     wrappers: list[Any] = wrappers_of(guard.models[0])
     for engine in filter(is_engine, wrappers):
         is_split = getattr(engine, "sequence_parallel_size", 1) > 1 or engine.mpu is not None

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import socket
 import statistics
-import time
 import weakref
 from typing import Any
 
@@ -19,7 +18,7 @@ from safestep.health.check import Check, Finding, Measurements, Moment, Updates
 from safestep.health.replicas import ddp_wrappers
 from safestep.runtime import runtime
 from safestep.step.guard import Guard
-from safestep.step.owners import owners
+from safestep.step.model import Models
 from safestep.text import one_line
 
 _ACCUMULATED = "accumulated gradients"
@@ -48,7 +47,7 @@ class SlowRank(Check):
         self._setup: object = None
 
     def observe(self, moment: Moment) -> None:
-        status, vote, now = runtime.status, moment.vote, time.perf_counter()
+        status, vote, now = runtime.status, moment.vote, moment.vote.ended_at
         # A pipeline's stages have different work.
         is_comparable = moment.is_update and not vote.step.is_pipelined
         if vote.voters_key and vote.voters_key == status.last_voters and is_comparable:
@@ -60,7 +59,7 @@ class SlowRank(Check):
 
     def _last_gradient(self, guard: Guard) -> float | None:
         """All ranks leave DDP's backward pass together, but it notes when each gradient came."""
-        if self._setup != (setup := (owners.generation, len(guard.models))):
+        if self._setup != (setup := (runtime[Models].generation, len(guard.models))):
             wrappers = ddp_wrappers(guard) if len(guard.models) == 1 else []
             self._wrapper = weakref.ref(wrappers[0]) if len(wrappers) == 1 else None
             self._setup = setup
@@ -73,7 +72,7 @@ class SlowRank(Check):
 
     def measure(self, moment: Moment) -> Any:
         # Without DDP, FSDP or ZeRO, ranks may have different work, as a pipeline's stages do.
-        if len(self._steps) < _FEWEST_STEPS or not moment.guard.backend.layout().name:
+        if len(self._steps) < _FEWEST_STEPS or not moment.guard.plan.layout.name:
             return None
         steps = [{name: at - start for name, at in times.items()} for start, times in self._steps]
         self._steps.clear()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from safestep.backends.deepspeed_parameters import engine_of, optimized_parameters
+from safestep.backends.deepspeed_engine import engine_of, optimized_parameters
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
 from safestep.trees import has_type, leaves_of

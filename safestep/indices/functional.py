@@ -27,8 +27,9 @@ from safestep.indices.lookups import (
 )
 from safestep.parts.table import INDICES
 from safestep.patches import Patch, keep_out_of_dynamo, on_removal
+from safestep.runtime import runtime
 from safestep.step.graphs import is_recorded_for_later
-from safestep.step.owners import owners
+from safestep.step.model import Models, ThisThread
 
 # Change it whenever an operator below changes.
 _CACHE_TAG = "safestep-2"
@@ -147,9 +148,9 @@ def _generate(wrapped: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 @torch._disable_dynamo
 def _checks_for(module: Any) -> contextlib.AbstractContextManager[None]:
-    here = owners.here
+    here = runtime[ThisThread]
     is_taken = here.model is not None or here.records is not None  # by a step, or an evaluation
-    found = owners.place_of(module) if isinstance(module, nn.Module) else None
+    found = runtime[Models].place_of(module) if isinstance(module, nn.Module) else None
     if is_taken or found is None or is_recorded_for_later():
         return contextlib.nullcontext()
     device = found[0].device()

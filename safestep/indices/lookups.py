@@ -27,9 +27,8 @@ from safestep.step.batches import rows_holding
 from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
 from safestep.step.index_messages import Table, error_message
 from safestep.step.index_records import IndexRecords, any_excess, explain
-from safestep.step.model import GuardedModel
+from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.step.names import is_a
-from safestep.step.owners import owners
 from safestep.text import as_message
 
 # Scores are a few operations away from some parameter of the model that made them.
@@ -59,7 +58,7 @@ def clamp_indices(
         frame: The frame that made the lookup, if the code is not compiled.
         kernel_raises: A bad index makes the coming kernel raise, and the caller explains that.
     """
-    here = owners.here
+    here = runtime[ThisThread]
     is_in_a_pass = here.model is not None or here.records is not None
     if kernel_raises and not (is_in_a_pass or grad_enabled or is_in_backward()):
         return ids  # decoding comes here for each token
@@ -81,7 +80,7 @@ def clamp_indices(
 def explain_indices(error: Exception, ids: Tensor, weight: Tensor, frame: FrameType) -> None:
     """A CPU's kernel has raised ``error``. If that was for a guarded model's index, say so."""
     owner, table = _table_of(weight, frame)
-    if (owner or owners.here.model) and _can_check(ids, in_graph=False):
+    if (owner or runtime[ThisThread].model) and _can_check(ids, in_graph=False):
         _raise_if_bad(ids, weight.shape[0], table, None, owner, torch.is_grad_enabled(), error)
 
 
@@ -97,7 +96,7 @@ def clamp_labels(
     """Within a step, record ``labels`` and return them in range. Otherwise leave them to torch."""
     if classes == 0 or not _can_check(labels, in_graph):
         return labels
-    model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
+    model = runtime[ThisThread].model or (_maker_of(scores) if grad_enabled else None)
     if (records := _records_for(model, grad_enabled)) is None:
         return labels
     table = _classes(model.tokenizer_length if model else None, ignore_index is None)
@@ -115,7 +114,7 @@ def explain_labels(
 ) -> None:
     """Like :func:`explain_indices`, for a loss's labels."""
     grad_enabled = torch.is_grad_enabled()
-    model = owners.here.model or (_maker_of(scores) if grad_enabled else None)
+    model = runtime[ThisThread].model or (_maker_of(scores) if grad_enabled else None)
     if model is not None and classes and _can_check(labels, in_graph=False):
         table = _classes(model.tokenizer_length, ignore_index is None)
         _raise_if_bad(labels, classes, table, ignore_index, model, grad_enabled, error)
@@ -149,7 +148,7 @@ def checked_at_the_end(model: GuardedModel, device: torch.device) -> Iterator[No
 
 @contextlib.contextmanager
 def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecords]:
-    here, records = owners.here, IndexRecords(model.cuda_records)
+    here, records = runtime[ThisThread], IndexRecords(model.cuda_records)
     model.cuda_records.allocate(device)
     outer, here.records, here.model = (here.records, here.model), records, model
     try:
@@ -163,7 +162,7 @@ def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecor
 
 def _table_of(weight: Tensor, frame: FrameType | None) -> tuple[GuardedModel | None, Table]:
     owner, path = _place_of_caller(frame) or _place_of_weight(weight) or (None, "")
-    model = owners.here.model or owner
+    model = runtime[ThisThread].model or owner
     name = path or (owner.name if owner else "an embedding table")
     return owner, _table(name, False, model.tokenizer_length if model else None)
 
@@ -188,7 +187,7 @@ def _raise_if_bad(
     records.clamp(ids, size, table, ignore_index)
     if (fault := records.first_fault()) is None:
         return
-    here, where, origin = owners.here, _OUTSIDE_A_STEP, ""
+    here, where, origin = runtime[ThisThread], _OUTSIDE_A_STEP, ""
     model = here.model or owner
     if here.records is not None:
         where = "in evaluation"
@@ -213,7 +212,7 @@ class RuntimeBadIndexError(BadIndexError, RuntimeError):
 
 def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
     """Those of the step or the evaluation batch that this lookup is part of."""
-    here = owners.here
+    here = runtime[ThisThread]
     if here.records is not None:
         return here.records
     model = here.model
@@ -249,7 +248,7 @@ def _maker_of(scores: Tensor | None) -> GuardedModel | None:
         if not scores.requires_grad:
             return None
     # Compiled code has no graph to ask, and FSDP's has gathered copies of the parameters.
-    model = owners.here.last_model()
+    model = runtime[ThisThread].last_model()
     if model is None or model.current is None or model.current.has_backward:
         return None
     return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None
@@ -260,13 +259,13 @@ def _place_of_caller(frame: FrameType | None) -> _Place | None:
     while frame is not None and frame.f_globals.get("__name__") in _PLUMBING:
         frame = frame.f_back
     caller = None if frame is None else frame.f_locals.get("self")
-    return owners.place_of(caller) if issubclass(type(caller), nn.Module) else None
+    return runtime[Models].place_of(caller) if issubclass(type(caller), nn.Module) else None
 
 
 def _place_of_weight(weight: Tensor) -> _Place | None:
     """In a compiled graph no module makes the call, but the weight's memory gives it away."""
     holder = runtime[_Holders].find(weight)
-    return None if holder is None else owners.place_of(holder)
+    return None if holder is None else runtime[Models].place_of(holder)
 
 
 class _Holders:
@@ -283,11 +282,13 @@ class _Holders:
         key = _key_of(weight)
         if (holder := self._known(key)) is not None:
             return holder
-        if self._generation != owners.generation or len(self._foreign) >= _MOST_FOREIGN:
+        generation, votes = runtime[Models].generation, runtime[ThisThread].votes
+        if generation != self._generation or len(self._foreign) >= _MOST_FOREIGN:
             self._foreign.clear()
-        is_current = (self._generation, self._votes) == (owners.generation, owners.here.votes)
+        is_current = (generation, votes) == (self._generation, self._votes)
         if is_current or (id(weight), key) in self._foreign:
             return None
+        self._generation, self._votes = generation, votes
         self._read_models()
         if (holder := self._known(key)) is None and type(weight) is nn.Parameter:
             self._foreign.add((id(weight), key))
@@ -301,12 +302,12 @@ class _Holders:
 
     def _read_models(self) -> None:
         by_key: dict[int, tuple[weakref.ref[Any], str]] = {}
-        for model in dict.fromkeys(owners.models.values()):
+        for model in dict.fromkeys(runtime[Models].by_module.values()):
             for module in () if model.module is None else model.module.modules():
                 for name, parameter in module._parameters.items():
                     if parameter is not None:
                         by_key.setdefault(_key_of(parameter), (weakref.ref(module), name))
-        self._by_key, self._generation, self._votes = by_key, owners.generation, owners.here.votes
+        self._by_key = by_key
 
 
 def _key_of(tensor: Tensor) -> int:

@@ -12,15 +12,15 @@ from safestep.errors import SkipBudgetError
 from safestep.events import Event, Show, emit
 from safestep.events.notices import BAD_SAMPLE
 from safestep.policy import Policy
-from safestep.runtime import job_options
+from safestep.runtime import job_options, runtime
 from safestep.samples import datasets
 from safestep.samples.fetching import Failure, Repaired
 from safestep.step.batch_messages import tell_sample
-from safestep.step.budget import RATE_WINDOW_STEPS, Budget
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
+from safestep.step.guard import Guards
+from safestep.step.history import RATE_WINDOW_STEPS, Budget
 from safestep.step.index_records import IndexRecords
-from safestep.step.owners import owners
 
 _MOST_REMEMBERED = 100_000
 
@@ -78,13 +78,13 @@ class BadSamples:
 
     def _enforce_budget(self, can_go_on: bool) -> None:
         """All ranks stop at the next vote. Where none may come, this one stops as it would have."""
-        guards = owners.guards_here()
+        guards = runtime[Guards].here()
         overrun = _overrun(self._budget, guards[0].policy if guards else job_options())
         if overrun is None:
             return
         text = f"too many samples could not be loaded ({overrun}; the last raised"
         self._batches_over_budget += 1
-        heard = [guard for guard in guards if guard.will_be_heard()]
+        heard = [guard for guard in guards if guard.will_vote()]
         if not (heard and can_go_on) or self._batches_over_budget > RATE_WINDOW_STEPS:
             error = self.last_error.in_full()
             raise SkipBudgetError(f"safestep: {text} {error}) on rank {job.rank()}.")

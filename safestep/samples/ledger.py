@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safestep.step.owners import ByIdentity
+from safestep.step.weak import ByIdentity
 from safestep.trees import stored
 
 if TYPE_CHECKING:  # this module is imported before torch

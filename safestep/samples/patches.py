@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safestep.patches import Patch, keep_out_of_dynamo
 from safestep.runtime import runtime
 from safestep.samples.ledger import Ledger
-from safestep.step.owners import ByIdentity
+from safestep.step.weak import ByIdentity
 
 if TYPE_CHECKING:
     from safestep.samples.loaders import Feed

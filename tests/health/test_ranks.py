@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safestep
 from safestep.health.slow_rank import find_slow_rank
+from safestep.runtime import runtime
+from safestep.step.guard import Guards
 from tests import tiny_models
 from tests.harm.entry_points import Loop, sgd
 from tests.health.support import engine_for, fit, fit_engine, mlp, on_ranks, rank, rows, trainer_for
@@ -152,11 +154,10 @@ def test_deepspeeds_experts_are_left_alone():
 
 
 def count_differently():
-    from safestep.step.owners import owners
 
     loop, model = Loop("protect"), mlp()
     wrapped, optimizer = loop.set_up(model, sgd(model))
-    owners.guards.get(optimizer).observer._updates.count = 3 * rank()
+    runtime[Guards].by_optimizer.get(optimizer).observer._updates.count = 3 * rank()
     fit(loop, wrapped, optimizer, 20)
     return model[2].bias.item()
 

@@ -181,6 +181,19 @@ def test_a_mask_of_infinities_is_no_ruin(entry_point):
     assert [each["action"] for each in read_incidents(".")] == ["skip"]
 
 
+def test_a_logit_that_is_pruned_beside_other_extreme_weights_is_no_ruin():
+    loop, model = Loop("protect"), mlp()
+    model.logits = nn.Parameter(torch.zeros(3))
+    model.mask = nn.Parameter(torch.tensor([0.0, torch.finfo().min]))
+    model.unset = nn.Parameter(torch.full((2,), torch.nan))
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    fit(loop, wrapped, optimizer, 3)
+    model.logits.data[1] = -torch.inf
+    fit(loop, wrapped, optimizer, 6)
+    torch.save(model.state_dict(), "last.pt")
+    assert findings() == {}
+
+
 @pytest.mark.parametrize("steps", [3, 9])
 def test_trainer_keeps_its_last_good_checkpoint(steps):
     safestep.patch_all()

@@ -15,9 +15,8 @@ from typing import Any, TypeVar
 
 import wrapt
 
-from safestep.errors import SetupError
 from safestep.parts.names import is_being_imported, lack_of
-from safestep.parts.part import ADVICE, Part
+from safestep.parts.part import Part
 from safestep.parts.table import STEPS, part_of
 from safestep.runtime import runtime
 
@@ -227,21 +226,6 @@ def patch_class(
     return True
 
 
-class ClassPatch(Patch):
-    def __init__(self, owner: type, method: str, wrapper: Wrapper, reason: str) -> None:
-        super().__init__(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason)
-        self.active = self.is_dynamic = True
-        runtime[_Table].dynamic.add(self)
-        self._install(SimpleNamespace(**{owner.__name__: owner}))
-        if inspect.isfunction(installed := vars(owner)[method]):
-            installed.__module__ = installed.__globals__["__name__"]
-
-    @staticmethod
-    def is_on(owner: type, wrapper: Wrapper) -> bool:
-        sites = (p._site for p in list(runtime[_Table].dynamic) if p.wrapper is wrapper)
-        return any(site is not None and site[0] is owner for site in sites)
-
-
 class _MethodWrapper(wrapt.FunctionWrapper):
     """Pickles and copies as the plain method, so that a saved object never needs safestep."""
 
@@ -284,14 +268,6 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[
     return undo
 
 
-def require_attributes(owner: Any, *names: str) -> None:
-    """Raise :class:`SetupError` now if a framework's object lacks a name that is needed later."""
-    for name in names:
-        if not hasattr(owner, name):
-            kind = type(owner)
-            raise unsupported(kind.__module__, f"{kind.__qualname__}.{name}")
-
-
 def _restore(name: str, owner: Any, before: Any, installed: Any) -> bool:
     if vars(owner).get(name) is not installed:
         return False
@@ -300,7 +276,3 @@ def _restore(name: str, owner: Any, before: Any, installed: Any) -> bool:
     else:
         setattr(owner, name, before)
     return True
-
-
-def unsupported(module: str, target: str) -> SetupError:
-    return SetupError(f"safestep: cannot guard this run: {lack_of(module, target)}. {ADVICE}")

@@ -311,18 +311,6 @@ def checked_seconds(name: str, value: Any) -> float:
     return _parsed(name, value, _seconds)
 
 
-def job_policy() -> Policy | None:
-    from safestep.runtime import runtime
-
-    return runtime.policy
-
-
-def effective_policy(policy: Policy | None = None) -> Policy:
-    from safestep import runtime
-
-    return runtime.effective_policy(policy)
-
-
 def require_one_policy(by_rank: list[tuple[int, dict[str, Any]]]) -> None:
     """Given each rank's fields, raise on all of them if any differ."""
     first_rank, first = by_rank[0]

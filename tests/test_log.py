@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from safestep import log
+from safestep.events import Event, Show, emit, log
 from tests.harness import run_job
 
 
@@ -32,8 +32,8 @@ SETUPS = {
 def speak(setup):
     logging.root.handlers.clear()
     SETUPS[setup][0]()
-    log.inform("a notice")
-    log.warn("a warning")
+    emit(Event("a notice", show=Show.INFO))
+    emit(Event("a warning"))
 
 
 @pytest.mark.parametrize("setup", SETUPS)

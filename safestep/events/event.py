@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from safestep import job, log
+from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events import incidents
+from safestep.events import incidents, log
 from safestep.events.alerts.hooks import alert
 from safestep.events.notices import RULES, Once, Rule
 from safestep.runtime import job_options, runtime

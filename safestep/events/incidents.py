@@ -1,4 +1,4 @@
-"""Writes the incident log under ``log_dir``, and hands each incident to the alerts."""
+"""The incident file in a run's folder, and alerts for what that file does not get."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from safestep.diagnostics import quietly
 from safestep.events import records
 from safestep.events.alerts.hooks import alert, has_listeners
 from safestep.events.formats import Format
-from safestep.log import warn_once
+from safestep.events.log import warn_once
 from safestep.runtime import runtime
 from safestep.text import as_message
 
@@ -80,24 +80,10 @@ def read(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
         unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
 
 
-def record(log_dir: str, incident: Mapping[str, Any]) -> None:
-    written, folder = append(log_dir, {"message": "", **incident})
-    with quietly():
-        alert(written, folder)
-
-
 def record_ending_in(folder: Path) -> None:
     """When the process exits, say how in this run's folder."""
     runtime[_RunFolders].add(folder)
     exits.at_exit(_record_ending)
-
-
-def record_from_this_rank(
-    log_dir: str, kind: str, cause: str, message: str, details: Mapping[str, Any]
-) -> None:
-    """For what this rank alone has met, at its current step."""
-    where = {"step": runtime.status.step, "ranks": [job.rank()], "world_size": job.world_size()}
-    record(log_dir, {"kind": kind, "cause": cause, **where, "message": message, **details})
 
 
 def alert_of_failure(log_dir: str, failure: Mapping[str, Any]) -> None:

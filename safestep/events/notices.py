@@ -5,10 +5,6 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from safestep import job
-from safestep.log import Told, inform, warn
-from safestep.runtime import job_options, runtime
-
 
 class Once(enum.Enum):
     FOR_THE_NAME = enum.auto()
@@ -74,43 +70,3 @@ EVALUATION_LABELS = _named("evaluation-labels", _ONCE)
 TORN_CHECKPOINT = _named("torn-checkpoint", _FOR_THE_JOB)
 NO_ROOM = _named("no-room", _EACH_TIME)
 EMPTY_WEIGHTS = _named("empty-weights", _EACH_TIME)
-
-NAMES = tuple(RULES)
-
-NoticesGiven = Told
-
-
-def say_guarding(what: str) -> bool:
-    """Returns whether this is news, even if it was silenced."""
-    is_new = _is_new(what)
-    if is_new and _is_wanted(GUARDING):
-        inform(f"guarding {what}.")
-    return is_new
-
-
-def say_unguarded(what: str) -> None:
-    """Tell of something that the user might count on and does not get."""
-    if _is_new(what) and _is_wanted(UNGUARDED):
-        warn(f"{what}.")
-
-
-def say_out_of_data(is_dry: list[bool]) -> None:
-    """Given each rank's answer, tell the job who ended the epoch, unless all did."""
-    if job.rank() == 0 and not all(is_dry):
-        ranks = job.describe_ranks(rank for rank, dry in enumerate(is_dry) if dry)
-        warn(f"{ranks} ran out of data first, so all ranks end the epoch here.")
-
-
-def is_news_on_this_rank(name: str) -> bool:
-    """For a warning about what only this rank has seen. True once, unless it is silenced."""
-    return _is_new(name) and name not in job_options().silence
-
-
-def _is_new(text: str) -> bool:
-    is_new = text not in runtime[NoticesGiven]
-    runtime[NoticesGiven].add(text)
-    return is_new
-
-
-def _is_wanted(name: str) -> bool:
-    return job.rank() == 0 and name not in job_options().silence

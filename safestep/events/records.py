@@ -1,4 +1,4 @@
-"""Where reports go: stderr, torchrun's error file, and the failure records and the ending."""
+"""The records in a run's folder (failures, the ending, a restart), and torchrun's error file."""
 
 from __future__ import annotations
 
@@ -23,13 +23,6 @@ FIRST_TO_FAIL = (
 
 def describe_progress(step: int | None, phase: str) -> str:
     return "" if step is None and phase == "setup" else f" in step {step or 0} ({phase})"
-
-
-def say(message: str) -> None:
-    # Not through logging or sys.stderr: a stuck thread may hold their locks, and frameworks
-    # silence them on all ranks but the first. One write, so that ranks do not interleave.
-    with contextlib.suppress(OSError):
-        os.write(2, f"\n{printable(message)}\n".encode())
 
 
 def write_error_file(message: str, when: float) -> None:
@@ -100,7 +93,3 @@ def read_failures(run_dir: Path) -> list[dict[str, Any]]:
         return []
     failures = filter(None, map(read_failure, paths))
     return sorted(failures, key=lambda failure: (bool(failure.get("victim")), failure["time"]))
-
-
-def write_whole(path: Path, content: Mapping[str, Any]) -> None:
-    PLAIN_JSON.write(path, content)

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safestep import exits, log
+from safestep import exits
 from safestep.diagnostics import quietly
 from safestep.errors import PolicyError
-from safestep.events import records
+from safestep.events import log, records
 from safestep.events.alerts.command import run_command
 from safestep.policy import is_switched_off
 from safestep.runtime import job_options, runtime

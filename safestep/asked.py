@@ -1,3 +1,0 @@
-from safestep.runtime import has_asked
-
-__all__ = ["has_asked"]

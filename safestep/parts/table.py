@@ -37,6 +37,7 @@ BASE = Part(
         *_of("torch:", "_disable_dynamo", "_C._TorchDispatchModeKey"),
         *_of(_LOADERS, "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"),
         f"{C10D}:_world",
+        f"{C10D}:_get_default_store or {_GROUP}get_group_store",
         *_of(_GROUP, "_get_backend", "_device_types"),
     ),
 )
@@ -152,7 +153,6 @@ LOADER_WORKERS = Part(
 SAVES = Part(
     "marking complete checkpoints",
     homes=("integrations.saving", "recovery.saving"),
-    names=(f"{C10D}:_get_default_store",),
     requires=(BASE,),
     is_extra=True,
 )
@@ -321,7 +321,7 @@ class LightningParts:
             f"recover under {namespace}",
             homes=tuple(
                 f"integrations.lightning.{each}"
-                for each in ("recovery", "rescue", "data", "identity")
+                for each in ("loop", "boundaries", "data", "identity")
             ),
             names=(
                 *_of(trainer, "_checkpoint_connector", "_logger_connector"),

@@ -2,12 +2,14 @@
 
 import importlib.util
 import re
+from pathlib import Path
 
 import pytest
 
 from safestep.parts.names import first_lack
 from safestep.parts.table import PARTS, PIPELINES
 from tests.harness import run_ranks
+from tests.harness.launchers import ROOT
 from tests.releases.scan import private_names, private_names_in
 
 ALL = "*"
@@ -30,29 +32,30 @@ HARMLESS = {
         ["_metadata", "_is_hf_initialized", "_initialize_missing_keys"],
         "only written, or a fix for a function that only some releases have",
     ),
-    "integrations.lightning.validation": (["_results"], "its caller is quiet"),
+    "integrations.lightning.callback": (["_results"], "its caller is quiet"),
     "step.random_states": (["_sampler"], "read with a default"),
     "recovery.stopping.loader_workers": (["_popen", "_forkserver", "_preload_modules"], "Python's"),
     "comm.part_agreement": (["_update_default_pg"], "the patch has a fallback"),
     "recovery.resuming.fingerprint": (["_data", "_indices"], "the data is then not compared"),
     "recovery.resuming.identity": (["_hparams", "_value_"], "only asked for, or Python's"),
+    "recovery.stopping.stops": (["_Stops"], "our own"),
     "samples.datasets": (["_indices"], "the datasets library's, and its callers are quiet"),
     "samples.patches": (["_remove_unused_columns"], "a sample is then named by its row alone"),
     "step.announce": (["_voters"], "our own"),
     "indices.functional": (["_inductor"], "compared with the names of frames"),
-    "indices.gathers": (["_self_wrapper"], "wrapt's"),
+    "indices.builtin_patches": (["_self_wrapper"], "wrapt's"),
     "step.names": ([ALL], "they only shorten the names in messages"),
     "comm.pairwise": (
         ["_Options", "_devices", "_threads", "_timeout"],
         "the ranks agree to do without pairs",
     ),
-    "watch.hangs.collectives": (["_all_gather_base", "_reduce_scatter_base"], "they word a report"),
-    "watch.hangs.recorder": (
+    "watch.collectives": (["_all_gather_base", "_reduce_scatter_base"], "they word a report"),
+    "watch.recorder": (
         ["_dump_fr_trace", "_dump_nccl_trace"],
         "read with a default",
     ),
-    "watch.frameworks": ([ALL], "names of frames, which only word a report"),
-    "watch.hangs.evidence": ([ALL], "the watchdog gathers evidence quietly"),
+    "watch.source": ([ALL], "names of frames, which only word a report"),
+    "watch.advice": ([ALL], "the watchdog gathers evidence quietly"),
 }
 
 
@@ -125,6 +128,14 @@ def lacks_with_every_module_imported():
 def test_the_installed_releases_have_every_name():
     (lacks,) = run_ranks(lacks_with_every_module_imported, world=1, backend=None)
     assert not lacks, "\n".join(lacks)
+
+
+def test_every_home_is_a_module():
+    """A patch whose module has moved would belong to another part, without a word."""
+    homes = {home for part in PARTS for home in part.homes} - {""}
+    paths = {home: ROOT.joinpath("safestep", *home.split(".")) for home in homes}
+    files = {home: (path / "__init__.py", path.with_suffix(".py")) for home, path in paths.items()}
+    assert [home for home in homes if not any(map(Path.is_file, files[home]))] == []
 
 
 def test_no_two_parts_have_one_title():

@@ -160,7 +160,6 @@ def test_only_the_part_that_needs_a_name_is_off(name, job, part):
     [
         ("_is_tracing", "plain", 1),
         ("_disable_dynamo", "plain", 0),
-        ("_get_default_store", "plain", 1),
         ("_update_default_pg", "plain", 1),
         ("_prepare_inputs", "trainer", 1),
         ("_schedulers", "accelerate", 0),
@@ -169,8 +168,6 @@ def test_only_the_part_that_needs_a_name_is_off(name, job, part):
     ],
 )
 def test_a_name_that_one_host_lacks_switches_the_part_off_on_all(name, job, rank):
-    if name == "_get_default_store" and not hasattr(dist.ProcessGroup, "get_group_store"):
-        pytest.skip("this torch has no other way to the store")
     assert len(check_without(name, job, world=2, ranks=[rank])) == 1
 
 
@@ -190,6 +187,13 @@ def test_a_pipeline_trains_without_its_vote(name):
     done = run_job(run_without, name, "pipeline", backend=None)
     assert done.results == stock("pipeline", 2), done.output
     assert parts_said_to_be_off(done, name) == [table.PIPELINES.what]
+
+
+@pytest.mark.slow
+def test_a_name_that_has_a_public_twin_switches_nothing_off():
+    if not hasattr(dist.ProcessGroup, "get_group_store"):
+        pytest.skip("this torch has no other way to the store")
+    assert check_without("_get_default_store", "plain", world=2) == []
 
 
 def rename_in_trainer(old, new):

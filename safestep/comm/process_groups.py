@@ -7,7 +7,6 @@ its class: torch has had two classes for NCCL. This module does not import torch
 from __future__ import annotations
 
 import sys
-import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,11 +14,8 @@ from typing import Any
 from safestep import job
 from safestep.events import Event, emit
 from safestep.events.notices import UNKNOWN_BACKEND
-from safestep.runtime import runtime
 
 GLOO, NCCL = "gloo", "nccl"
-
-_BLOCKING_HOOK_ID = 0x5AFE0001
 
 
 @dataclass(frozen=True)
@@ -121,40 +117,6 @@ def tell_of_unknown_backends(silence: tuple[str, ...]) -> None:
         off.append("the vote in a hand-written DDP loop without safestep.protect")
     lines = [f"safestep does not know the backend {names}. On its groups, these are off:"]
     emit(Event("\n  - ".join([*lines, *off]), UNKNOWN_BACKEND))
-
-
-class _LastBlocking(weakref.WeakKeyDictionary[Any, list[int]]):
-    """By group: the numbers of its last blocking NCCL call, and of its last call of any kind."""
-
-    def close(self) -> None:
-        for group in list(self):
-            del self[group]
-            group.unregister_post_hook(_BLOCKING_HOOK_ID)
-
-
-def note_blocking_calls(group: Any) -> None:
-    """The Flight Recorder does not say which calls have ``async_op``. A hook does (torch 2.14)."""
-    nccl = [each.impl for each in backends_of(group) if each.library == NCCL]
-    if not nccl or group in runtime[_LastBlocking] or not hasattr(group, "register_post_hook"):
-        return
-    last = runtime[_LastBlocking][group] = [0, _count_of(nccl[0]) or 0]
-
-    def after(call: Any) -> None:
-        before, last[1] = last[1], _count_of(nccl[0]) or 0
-        if not call.async_op and last[1] > before:  # else gloo ran it, or it was a send
-            last[0] = last[1]
-
-    group.register_post_hook(_BLOCKING_HOOK_ID, after)
-
-
-def last_blocking_calls() -> dict[Any, int]:
-    """For each group that is noted: the number of its last NCCL collective without ``async_op``."""
-    noted = runtime[_LastBlocking]
-    return {group: noted[group][0] for group in all_groups() if group in noted}
-
-
-def stop_noting_calls() -> None:
-    runtime[_LastBlocking].close()
 
 
 def _library_of(impl: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from safestep.comm import pairwise, process_groups
+from safestep.comm import pairwise
 from safestep.comm.voters import Voters
 from safestep.log import warn_once
 
@@ -26,7 +26,6 @@ def side_channel(voters: Voters, device: torch.device) -> Channel:
     """Every voter must call this. The first call is a collective, and connects them."""
     channel = _SideChannel(voters, device)
     for group in voters.process_groups():
-        process_groups.note_blocking_calls(group)  # for the watchdog, if a rank misses a roll call
         failure = channel.connection_of(group).failure
         if failure and group.rank() == 0:
             lacks_descriptors = os.strerror(errno.EMFILE) in failure

@@ -163,4 +163,9 @@ def _unless_gone() -> contextlib.AbstractContextManager[None]:
 
 
 def _jobs_store() -> Any:
-    return sys.modules[job.C10D]._get_default_store()
+    """A release may lack either way to it."""
+    c10d = sys.modules[job.C10D]
+    find = getattr(c10d, "_get_default_store", None)
+    if find is None and not c10d.is_initialized():
+        raise ValueError("there is no world group")
+    return (find or c10d.group.WORLD.get_group_store)()

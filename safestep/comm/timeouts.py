@@ -101,10 +101,6 @@ def declare_timeout(timeout: timedelta) -> None:
     inherit_timeouts()
 
 
-def forget_timeouts() -> None:
-    runtime.pop(_Timeouts, None)
-
-
 def job_timeout() -> timedelta | None:
     """``None`` if nobody chose one: NCCL's default must not shorten that of a gloo group."""
     world = world_group()

@@ -19,9 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from safestep import job
-from safestep.comm import json_gather, pairwise, process_groups, routes
+from safestep.comm import json_gather, pairwise, routes
 from safestep.errors import SetupError
 from safestep.events import Event, emit
+from safestep.runtime import runtime
 
 # Up to this size gloo's own ring is short, and is not worth more sockets and threads.
 _LONGEST_RING = 16
@@ -99,7 +100,8 @@ class Voters:
 
         ``device`` is where this rank trains, in case ``values`` is on the CPU.
         """
-        return self.all_reduce(values, device).tolist()
+        total = self.all_reduce(values, device)
+        return total.tolist() if total.is_cpu or self.size == 1 else read(total)
 
     def all_reduce(self, values: Tensor, device: torch.device | None = None) -> Tensor:
         """Like :meth:`all_reduce_sum`, but the sum stays on the device, and the host goes on."""
@@ -126,7 +128,6 @@ class Voters:
         """
         self._device = device
         for group in self.process_groups():
-            process_groups.note_blocking_calls(group)  # for the watchdog, if a rank misses a count
             failure = self._connection_for_counts(group).failure
             if failure and group.rank() == 0:
                 lacks_descriptors = os.strerror(errno.EMFILE) in failure
@@ -173,6 +174,15 @@ class Voters:
             if (group := reference()) is not None and group.size() > 1:
                 groups.append(group)
         return groups
+
+
+def read(total: Tensor) -> Any:
+    """Read the result of an all_reduce. The watchdog then knows what a blocked host waits for."""
+    runtime.status.reads_collective = True
+    try:
+        return total.tolist()
+    finally:
+        runtime.status.reads_collective = False
 
 
 @functools.cache

@@ -6,7 +6,7 @@ DEVICE ?= cpu
 # Tests at once. With 0, pytest itself runs them.
 WORKERS ?= auto
 
-.PHONY: demo test test-slow test-oldest test-middle test-newest test-exhaustive test-nccl test-nccl-old test-gpu rehearse-gpu lint docs bench bench-scale soak
+.PHONY: demo test test-slow test-oldest test-middle test-newest test-cluster test-exhaustive test-nccl test-nccl-old test-gpu rehearse-gpu lint docs bench bench-scale soak
 
 demo: .venv/ready
 	.venv/bin/safestep demo
@@ -28,6 +28,13 @@ test-newest:
 	.venv-newest/bin/pip list | grep -iE '^(torch|transformers|accelerate|deepspeed|lightning) '
 	.venv-newest/bin/python -m pytest -n $(WORKERS) --dist worksteal -m "not tooling" $(ARGS)
 	TEST_DEVICE=stand-in .venv-newest/bin/python -m pytest -m "nccl or stand_in" $(ARGS)
+
+# Needs root. Its tests mostly wait, for a time limit or a silent host, so four run at once.
+CLUSTER_PACKAGES = iproute2 slurmctld slurmd slurm-client munge
+test-cluster: .venv/ready
+	@dpkg -s $(CLUSTER_PACKAGES) >/dev/null 2>&1 || { apt-get update --quiet && \
+		DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends $(CLUSTER_PACKAGES); }
+	.venv/bin/python -m pytest -n 4 --dist worksteal -m cluster tests/cluster $(ARGS)
 
 test-exhaustive: .venv/ready
 	.venv/bin/python -m pytest -m exhaustive $(ARGS)

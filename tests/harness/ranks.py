@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from safestep.cli.demos.stage import loopback_store
 from tests.harness.devices import ON_CUDA, placement
+from tests.harness.hosts import INTERFACE
 from tests.harness.launchers import kill_tree
 
 _context = multiprocessing.get_context("forkserver")
@@ -53,13 +54,16 @@ def run_ranks(function, *args, **options):
     return job.results
 
 
-def run_job(function, *args, world=2, deadline_s=240, backend="gloo", env=None, cwd=None):
+def run_job(
+    function, *args, world=2, deadline_s=240, backend="gloo", env=None, cwd=None, hosts=None
+):
     """Call `function(*args)`, a module-level function, on each of `world` new processes.
 
     They get torchrun's variables, with the store outside the ranks, and start in `cwd` or an
     empty folder. With `backend=None` the function makes the world group itself, or does without.
+    `hosts` has a host of a test cluster for each rank. Rank 0 then serves the store.
     """
-    store = loopback_store()
+    store, world = loopback_store(), len(hosts) if hosts else world
     with tempfile.TemporaryDirectory() as scratch:
         files = Path(scratch)
         (files / "cwd").mkdir()
@@ -70,9 +74,10 @@ def run_job(function, *args, world=2, deadline_s=240, backend="gloo", env=None, 
             "TORCHELASTIC_RUN_ID": files.name,
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
+            **(_across(hosts) if hosts else {}),
             **(env or {}),
         }
-        call = (function, args, backend, variables, cwd or files / "cwd", files, deadline_s)
+        call = (function, args, backend, variables, cwd or files / "cwd", files, deadline_s, hosts)
         ranks = [_context.Process(target=_rank_main, args=(rank, *call)) for rank in range(world)]
         try:
             for process in ranks:
@@ -100,6 +105,21 @@ def run_job(function, *args, world=2, deadline_s=240, backend="gloo", env=None, 
         )
 
 
+def _across(hosts):
+    return {
+        "MASTER_ADDR": hosts[0].address,
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "GLOO_SOCKET_IFNAME": INTERFACE,
+    }
+
+
+def _place_on(hosts, rank):
+    host = hosts[rank]
+    node = list(dict.fromkeys(hosts)).index(host)
+    place = {"LOCAL_RANK": hosts[:rank].count(host), "LOCAL_WORLD_SIZE": hosts.count(host)}
+    return {name: str(value) for name, value in (place | {"GROUP_RANK": node}).items()}
+
+
 def _await_last_writer(log, patience_s=10):
     """A rank's sidecar reports after the rank's death. It shares the rank's lock on the log."""
     deadline = time.monotonic() + patience_s
@@ -121,13 +141,16 @@ def _text(path):
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def _rank_main(rank, function, args, backend, variables, cwd, files, deadline_s):
+def _rank_main(rank, function, args, backend, variables, cwd, files, deadline_s, hosts):
+    if hosts:
+        hosts[rank].enter()
     log = os.open(files / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     fcntl.flock(log, fcntl.LOCK_SH)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.chdir(cwd)
     place = placement(rank, int(variables["WORLD_SIZE"]), ON_CUDA or backend == "nccl")
+    place |= _place_on(hosts, rank) if hosts else {}
     os.environ.update(place | variables, RANK=str(rank))
     multiprocessing.set_start_method("fork", force=True)  # as in a script, for loader workers
     faulthandler.dump_traceback_later(max(1, deadline_s - 1))

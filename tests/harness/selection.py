@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.harness import hosts, slurm
 from tests.harness.devices import ON_CUDA, ON_STAND_IN
 
 # The heart of the contract. On the stand-in it runs on each fp32 set-up.
@@ -58,6 +59,8 @@ def _marker_for_row(item):
 def _why_not_here(item):
     if item.get_closest_marker("exhaustive") and item.config.option.markexpr != "exhaustive":
         return "a large matrix: make test-exhaustive"
+    if item.get_closest_marker("cluster") and item.config.option.markexpr != "cluster":
+        return "needs root, for hosts of its own: make test-cluster"
     has_gpu = not ON_STAND_IN and torch.cuda.is_available()
     if item.get_closest_marker("cuda") and not has_gpu:
         return "needs a real GPU"
@@ -70,7 +73,8 @@ def _why_not_here(item):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
-    config.addinivalue_line("markers", "old_nccl: also runs under `make test-nccl-old`")
+    if config.option.markexpr == "cluster" and (missing := hosts.what_is_missing(*slurm.PROGRAMS)):
+        raise pytest.UsageError(f"a test cluster {missing}. See docs/testing.md.")
     for item in items:
         if reason := _why_not_here(item):
             item.add_marker(pytest.mark.skip(reason))

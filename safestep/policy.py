@@ -63,6 +63,8 @@ def _optional(parse: _Parser) -> _Parser:
 
 
 _count = _number("a whole number, 0 or more", lambda number: number >= 0, int)
+# 0 means that the job has finished, and 1 that it has crashed.
+_exit_code = _number("a whole number from 2 to 255", lambda number: 2 <= number <= 255, int)
 _share = _number("a number from 0 to 1", lambda number: 0 <= number <= 1)
 _factor = _number("a number above 1", lambda number: number > 1)
 # Backends count in milliseconds, and their clocks overflow after 292 years.
@@ -179,10 +181,12 @@ class Policy:
         sample_fields: The only fields of a batch or a dataset whose values may name a sample in
             logs and alerts, as glob patterns. An empty list allows none.
         alert_command: A program and its arguments, which gets each incident on its input.
-        recover: Save when the job must end, exit with 75, and resume at the next start.
+        recover: Save when the job must end, exit with ``stop_exit_code``, and resume at the
+            next start.
         deadline: Seconds from the start of the process by which the job must have saved.
             ``None``: the scheduler's time limit, if it is known. Needs ``recover``.
         job_name: With ``recover``, runs with one name are one job, and resume each other.
+        stop_exit_code: The exit code of a job that has saved and stopped, from 2 to 255.
     """
 
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
@@ -206,6 +210,7 @@ class Policy:
     recover: bool = _option("recover", False, _flag)
     deadline: float | None = _option("deadline", None, _optional(_seconds))
     job_name: str | None = _option("job_name", None, _optional(_text))
+    stop_exit_code: int = _option("stop_exit_code", 75, _exit_code)
 
     if TYPE_CHECKING:  # it takes more kinds of value than its fields then hold
 
@@ -231,6 +236,7 @@ class Policy:
             recover: bool = ...,
             deadline: float | timedelta | None = ...,
             job_name: str | None = ...,
+            stop_exit_code: int = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ Measurements = dict[int, Any]
 
 @dataclass
 class Finding:
-    name: str  # one of notices.NAMES
+    name: str  # one of notices.RULES
     text: str
     ranks: list[int] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)

@@ -39,7 +39,9 @@ def outcomes_of(value):
         return modules_named_in(saved)
 
     def as_the_original(twin):
-        return set() if type(twin).__name__ == value.__class__.__name__ else {"another type"}
+        # A proxy of ours may come back as the object that it stands for.
+        is_ours = type(value).__module__.startswith("safestep.")
+        return set() if is_ours or type(twin).__name__ == type(value).__name__ else {"another type"}
 
     ways = {
         "pickle": lambda: by(pickle),

@@ -36,7 +36,7 @@ class Flaw(NamedTuple):
 
 
 def flaw_of(path: Path) -> Flaw | None:
-    """``None`` for a whole checkpoint."""
+    """``None`` for a complete checkpoint."""
     doubt = None
     try:
         if not path.exists():

@@ -24,7 +24,7 @@ _MOST_FOLDERS_SEARCHED = 16
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first, whole or not."""
+    """Newest first, complete or not."""
     trainers = trainer_checkpoints_in(folder)
     others = set(folder.iterdir()).difference(trainers)
     found = [path for path in others if not _DRAFT.search(path.name) and _is_checkpoint(path)]
@@ -97,12 +97,12 @@ def describe_cut_save(path: Path) -> str:
     return f"It was saving {path}. {what_to_use(path)}"
 
 
-def what_to_use(torn: Path) -> str:
-    folder = folder_of_checkpoints(torn)
+def what_to_use(incomplete: Path) -> str:
+    folder = folder_of_checkpoints(incomplete)
     try:
-        whole = next((path for path in checkpoints_in(folder) if not flaw_of(path)), None)
+        complete = next((path for path in checkpoints_in(folder) if not flaw_of(path)), None)
     except OSError:
-        whole = None
-    if whole is None:
-        return f"No whole checkpoint is in {folder}."
-    return f"The newest whole checkpoint is {whole}."
+        complete = None
+    if complete is None:
+        return f"No complete checkpoint is in {folder}."
+    return f"The newest complete checkpoint is {complete}."

@@ -136,12 +136,12 @@ def fingerprint(folder: Path) -> str:
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
 
-def remember_whole(folder: Path, its_fingerprint: str) -> None:
-    """Before a save over a whole checkpoint, which may die without having touched it."""
+def remember_complete(folder: Path, its_fingerprint: str) -> None:
+    """Before a save over a complete checkpoint, which may die without having touched it."""
     (folder / _BEFORE[0]).write_text(its_fingerprint)
 
 
-def replaces_a_whole_one(folder: Path) -> bool:
+def replaces_a_complete_one(folder: Path) -> bool:
     return _before_path(folder) is not None
 
 

@@ -16,7 +16,7 @@ def save_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None
     try:
         Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(adapter.state_dict()))
     except OSError as error:
-        emit(Event(f"cannot save the skip counters ({error}). The checkpoint is otherwise whole."))
+        emit(Event(f"cannot save the skip counters ({error}). The save goes on."))
 
 
 def load_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None:

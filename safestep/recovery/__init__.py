@@ -1,1 +1,1 @@
-"""Keeps the work: whole checkpoints, last saves and resuming. It imports no framework."""
+"""Keeps the work: complete checkpoints, last saves and resuming. It imports no framework."""

@@ -97,7 +97,7 @@ def save_on_some_ranks():
         return [safestep.latest_checkpoint(f) for f in ("subclass", "own-0", "mixed", "thread")]
 
 
-def test_saves_that_not_all_ranks_share_are_whole(tmp_path):
+def test_saves_that_not_all_ranks_share_are_complete(tmp_path):
     found = run_ranks(save_on_some_ranks, cwd=tmp_path)[0]
     assert found == ["subclass/checkpoint-6", "own-0/checkpoint-6", "mixed/step_3", "thread/step_1"]
     assert os.listdir(tmp_path / "subclass") == os.listdir(tmp_path / "own-0") == ["checkpoint-6"]
@@ -128,7 +128,7 @@ def tear_a_stock_run_and_resume():
     assert get_last_checkpoint("out") == "out/checkpoint-8"
 
 
-def test_trainer_passes_over_what_a_run_without_safestep_tore_and_rotation_spares_the_whole():
+def test_trainer_passes_over_what_a_run_without_safestep_tore_and_rotation_spares_the_complete():
     job = run_job(tear_a_stock_run_and_resume)
     assert job.exit_codes == [0, 0], job.output
     assert "out/checkpoint-4 (optimizer.pt is cut short)" in job.outputs[0]
@@ -195,7 +195,7 @@ def tear_the_last(front, name):
         (jobs.engine, "global_step6/zero_pp_rank_1_mp_rank_00_optim_states.pt", [5, 6]),
     ],
 )
-def test_a_torn_last_checkpoint_of_a_run_without_safestep(front, name, steps):
+def test_an_incomplete_last_checkpoint_of_a_run_without_safestep(front, name, steps):
     assert run_ranks(tear_the_last, front, name) == [steps, steps]
 
 
@@ -256,7 +256,9 @@ def test_latest_checkpoint_on_hosts_with_their_own_disks():
 def test_a_death_during_a_save_is_reported_with_the_checkpoint_to_use(how, tmp_path):
     out = tmp_path / "out"
     job = run_job(run_and_die, jobs.trainer, str(out), 0, "write optimizer.pt", 4, how)
-    advice = f"It was saving {out}/checkpoint-4. The newest whole checkpoint is {out}/checkpoint-2."
+    advice = (
+        f"It was saving {out}/checkpoint-4. The newest complete checkpoint is {out}/checkpoint-2."
+    )
     assert job.exit_codes[0] == -how
     assert how.name in job.outputs[0]
     assert advice in job.outputs[0]
@@ -282,7 +284,7 @@ def raise_to_the_top():
 def test_an_error_during_a_save_is_reported_as_that(tmp_path):
     run_job(raise_to_the_top, world=1, cwd=tmp_path)
     (record,) = (json.loads(path.read_text()) for path in tmp_path.rglob("failure-rank-0.json"))
-    assert f"The newest whole checkpoint is {tmp_path}/out/step_1." in record["message"]
+    assert f"The newest complete checkpoint is {tmp_path}/out/step_1." in record["message"]
     assert record["saving"] == str(tmp_path / "out/step_2")
 
 

@@ -15,7 +15,7 @@ import safestep
 from safestep.checkpoints import marker
 from safestep.checkpoints.file_formats import is_cut_short
 from safestep.checkpoints.flaws import flaw_of
-from safestep.recovery.saving.latest import LastUse, newest_whole_checkpoint
+from safestep.recovery.saving.latest import LastUse, newest_complete_checkpoint
 from safestep.recovery.saving.save import Writers, saving
 from safestep.runtime import runtime
 
@@ -78,7 +78,7 @@ def latest():
         ("notes.txt", None),
     ],
 )
-def test_the_newest_of_whole_ones(names, expected, caplog):
+def test_the_newest_of_complete_ones(names, expected, caplog):
     for age, name in enumerate(names.split()):
         write("out", name)
         os.utime(Path("out", name), (1e9 + age, 1e9 + age))
@@ -87,7 +87,7 @@ def test_the_newest_of_whole_ones(names, expected, caplog):
 
 
 @pytest.mark.parametrize(
-    ("whole", "torn", "why"),
+    ("complete", "incomplete", "why"),
     [
         (TRAINERS, "", "it is empty"),
         (TRAINERS, "training_args.bin optimizer.pt", "it lacks trainer_state.json"),
@@ -96,16 +96,16 @@ def test_the_newest_of_whole_ones(names, expected, caplog):
         ("__0_0.distcp .metadata", "__0_0.distcp", "it lacks .metadata"),
     ],
 )
-def test_a_torn_folder_without_a_marker_is_passed_over(whole, torn, why, caplog):
-    write("out/checkpoint-2", whole)
-    write("out/checkpoint-4", torn)
+def test_an_incomplete_folder_without_a_marker_is_passed_over(complete, incomplete, why, caplog):
+    write("out/checkpoint-2", complete)
+    write("out/checkpoint-4", incomplete)
     os.makedirs("out/checkpoint-4", exist_ok=True)
     for path in Path("out/checkpoint-2").iterdir():
         os.utime(path, (1e9, 1e9))
     assert latest() == latest() == "checkpoint-2"
     assert caplog.messages == [
         f"safestep: passed over the checkpoint out/checkpoint-4 ({why}). "
-        "The newest whole one is out/checkpoint-2."
+        "The newest complete one is out/checkpoint-2."
     ]
     assert os.path.isdir("out/checkpoint-4")
 
@@ -161,7 +161,7 @@ def test_a_torch_save_that_raised_is_cut_short_though_its_archive_is_closed():
         assert is_cut_short(Path("a.pt")) == (records < 4), records
 
 
-def test_files_of_other_formats_count_as_whole():
+def test_files_of_other_formats_count_as_complete():
     torch.save(torch.ones(2), "old.pt", _use_new_zipfile_serialization=False)
     with zipfile.ZipFile("exported.pt", "w") as archive:  # as torch.export writes one
         archive.writestr("model/archive_format", "pt2")
@@ -175,12 +175,12 @@ def test_the_marker_tells_what_files_cannot(caplog):
     die_in_save("out/checkpoint-4", TRAINERS)
     assert latest() == "checkpoint-2"
     assert "checkpoint-4 (its save did not finish)" in caplog.text
-    assert newest_whole_checkpoint() == os.path.abspath("out/checkpoint-2")
+    assert newest_complete_checkpoint() == os.path.abspath("out/checkpoint-2")
     save("out/checkpoint-4")
     assert latest() == "checkpoint-4"
 
 
-def test_a_save_over_a_whole_one_tears_it_only_by_writing():
+def test_a_save_over_a_complete_one_tears_it_only_by_writing():
     save("out/last", "a.pt b.pt")
     die_in_save("out/last", "")
     assert latest() == "last"
@@ -197,11 +197,13 @@ def test_an_error_before_the_first_write_leaves_things_as_they_were(caplog):
             raise MemoryError
     assert os.listdir("out") == ["checkpoint-2"]
     assert marker.read_marks(Path("out/checkpoint-2")).missing == set()
-    assert f"The newest whole checkpoint is {os.path.abspath('out/checkpoint-2')}." in caplog.text
+    assert (
+        f"The newest complete checkpoint is {os.path.abspath('out/checkpoint-2')}." in caplog.text
+    )
 
 
 @pytest.mark.parametrize("left_out", ["", "optimizer.pt rng_state*"])
-def test_a_copy_is_whole_even_if_pruned(left_out):
+def test_a_copy_is_complete_even_if_pruned(left_out):
     for step in (2, 4):
         save(f"first/checkpoint-{step}")
     for step in (4, 2):  # so that the older one has the newer time
@@ -275,7 +277,7 @@ def test_names_stay_text(caplog):
     os.mkdir("out")
     Path("out/\x1b[2Jstep_1.pt").touch()
     assert latest() is None
-    assert "\\x1b[2Jstep_1.pt (the file is cut short). None is whole." in caplog.messages[0]
+    assert "\\x1b[2Jstep_1.pt (the file is cut short). None is complete." in caplog.messages[0]
 
 
 @pytest.mark.parametrize("free", [10**5, 10**7])

@@ -72,7 +72,7 @@ def add_a_file_for_this_step_only(folder):
         add_a_file_for_this_step_only,
     ],
 )
-def test_a_checkpoint_that_the_script_has_changed_stays_whole(change, steps, make, caplog):
+def test_a_checkpoint_that_the_script_has_changed_stays_complete(change, steps, make, caplog):
     for step in (2, 4):
         make(folder := Path(f"out/checkpoint-{step}"))
         if step in steps:
@@ -152,14 +152,14 @@ def test_a_save_that_never_wrote_does_not_make_an_old_checkpoint_the_newest():
         ("lightning/lightning_logs/checkpoints", ["recover-step=5.ckpt", "recover-step=3.ckpt"]),
     ],
 )
-def test_what_release_0_2_wrote_is_whole_and_in_the_order_of_its_steps(folder, newest_first):
+def test_what_release_0_2_wrote_is_complete_and_in_the_order_of_its_steps(folder, newest_first):
     shutil.copytree(RELEASED / folder, "out")
     set_times(*newest_first)
     found = checkpoints_in(Path("out"))
     assert [(path.name, flaw_of(path)) for path in found] == [(name, None) for name in newest_first]
 
 
-def test_a_marker_of_release_0_2_still_tells_of_a_torn_save_until_a_new_one_replaces_it():
+def test_a_marker_of_release_0_2_still_tells_of_an_incomplete_save_until_a_new_one_replaces_it():
     shutil.copytree(RELEASED / "trainer/out", "out")
     folder = Path("out/checkpoint-5")
     add_empty_files(folder)

@@ -138,7 +138,7 @@ def test_a_job_whose_loader_worker_is_killed_saves(tmp_path, front):
     assert_goes_on(tmp_path, f"{front}-ddp", 1, but=STATISTICS, prepare=loads_in_a_worker)
 
 
-def test_a_torn_checkpoint_of_the_same_step_is_left_as_it_is(tmp_path):
+def test_an_incomplete_checkpoint_of_the_same_step_is_left_as_it_is(tmp_path):
     job = run(tmp_path, "trainer-ddp", Mishap(2, "save", 0), save_strategy="steps", save_steps=2)
     only_save(tmp_path, job)
     assert checkpoints(tmp_path) == ["checkpoint-02", "checkpoint-2"]
@@ -170,7 +170,7 @@ def test_a_dead_rank_gets_the_random_state_that_it_shared(tmp_path, front):
     run(tmp_path / "broken", f"{front}-ddp", Mishap(3), **options)
     resumed = run(tmp_path / "broken", f"{front}-ddp", **options)
     assert "On rank 1: it got the RNG state of the rank that saved" in resumed.output
-    expected = run(tmp_path / "whole", f"{front}-ddp", **options).results[0]
+    expected = run(tmp_path / "complete", f"{front}-ddp", **options).results[0]
     assert resumed.results[0] == expected | {"first step": 3}
 
 
@@ -254,7 +254,7 @@ def has_a_full_disk(trainer, parts):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_state_that_may_not_be_whole_is_not_saved(tmp_path, setup, mishap, prepare, reason):
+def test_a_state_that_may_not_be_complete_is_not_saved(tmp_path, setup, mishap, prepare, reason):
     job = run(tmp_path, setup, mishap, prepare=prepare)
     if prepare is needs_its_peer_within_the_update and checkpoints(tmp_path):
         assert checkpoints(tmp_path) == ["checkpoint-2"]  # the death came within the vote
@@ -274,7 +274,9 @@ def test_under_sharding_it_names_the_checkpoint_to_use(tmp_path, setup):
     job = run(tmp_path, setup, Mishap(5), **options)
     assert "safestep: no rank can save alone" in job.outputs[0]
     (name,) = checkpoints(tmp_path)
-    assert re.search(rf"The newest whole checkpoint is \S*{name}\.$", job.outputs[0], re.MULTILINE)
+    assert re.search(
+        rf"The newest complete checkpoint is \S*{name}\.$", job.outputs[0], re.MULTILINE
+    )
 
 
 def test_without_recover_nothing_is_saved(tmp_path):
@@ -356,7 +358,7 @@ def test_a_validation_that_was_cut_short_is_held_again_but_not_for_ever(tmp_path
     assert only_save(broken, jobs[0])["step"] == 3
     assert "has failed in step 3 in each of its last 3 runs" in str(jobs[-1].errors[0])
     next(broken.rglob(ATTEMPT_FILE)).unlink()
-    expected = run(tmp_path / "whole", "lightning-ddp", **options).results[0]
+    expected = run(tmp_path / "complete", "lightning-ddp", **options).results[0]
     assert run(broken, "lightning-ddp", **options).results[0] == expected | {"first step": 4}
     (history,) = join_restarts(read_runs(broken / "safestep-logs"))
     assert (len(history.attempts), history.steps_lost) == (5, 0)

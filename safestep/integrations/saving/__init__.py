@@ -1,1 +1,1 @@
-"""Gives the frameworks' own saves a marker, and their requests for the latest a whole one."""
+"""Gives the frameworks' own saves a marker, and their requests for the latest a complete one."""

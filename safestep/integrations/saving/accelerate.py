@@ -17,7 +17,7 @@ from safestep.events import Event, emit
 from safestep.integrations.saving.calls import argument
 from safestep.patches import wrap_method
 from safestep.recovery.saving.hosts import own_host, veto_of
-from safestep.recovery.saving.latest import choose, is_local, warn_if_torn
+from safestep.recovery.saving.latest import choose, is_local, warn_if_incomplete
 from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, to_spare
 from safestep.recovery.saving.warnings import bytes_in, shortfall, size_of
 from safestep.runtime import runtime
@@ -49,7 +49,7 @@ def save_state(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
 
     path = Path(path, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
     with quietly():
-        _set_aside_if_torn(path)
+        _set_aside_if_incomplete(path)
     with contextlib.ExitStack() as undo:
         postponed = _postpone_rotation(accelerator, path, undo)
         save = undo.enter_context(saving(path, writers, begin=False, least_bytes=least_bytes))
@@ -60,7 +60,7 @@ def save_state(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
 
         undo.callback(wrap_method(accelerator, "wait_for_everyone", wait_then_begin))
         result = wrapped(*args, **kwargs)
-        if postponed and save.wait_until_whole():
+        if postponed and save.wait_until_complete():
             is_last_good = has_ruined_weights(path) and not has_ruined_weights(postponed[0])
             for each in postponed[is_last_good:]:
                 shutil.rmtree(each)
@@ -71,7 +71,7 @@ def load_state(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
     named = argument(args, kwargs, 0, "input_dir")
     is_numbered = accelerator.project_configuration.automatic_checkpoint_naming
     if named is not None or not is_numbered or not is_local(accelerator.project_dir):
-        warn_if_torn(named)
+        warn_if_incomplete(named)
         return wrapped(*args, **kwargs)
     folder = Path(accelerator.project_dir, "checkpoints")
     choice = choose(folder, _numbered_in(folder), all_ranks_ask=True).or_unproven()
@@ -79,7 +79,7 @@ def load_state(wrapped: Any, accelerator: Any, args: Any, kwargs: Any) -> Any:
     if not choice.passed_over:
         return wrapped(*args, **kwargs)
     if path is None:
-        raise FileNotFoundError(printable(f"safestep: no checkpoint in {folder} is whole."))
+        raise FileNotFoundError(printable(f"safestep: no checkpoint in {folder} is complete."))
     return wrapped(str(path), *args[1:], **{k: v for k, v in kwargs.items() if k != "input_dir"})
 
 
@@ -92,7 +92,7 @@ def _numbered_in(folder: Path) -> list[Path]:
     return highest_first(paths) if all(_NUMBERED.fullmatch(each.name) for each in paths) else []
 
 
-def _set_aside_if_torn(path: Path) -> None:
+def _set_aside_if_incomplete(path: Path) -> None:
     """Accelerate refuses to write over it, so a resumed job could not pass this number."""
     if path not in _numbered_in(path.parent) or not (flaw := flaw_of(path) or veto_of(path)):
         return
@@ -106,7 +106,7 @@ def _set_aside_if_torn(path: Path) -> None:
 
 
 def _postpone_rotation(accelerator: Any, path: Path, undo: contextlib.ExitStack) -> list[Path]:
-    """Accelerate deletes first and saves second. Returns what must wait until the save is whole.
+    """Accelerate deletes first and saves second. Returns what must wait until the save is complete.
 
     The first of those is the one to go back to.
     """

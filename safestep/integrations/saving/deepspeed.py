@@ -11,7 +11,7 @@ from safestep.checkpoints.flaws import UNFINISHED
 from safestep.checkpoints.listing import are_named_alike, checkpoints_in, newest_first
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery.saving.latest import choose, is_local, warn_if_torn
+from safestep.recovery.saving.latest import choose, is_local, warn_if_incomplete
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.warnings import bytes_in
 from safestep.text import printable
@@ -35,7 +35,7 @@ def save_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
 def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
     folder, tag = argument(args, kwargs, 0, "load_dir"), argument(args, kwargs, 1, "tag")
     if is_local(folder) and tag is not None:
-        warn_if_torn(os.path.join(folder, str(tag)))
+        warn_if_incomplete(os.path.join(folder, str(tag)))
     if not is_local(folder) or tag is not None or engine.load_universal_checkpoint():
         return wrapped(*args, **kwargs)
     if (candidates := _candidates(Path(folder))) is None:
@@ -49,12 +49,12 @@ def load_checkpoint(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(folder, path.name, *args[2:], **rest)
     if flaw is None or UNFINISHED not in flaw.text:
         return wrapped(*args, **kwargs)
-    if not marker.replaces_a_whole_one(named):
+    if not marker.replaces_a_complete_one(named):
         return None, None  # as for a folder with no checkpoint
     raise SafeStepError(
         printable(
             f"safestep: a save over {named} did not finish, so it may hold files of two steps, and "
-            f"no other checkpoint is whole. To load it all the same, pass tag={named.name!r}."
+            f"no other checkpoint is complete. To load it all the same, pass tag={named.name!r}."
         )
     )
 

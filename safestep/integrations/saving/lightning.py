@@ -12,7 +12,7 @@ from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import newest_first
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
-from safestep.recovery.saving.latest import Choice, is_local, use_folder, warn_if_torn
+from safestep.recovery.saving.latest import Choice, is_local, use_folder, warn_if_incomplete
 from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, weights_are_ruined
 from safestep.recovery.saving.warnings import bytes_in
 from safestep.text import printable
@@ -46,7 +46,7 @@ def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any
     is_fit = argument(args, kwargs, 0, "state_fn") == "fit"
     # With no path, fit() takes the last or SLURM's if there is one.
     if asked not in ("last", "hpc") and not (asked is None and is_fit):
-        warn_if_torn(found)
+        warn_if_incomplete(found)
         return found
     last = found or (_broken_link(connector.trainer) if asked == "last" else None)
     if last is None or not is_local(last):
@@ -56,24 +56,24 @@ def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any
     if (flaw := flaw_of(path)) is None:
         return found
     others = newest_first(each for each in path.parent.glob(f"*{path.suffix}") if each != path)
-    passed_over, whole = {path: flaw}, None
+    passed_over, complete = {path: flaw}, None
     for other in others:
         if (other_flaw := flaw_of(other)) is not None:
             passed_over[other] = other_flaw
         elif not is_fit or _can_resume(other):
-            whole = other
+            complete = other
             break
-    if whole is None and not (flaw.is_proven and path.is_dir()):
+    if complete is None and not (flaw.is_proven and path.is_dir()):
         return found  # Lightning's own error follows
-    Choice(whole, passed_over).announce()
-    if whole is None and marker.replaces_a_whole_one(path):
+    Choice(complete, passed_over).announce()
+    if complete is None and marker.replaces_a_complete_one(path):
         raise SafeStepError(
             printable(
                 f"safestep: a save over {path} did not finish, so it may hold files of two steps, "
-                "and no other checkpoint is whole. To load it all the same, pass it as ckpt_path."
+                "and no other checkpoint is complete. To load it anyway, pass it as ckpt_path."
             )
         )
-    return None if whole is None else str(whole)
+    return None if complete is None else str(complete)
 
 
 def _broken_link(trainer: Any) -> str | None:

@@ -15,8 +15,8 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _CONNECTOR, _CALLBACK = "trainer.connectors.checkpoint_connector", "callbacks.model_checkpoint"
 
 _MARKS = "A checkpoint gets a marker."
-_LATEST = "The latest checkpoint is the newest whole one."
-_ROTATES = "Rotation spares the last whole checkpoint."
+_LATEST = "The latest checkpoint is the newest complete one."
+_ROTATES = "Rotation spares the last complete checkpoint."
 
 
 def _wrapper(name: str) -> Wrapper:
@@ -40,7 +40,7 @@ _PATCHES = [
         (_TRAINER, "Trainer._sorted_checkpoints", "trainer.sort_checkpoints", _ROTATES),
         (_TRAINER, "Trainer._save_checkpoint", "trainer.save_checkpoint", _MARKS),
         (_TRAINER, "Trainer._push_from_checkpoint", "trainer.push_from_checkpoint", _MARKS),
-        (_TRAINER, "Trainer.train", "trainer.train", "Warns of a torn checkpoint."),
+        (_TRAINER, "Trainer.train", "trainer.train", "Warns of an incomplete checkpoint."),
         (_ACCELERATOR, "Accelerator.save_state", "accelerate.save_state", _MARKS),
         (_ACCELERATOR, "Accelerator.load_state", "accelerate.load_state", _LATEST),
         (_ENGINE, "DeepSpeedEngine.save_checkpoint", "deepspeed.save_checkpoint", _MARKS),

@@ -13,7 +13,7 @@ from safestep.checkpoints.flaws import Flaw, flaw_of
 from safestep.checkpoints.listing import trainer_checkpoints_in
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
-from safestep.recovery.saving.latest import LastUse, choose, is_local, warn_if_torn
+from safestep.recovery.saving.latest import LastUse, choose, is_local, warn_if_incomplete
 from safestep.recovery.saving.save import (
     Writers,
     announce_folder,
@@ -33,7 +33,7 @@ _rotation: contextvars.ContextVar[tuple[int, str | None]] = contextvars.ContextV
 def train(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     if is_local(trainer.args.output_dir):
         announce_folder(trainer.args.output_dir)
-    warn_if_torn(argument(args, kwargs, 0, "resume_from_checkpoint"))
+    warn_if_incomplete(argument(args, kwargs, 0, "resume_from_checkpoint"))
     return wrapped(*args, **kwargs)
 
 

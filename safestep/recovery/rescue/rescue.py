@@ -28,7 +28,7 @@ from safestep.recovery.rescue.survivor import (
     why_ranks_differ,
 )
 from safestep.recovery.resuming.resume import Resume
-from safestep.recovery.saving.latest import is_remote, newest_whole_checkpoint
+from safestep.recovery.saving.latest import is_remote, newest_complete_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
 from safestep.step import random_states
@@ -231,13 +231,13 @@ class Rescue:
         """Once for the job. Without ``outcome`` it speaks of this rank alone."""
         if not records.claim(incidents.run_dir(self._log_dir), "not-saved"):
             return
-        newest = None if self._folder is None else newest_whole_checkpoint(self._folder)
+        newest = None if self._folder is None else newest_complete_checkpoint(self._folder)
         message = f"{outcome or f'rank {job.rank()} saved nothing'}, as {reason}."
         unless = "" if outcome or self._voters.size == 1 else ", unless another rank saves one"
         if newest is not None:
-            message += f"\n  The newest whole checkpoint is {newest}{unless}."
+            message += f"\n  The newest complete checkpoint is {newest}{unless}."
         elif self._folder is not None:
-            message += f"\n  {self._folder} has no whole checkpoint{unless}."
+            message += f"\n  {self._folder} has no complete checkpoint{unless}."
         self._tell("not_saved", message, Show.STDERR, checkpoint=newest)
 
     def _tell(self, cause: str, message: str, show: Show, **details: Any) -> None:

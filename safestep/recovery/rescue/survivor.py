@@ -1,6 +1,6 @@
 """Of the ranks that are left, one for each disk writes the checkpoint, without a collective.
 
-It writes a hidden draft and renames it, so a checkpoint that has its name is whole.
+It writes a hidden draft and renames it, so a checkpoint that has its name is complete.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Survivor:
         self._earlier = {path: _written_at(path) for path in self._folder.glob(loop.name_for("*"))}
 
     def saved(self, step: int) -> Path | None:
-        """The whole checkpoint that this run has written of that step."""
+        """The complete checkpoint that this run has written of that step."""
         # NFS remembers a failed lookup, and another host may be about to write this name.
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         there = (path for path in self._paths(step) if path.name in names)
@@ -95,10 +95,10 @@ class Survivor:
                 use_folder(self._folder)  # later messages must not look in the draft
             verify()
             if flaw := flaw_of(written):
-                raise CannotSave(f"one rank alone writes no whole checkpoint: {flaw.text}")
+                raise CannotSave(f"one rank alone writes no complete checkpoint: {flaw.text}")
             if self.saved(mark.step):
                 return None  # on a file system without locks, another rank was quicker
-            # A torn checkpoint of this step stays as it is: its writer may still be at work.
+            # An incomplete checkpoint of this step stays as it is: its writer may still be at work.
             free = [path for path in self._paths(mark.step) if not path.exists()]
             if not free:
                 raise CannotSave(f"other checkpoints of step {mark.step} are in the way")

@@ -243,10 +243,10 @@ class Resume:
         if paths or self._voters.is_first:
             # A save that was cut short has no record, and the user should hear of it.
             newer = itertools.takewhile(lambda path: path not in paths, self._search.listed(folder))
-            torn = (
+            incomplete = (
                 p for p in itertools.islice(newer, 4) if (flaw := flaw_of(p)) and flaw.is_proven
             )
-            paths = [*torn, *paths]
+            paths = [*incomplete, *paths]
         return latest.choose(folder, paths, all_ranks_ask=True).or_unproven().announce()
 
     def _explain(self, request: Request, verdict: Verdict) -> str | None:

@@ -73,8 +73,8 @@ def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> No
     if decision and decision["error"]:
         raise SafeStepError(
             printable(
-                f"safestep: no checkpoint in {folder} is whole on every host: {decision['error']}. "
-                "Copy it to all hosts, or use an empty folder to start afresh."
+                f"safestep: no checkpoint in {folder} is complete on every host: "
+                f"{decision['error']}. Copy it to all hosts, or start afresh in an empty folder."
             )
         )
     vetoes = decision["vetoes"].items() if decision else ()
@@ -101,19 +101,19 @@ def note_save(folder: Path) -> None:
 def _decide(answers: list[Any]) -> dict[str, Any]:
     folders, views = zip(*answers, strict=True)
     vetoes, stranded = {}, []
-    whole_somewhere = {name for view in views for name, (flaw, _) in view.items() if not flaw}
-    for name in sorted(whole_somewhere, key=lambda name: (len(name), name)):
+    complete_somewhere = {name for view in views for name, (flaw, _) in view.items() if not flaw}
+    for name in sorted(complete_somewhere, key=lambda name: (len(name), name)):
         flaws, steps = zip(
             *(view.get(name, ["it is missing", None]) for view in views), strict=True
         )
         if ranks := [rank for rank, flaw in enumerate(flaws) if flaw]:
             vetoes[name] = f"on the disk of {job.describe_ranks(ranks)}, {flaws[ranks[0]]}"
             if not flaws[ranks[0]].startswith(UNFINISHED):
-                stranded.append(f"{name} is whole on some, but {vetoes[name]}")
+                stranded.append(f"{name} is complete on some, but {vetoes[name]}")
         elif len(set(steps) - {None}) > 1:
             vetoes[name] = "the hosts hold different steps under this name"
     # Starting afresh would throw away what a copy can still save.
-    is_stuck = stranded and len(vetoes) == len(whole_somewhere)
+    is_stuck = stranded and len(vetoes) == len(complete_somewhere)
     if is_stuck and len(set(folders)) > 1:  # each rank may be training a model of its own
         return {"vetoes": {}, "error": None}
     return {"vetoes": vetoes, "error": stranded[-1] if is_stuck else None}

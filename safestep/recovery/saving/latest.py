@@ -1,4 +1,4 @@
-"""The newest whole checkpoint."""
+"""The newest complete checkpoint."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
     passed_over: dict[Path, Flaw]
 
     def or_unproven(self) -> Choice:
-        """With nothing whole, take one in doubt: a script may change each of its checkpoints."""
+        """With nothing complete, take one in doubt: a script may change each of its checkpoints."""
         doubted = [path for path, flaw in self.passed_over.items() if not flaw.is_proven]
         if self.path is not None or not doubted:
             return self
@@ -45,14 +45,14 @@ class Choice(NamedTuple):
         """Say what was passed over, once, and return the choice."""
         if self.passed_over:
             flaws = [f"{path} ({flaw.text})" for path, flaw in self.passed_over.items()]
-            outcome = f"The newest whole one is {self.path}" if self.path else "None is whole"
+            outcome = f"The newest complete one is {self.path}" if self.path else "None is complete"
             message = f"passed over the checkpoint {list_some(flaws, 4)}. {outcome}."
             emit(Event(message, TORN_CHECKPOINT))
         return self.path
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """Find the newest whole checkpoint, and warn of newer ones that are torn.
+    """Find the newest complete checkpoint, and warn of newer ones that are incomplete.
 
     The newest has the highest recorded step. Where no step is recorded, it is the last one written.
 
@@ -63,7 +63,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         folder: Holds a file or a folder for each checkpoint. It need not exist.
 
     Returns:
-        The checkpoint's path, or ``None`` if there is no whole one.
+        The checkpoint's path, or ``None`` if there is no complete one.
 
     Raises:
         ValueError: If ``folder`` is a URL.
@@ -87,7 +87,7 @@ def choose(
     all_ranks_ask: bool = False,
     judge: Callable[[Path], Flaw | None] = flaw_of,
 ) -> Choice:
-    """The first whole one that every host has."""
+    """The first complete one that every host has."""
     use_folder(folder)
     if newest_first and Path(os.path.abspath(newest_first[0])) == runtime[LastUse].save:
         # A script may ask right after its save, which the other ranks have yet to finish.
@@ -109,7 +109,7 @@ def choose_on_this_disk(
     return Choice(None, passed_over)
 
 
-def newest_whole_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
+def newest_complete_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     """For a job that is ending: silent, with no word to other ranks, and safe in any thread.
 
     By default it looks where this process has last saved, or asked for the latest.
@@ -121,7 +121,7 @@ def newest_whole_checkpoint(folder: str | os.PathLike[str] | None = None) -> str
     return None
 
 
-def warn_if_torn(named: Any) -> None:
+def warn_if_incomplete(named: Any) -> None:
     """The script has asked for this checkpoint by name, so it gets it."""
     if job.rank() == 0 and is_local(named) and os.path.exists(named):
         with quietly():

@@ -40,7 +40,7 @@ _STORE = Store("saves")
 
 
 class Writers(enum.Enum):
-    """Whose return from the save shows that the checkpoint is whole."""
+    """Whose return from the save shows that the checkpoint is complete."""
 
     EVERY_RANK = enum.auto()
     # This rank writes all of it, and no other need be alive.
@@ -132,7 +132,7 @@ class Save:
             self._record_sizes()
         return are_done
 
-    def wait_until_whole(self) -> bool:
+    def wait_until_complete(self) -> bool:
         return self.wait_for_others() and flaw_of(self.path) is None
 
     def abandon(self) -> None:
@@ -175,7 +175,7 @@ class Save:
                 # Without our own earlier mark, these may be a faster rank's new files.
                 was_finished = self._signs_as in marks.done if marks else self._is_leader
                 if was_finished and flaw_of(self.path) is None:
-                    marker.remember_whole(self.path, before)
+                    marker.remember_complete(self.path, before)
 
     @contextlib.contextmanager
     def _or_unmarked(self) -> Iterator[None]:
@@ -201,7 +201,7 @@ def saving(
     Where several ranks must finish, the first of each host waits a few seconds for them.
 
     A save within another, to the same place, belongs to the outer one. Pass ``begin=False`` if
-    ``path`` may turn out to be a single file, which shows by itself whether it is whole.
+    ``path`` may turn out to be a single file, which shows by itself whether it is complete.
     ``least_bytes`` says how much room it needs at least. ``global_step`` is the framework's count.
     """
     place = Path(os.path.abspath(path))
@@ -243,7 +243,7 @@ def saving(
 
 
 def why_not_saved(path: str | None) -> str | None:
-    """What keeps a save that all ranks have finished from being there and whole, if anything.
+    """What keeps a save that all ranks have finished from being there and complete, if anything.
 
     Call it on the first rank. A framework may return from a save that has failed.
     """
@@ -341,7 +341,7 @@ def to_spare(
 ) -> Path | None:
     """What a rotation must leave: the newest complete one, unless a ``kept`` one is complete.
 
-    Those whose weights are not finite count only if no other is whole.
+    Those whose weights are not finite count only if no other is complete.
 
     ``save`` is the one that this rank has just written, and other ranks may still be writing.
     """
@@ -359,6 +359,6 @@ def to_spare(
                 return None
             newest = newest or path
     matters = own is not None and (newest is not None or own not in kept)
-    if save is not None and matters and save.wait_until_whole():
+    if save is not None and matters and save.wait_until_complete():
         return None if own in kept else own
     return newest

@@ -22,6 +22,8 @@ class Timing:
     confirm_s: float = 2.0
     # The first warning of a stall. Each further one takes twice as long.
     warn_s: float = 60.0
+    # A host counts as lost when none of its ranks has answered the watchdog for this long.
+    silent_host_s: float = 60.0
 
     # For all ranks to say which parts they lack. A rank that runs without safestep never does.
     part_agreement_s: float = 120.0

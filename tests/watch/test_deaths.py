@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safestep.runtime import runtime
+from safestep.step import phase
 from tests.harness import run_job
 from tests.watch.support import (
     failures,
@@ -61,9 +61,9 @@ def kill():
 
 def dies_in_step_7(fault):
     for step in range(10):
-        runtime.status.step, runtime.status.phase = step, "forward"
+        phase.enter("forward", step)
         dist.barrier()
-        runtime.status.phase = "backward"
+        phase.enter("backward")
         if step == 7 and dist.get_rank() == 1:
             fault()
         dist.all_reduce(torch.ones(1))  # victim

@@ -15,7 +15,8 @@ from typing import Any
 
 from torch import nn
 
-from safestep.step.owners import owners
+from safestep.runtime import runtime
+from safestep.step.model import Models
 from safestep.watch import source
 from safestep.watch.snapshot import Replica, Runs
 
@@ -26,7 +27,7 @@ def find_wrapped_models() -> list[Any]:
     """Each live DDP model and DeepSpeed engine, which need not be on any stack."""
     engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     classes = (nn.parallel.DistributedDataParallel, *filter(None, [engine]))
-    found = [each for each in owners.wrappers if isinstance(each, classes)]
+    found = [each for each in runtime[Models].wrappers if isinstance(each, classes)]
     # One that is being built lacks these.
     return [each for each in found if not vars(each).keys().isdisjoint(("reducer", "optimizer"))]
 

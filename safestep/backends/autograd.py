@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from typing import Any
 
 import torch
@@ -14,13 +12,11 @@ from safestep.backends.reductions import Reductions
 from safestep.backends.zero_loss import with_stand_in
 from safestep.patches import keep_out_of_dynamo, patch
 from safestep.runtime import runtime
-from safestep.step.backward import Backward
+from safestep.step.backward import Backward, guards_for
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guards
 from safestep.step.index_records import explain
 from safestep.step.model import ThisThread
-
-_is_passive = operator.attrgetter("is_passive")
 
 
 @patch("torch.autograd", "backward", "Shows which steps a loss belongs to, and who reduced them.")
@@ -47,24 +43,21 @@ def _begin(
     if is_in_backward() or is_recorded_for_later():
         return args, None, None
     runtime.status.backward_passes += 1
-    guards = list(itertools.filterfalse(_is_passive, runtime[Guards].here()))
     tensors = args[0] if args else kwargs.get("tensors")
-    is_plain = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
-    reductions = None
-    if job.world_size() > 1:
-        if args and is_plain and isinstance(tensors, Tensor) and not kwargs.get("inputs"):
-            args = (tensors := with_stand_in(tensors, guards)), *args[1:]
-        reductions = None if here.is_in_pipeline else Reductions()
-    if not guards:
-        return args, None, reductions
     if isinstance(tensors, list | tuple):
         roots = [each for each in tensors if isinstance(each, Tensor)]
     else:
         roots = [tensors] if isinstance(tensors, Tensor) else []
+    is_plain = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
+    guards, has_peers = guards_for(roots), job.world_size() > 1
+    if has_peers and args and is_plain and isinstance(tensors, Tensor) and not kwargs.get("inputs"):
+        roots = [with_stand_in(tensors, guards)]
+        args = roots[0], *args[1:]
     loss = None
     if len(roots) == 1 and is_plain and roots[0].numel() == 1:
         loss = scaled[1] if scaled is not None and scaled[0] == id(roots[0]) else roots[0]
-    return args, Backward(guards, roots, loss), reductions
+    backward = Backward(guards, roots, loss) if guards else None
+    return args, backward, Reductions(guards) if has_peers and not here.is_in_pipeline else None
 
 
 @torch._disable_dynamo

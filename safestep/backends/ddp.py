@@ -18,11 +18,12 @@ from safestep.comm.voters import Voters
 from safestep.events import Event, emit, notices
 from safestep.patches import patch
 from safestep.runtime import runtime
+from safestep.step.model import Models
 from safestep.step.plan import Layout
 from safestep.step.weak import ByIdentity
 
 _JOIN = "torch.distributed.algorithms.join"
-_JOIN_REASON = "DDP does not show that a Join block is over."
+_JOIN_REASON = "Ranks cannot vote within a Join block, and DDP does not show that one is over."
 
 
 class _FinishedJoins(ByIdentity[object]):
@@ -164,8 +165,15 @@ def _restore(saved: list[tuple[Any, dict[Any, Any]]]) -> None:
                 object.__setattr__(state, name, value)
 
 
+@patch(_JOIN, "Join.__init__", _JOIN_REASON)
+def _join_is_made(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
+    runtime[Models].generation += 1
+    return wrapped(*args, **kwargs)
+
+
 @patch(_JOIN, "Join.__enter__", _JOIN_REASON)
 def _join_begins(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
+    runtime[Models].generation += 1
     for joinable in join._joinables:
         runtime[_FinishedJoins].discard(joinable)
     return wrapped(*args, **kwargs)
@@ -176,8 +184,9 @@ def _join_ends(wrapped: Any, join: Any, args: Any, kwargs: Any) -> Any:
     try:
         return wrapped(*args, **kwargs)
     finally:
+        runtime[Models].generation += 1
         for joinable in join._joinables:
             runtime[_FinishedJoins][joinable] = joinable._join_config
 
 
-PATCHES = [_join_begins, _join_ends]
+PATCHES = [_join_is_made, _join_begins, _join_ends]

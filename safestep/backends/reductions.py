@@ -20,6 +20,7 @@ from safestep.step.early_vote import EarlyVote
 from safestep.step.gradients import total_norm
 from safestep.step.guard import Guard
 from safestep.step.model import Models
+from safestep.step.plan import Plan
 from safestep.step.step import GradientMark, Step, have_changed, marks_of
 from safestep.step.stop_requests import requests
 from safestep.step.vote import ballot, with_square
@@ -33,21 +34,39 @@ class _VotingWrappers:
     def __init__(self) -> None:
         self.date: object = None
         self.layouts: list[tuple[weakref.ref[Any], DataParallelLayout]] = []
+        # The last plan that was asked about, and the answer.
+        self._plan: Plan | None = None
+        self._is_covered = False
+
+    def update(self, date: object) -> None:
+        # Without patch_all(), each guard comes from an entry point at which all ranks step.
+        wrappers = filter(_needs_early_vote, runtime[Models].wrappers) if runtime.policy else ()
+        self.layouts = [(weakref.ref(ddp), DataParallelLayout([ddp])) for ddp in wrappers]
+        self.date, self._plan = date, None
+
+    def are_covered_by(self, guard: Guard) -> bool:
+        """Whether there is one wrapper, and the guard's optimizer has exactly its parameters."""
+        if (plan := guard.plan) is not self._plan:
+            wrappers = [reference() for reference, _ in self.layouts]
+            self._plan, self._is_covered = plan, False
+            if len(wrappers) == 1 and wrappers == getattr(plan.layout, "wrappers", list)():
+                own = set(map(id, vars(wrappers[0]).get("_module_parameters", ())))
+                is_same = own == set(map(id, guard.backend.parameters()))
+                self._is_covered = is_same and not plan.all_ranks_call_step
+        return self._is_covered
 
 
 class Reductions:
-    """Made before a backward pass, on several ranks."""
+    """Made before a backward pass on several ranks, once the guards' plans are up to date."""
 
-    def __init__(self) -> None:
-        known, models = runtime[_VotingWrappers], runtime[Models]
-        # Without patch_all(), each guard comes from an entry point at which all ranks step.
-        date = models.generation, runtime.policy is not None
-        if date != known.date:
-            wrappers = filter(_needs_early_vote, models.wrappers) if date[1] else ()
-            known.layouts = [(weakref.ref(ddp), DataParallelLayout([ddp])) for ddp in wrappers]
-            known.date = date
+    def __init__(self, guards: list[Guard]) -> None:
+        known = runtime[_VotingWrappers]
+        if (date := (runtime[Models].generation, runtime.policy is None)) != known.date:
+            known.update(date)
+        # Then what that guard sees of the backward pass is all that there is to see.
+        self._is_direct = len(guards) == 1 and known.are_covered_by(guards[0])
         self._before: list[tuple[Any, DataParallelLayout, list[GradientMark], int]] = []
-        for reference, layout in known.layouts:
+        for reference, layout in () if self._is_direct else known.layouts:
             # Without a reducer, its constructor has not finished.
             if (ddp := reference()) is not None and vars(ddp).keys() >= _READY:
                 marks = marks_of(ddp._module_parameters)
@@ -55,6 +74,11 @@ class Reductions:
 
     def begin_votes(self, reached: list[Guard]) -> None:
         """``reached``: the guards whose gradients the backward pass has changed."""
+        if self._is_direct and reached:
+            backward, plan = reached[0].step.backwards[-1], reached[0].plan
+            if backward.reduced_over is not None and plan.can_vote:
+                begin_vote(backward.reduced_over, reached, plan.device, has_equal_gradients=True)
+            return
         replicated: list[Guard] = []
         sharded: dict[object, tuple[Voters, list[Guard]]] = {}
         for guard in reached:

@@ -24,7 +24,7 @@ from safestep.integrations.preflight import run_preflight
 from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.resuming.restart_record import note_restart
-from safestep.recovery.stopping.runs import listen_for_loop
+from safestep.recovery.stopping.stops import listen_for_loop
 from safestep.runtime import runtime
 from safestep.step.guard import Adapter, Guard, Guards
 from safestep.step.history import History

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import operator
+import threading
 import weakref
 
 import torch
@@ -21,6 +23,7 @@ from safestep.step.step import have_changed, marks_of
 _FEW_MODELS = 8
 # Walking so many nodes takes about as long as looking at one guard's gradients.
 _NODES_FOR_A_GUARD = 16
+_is_passive, _is_shared = operator.attrgetter("is_passive"), operator.attrgetter("is_shared")
 
 
 class _Candidate:
@@ -28,10 +31,10 @@ class _Candidate:
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
-        layout = self.layout = guard.update_plan().layout
+        self.parameters = guard.backend.parameters()
+        layout = self.layout = guard.update_plan(self.parameters).layout
         if guard.step.backwards and not layout.moves_gradients:
             guard.abandon_if_cleared()
-        self.parameters = guard.backend.parameters()
         self.marks = marks_of(self.parameters)
         # A framework clears gradients by zero_grad(), and FSDP keeps partial ones elsewhere.
         if guard.step.losses and guard.models[0].micro_batch is None and not layout.is_sharded:
@@ -65,8 +68,6 @@ class Backward:
     def __init__(self, guards: list[Guard], roots: list[Tensor], loss: Tensor | None) -> None:
         """``loss`` is the root, free of loss scaling, if there is just one and it is a scalar."""
         self._is_only_one = len(guards) == 1
-        if len(guards) > _FEW_MODELS and len(runtime[Models].by_module.by_id) > _FEW_MODELS:
-            guards = _within_reach(guards, roots)
         self._candidates = list(map(_Candidate, guards))
         self._roots_loss = loss
         self._own: Loss | None = None
@@ -98,11 +99,13 @@ class Backward:
         models: set[GuardedModel] = set()
         for each in reached:
             guard, step, layout = each.guard, each.guard.step, each.layout
-            guard.new_work_begins()
+            if step.inherits_skip:
+                guard.new_work_begins()
             guard.inherited_voters = None
             step.add_backward(backward, guard.forwards(), self._losses_of(each), each.parameters)
             if layout.name is not None:
-                step.reduced_over = layout.reduced_over(each.collectives) or step.reduced_over
+                backward.reduced_over = layout.reduced_over(each.collectives)
+                step.reduced_over = backward.reduced_over or step.reduced_over
                 step.restore_reduction_state = step.restore_reduction_state or each.restore
             for loss in step.checked:
                 loss.passed_over = loss not in taken
@@ -177,34 +180,57 @@ class Backward:
             loss.dropped = True
 
 
-def _within_reach(guards: list[Guard], roots: list[Tensor]) -> list[Guard]:
-    """Leave out those that the graph shows to be far away, so that an ensemble's cost is linear."""
-    known, most = runtime[Guards], _NODES_FOR_A_GUARD * len(guards)
-    if known.by_parameter is None:
-        known.by_parameter = {}
-        for guard in known.by_optimizer.values():
-            for parameter in guard.backend.parameters():
-                known.by_parameter.setdefault(id(parameter), []).append(id(guard))
-    nodes = nearest_nodes(roots, most)
-    if len(nodes) >= most or any(root.is_leaf for root in roots):
+class _GuardsByParameter:
+    """Finds the guards in a backward pass's graph, so that an ensemble's cost is linear."""
+
+    def __init__(self) -> None:
+        self._generation = -1
+        self._guards: list[weakref.ref[Guard]] = []
+        # Places in that list: by a parameter's id, and of those that a graph may not show.
+        self._places: dict[int, list[int]] = {}
+        self._always: list[int] = []
+
+    def reached_from(self, roots: list[Tensor]) -> list[Guard] | None:
+        """``None`` if the graph cannot tell."""
+        if self._generation != runtime[Guards].generation:
+            self._index()
+        most = _NODES_FOR_A_GUARD * len(self._guards)
+        nodes, places = nearest_nodes(roots, most), set(self._always)
+        if not nodes or len(nodes) >= most or len(roots) > 1:
+            return None
+        for node in nodes:
+            if hasattr(node, "_forward_cls"):  # a reentrant checkpoint hides its parameters
+                return None
+            if hasattr(node, "variable"):
+                if id(node.variable) not in self._places:  # it may have joined an optimizer since
+                    return None
+                places.update(self._places[id(node.variable)])
+        thread, guards = threading.get_ident(), []
+        for place in sorted(places):
+            if (guard := self._guards[place]()) is not None and guard.thread == thread:
+                if any(map(_is_shared, guard.step.checked)):  # the others must let go of that loss
+                    return None
+                guards.append(guard)
         return guards
-    near: set[int] = set()
-    for node in nodes:
-        if hasattr(node, "_forward_cls"):  # a reentrant checkpoint hides its parameters
-            return guards
-        if hasattr(node, "variable"):
-            if id(node.variable) not in known.by_parameter:  # it may have joined an optimizer since
-                return guards
-            near.update(known.by_parameter[id(node.variable)])
-    return [
-        guard
-        for guard in guards
-        if id(guard) in near
-        or guard.step.checked
-        or not guard.plan.setup
-        or guard.plan.layout.name is not None
-        or guard.models[0].micro_batch is not None
-    ]
+
+    def _index(self) -> None:
+        guards = runtime[Guards].by_optimizer.values()
+        self._generation, self._guards = runtime[Guards].generation, list(map(weakref.ref, guards))
+        self._places, self._always = {}, []
+        for place, guard in enumerate(guards):
+            is_frameworks = any(adapter.runs_forward for adapter in guard.adapters)
+            if is_frameworks or not guard.plan.setup or guard.plan.layout.name is not None:
+                self._always.append(place)
+            for parameter in guard.backend.parameters():
+                self._places.setdefault(id(parameter), []).append(place)
+
+
+def guards_for(roots: list[Tensor]) -> list[Guard]:
+    """Those that a backward pass from ``roots`` may concern."""
+    known, guards = runtime[Guards], None
+    if min(len(known.by_optimizer.by_id), len(runtime[Models].by_module.by_id)) > _FEW_MODELS:
+        guards = runtime[_GuardsByParameter].reached_from(roots)
+    return list(itertools.filterfalse(_is_passive, guards or known.here()))
 
 
 def _is_of_this_pass(loss: Loss, guard: Guard) -> bool:

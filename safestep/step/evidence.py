@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safestep.comm.voters import Voters
 from safestep.runtime import runtime
 from safestep.step import batches
 from safestep.step.batches import RowFlags
@@ -142,4 +143,6 @@ class Loss:
 class BackwardPass:
     # Whether it changed several optimizers' gradients.
     is_shared: bool = False
+    # The ranks with which it reduced the gradients of the last optimizer that it reached.
+    reduced_over: Voters | None = None
     norms_before_clipping: Measured = field(default_factory=dict)

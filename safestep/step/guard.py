@@ -251,14 +251,16 @@ class Guard:
         self.named_voters = next(filter(None, map(_second, reversed(self.adapters.values()))), None)
         self._settle_policy()
         self.plan = Plan()  # which update_plan() finds outdated
-        runtime[Guards].by_parameter = None
+        runtime[Guards].generation += 1
 
-    def update_plan(self) -> Plan:
+    def update_plan(self, parameters: list[Tensor] | None = None) -> Plan:
         """Call it as a forward pass, a backward pass or an update begins.
 
         Models are often wrapped, moved and given new parameters after the optimizer is made.
+        A caller that has just read the back end's ``parameters`` may pass them.
         """
-        models, parameters, plan = runtime[Models], self.backend.parameters(), self.plan
+        models = runtime[Models]
+        parameters = self.backend.parameters() if parameters is None else parameters
         setup = (
             models.generation,
             len(models.wrappers.references),
@@ -267,11 +269,9 @@ class Guard:
             parameters[0].device if parameters else None,
             list(map(id, parameters)),
         )
-        if setup != plan.setup:
-            plan = self.plan = self._make_plan(setup)
-        if plan.layout.name is not None:
-            plan.can_vote = plan.layout.can_vote()
-        return plan
+        if setup != self.plan.setup:
+            self.plan = self._make_plan(setup)
+        return self.plan
 
     def describe(self) -> str:
         return f"{self.backend.name} over {self.models[0].part_with(self.backend.parameters())}"
@@ -306,8 +306,6 @@ class Guard:
         plan = self.update_plan()
         return plan.has_voters and plan.can_vote and self.thread is not None and not self.is_passive
 
-    will_be_heard = will_vote
-
     def will_vote_on_indices(self) -> bool:
         if not self.will_vote():
             return False
@@ -326,7 +324,8 @@ class Guard:
             self._begin()
         if self.step.backwards:
             self.abandon_if_cleared()
-        self.new_work_begins()
+        if self.step.inherits_skip:
+            self.new_work_begins()
         if self.step.forwards:
             self.step.limit_kept_batches(saves_them=self.models[0].wants_batches(self.policy))
 
@@ -367,7 +366,10 @@ class Guard:
         if not self.has_begun:  # compiled code may not have told of its forward pass
             self._begin()
         voters, policy, step, early = self.voters(), self.policy, self.step, self.early_vote
-        key = None if voters is None else () if self.plan.is_alone else voters.key
+        if early is not None and early.voters is voters and step.is_in_early_vote:
+            key: tuple[str, ...] | None = early.key
+        else:
+            key = None if voters is None else () if self.plan.is_alone else voters.key
         if key and runtime[early_exit.RunningStep].exits is not None:
             early_exit.attend(voters)
         phase.enter("vote", number := self.step_number())
@@ -456,7 +458,7 @@ class Guard:
 
     def _make_plan(self, setup: tuple[object, ...]) -> Plan:
         self._settle_policy()
-        runtime[Guards].by_parameter = None
+        runtime[Guards].generation += 1
         layout, named, is_alone = self.backend.layout(), self.named_voters, job.world_size() == 1
         return Plan(
             setup,
@@ -464,10 +466,12 @@ class Guard:
             self.backend.device(),
             is_meta=any(each.is_meta for each in self.backend.parameters()[:1]),
             is_alone=is_alone,
+            can_vote=layout.can_vote(),
             voters=named or layout.voters,
             has_voters=bool(named or layout.name or is_alone),
             all_ranks_call_step=named is not None or any(m.all_ranks_step() for m in self.models),
             records_losses=any(each.records_losses for each in self.adapters),
+            step_listeners=[each.on_step for each in self.adapters if _listens(each)],
         )
 
     def _read_early_vote(
@@ -578,8 +582,8 @@ class Guard:
         ):
             phase.enter("between steps")
             raise error
-        for adapter in self.adapters:
-            adapter.on_step(self.backend.optimizer, decision.action)
+        for on_step in self.plan.step_listeners:
+            on_step(self.backend.optimizer, decision.action)
         return decision.action
 
     def _discard(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
@@ -670,6 +674,10 @@ def _models_of(guards: list[Guard]) -> list[GuardedModel]:
     return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))
 
 
+def _listens(adapter: Adapter) -> bool:
+    return getattr(adapter.on_step, "__func__", None) is not Adapter.on_step
+
+
 def _name_first_of(guards: list[Guard], parameters: list[Tensor]) -> tuple[int, str] | None:
     return next(filter(None, (model.first_of(parameters) for model in _models_of(guards))), None)
 
@@ -679,7 +687,8 @@ def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
     recorded = None
     for guard in guards:
         guard.thread = threading.get_ident()
-        guard.new_work_begins()
+        if guard.step.inherits_skip:
+            guard.new_work_begins()
         if recorded is None:
             recorded = Loss.of(loss, latest_batch(guard))
         else:
@@ -703,8 +712,8 @@ class Guards:
     def __init__(self) -> None:
         # By optimizer or DeepSpeed engine, which thereby keeps its guard alive.
         self.by_optimizer: ByIdentity[Guard] = ByIdentity()
-        # The ids of guards, by a parameter's id. Made when needed, and None while outdated.
-        self.by_parameter: dict[int, list[int]] | None = None
+        # Rises with each new plan.
+        self.generation = 0
         self.adapters: WeakList[Adapter] = WeakList()
         self.by_accelerator: ByIdentity[Adapter] = ByIdentity()
         # Asked about an optimizer that steps without a guard, and those that it has turned down.

@@ -261,7 +261,8 @@ class Models:
         self.known_modules: WeakList[Any] = WeakList()
         # DDP, FSDP and the like.
         self.wrappers: WeakList[Any] = WeakList()
-        # Rises with each new wrapper or model, and when a model's entry points change.
+        # Rises with each new wrapper or model, when a model's entry points change, and with
+        # DDP's Join. Plans are then made again.
         self.generation = 0
 
     def place_of(self, module: Any) -> tuple[GuardedModel, str] | None:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,3 +97,5 @@ class Plan:
     all_ranks_call_step: bool = False
     # Whether a loss counts that reaches backward() without going through check().
     records_losses: bool = True
+    # The on_step() of each adapter that has one.
+    step_listeners: Sequence[Callable[..., None]] = ()

@@ -24,8 +24,10 @@ from safestep.integrations.preflight import run_preflight
 from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.resuming.restart_record import note_restart
+from safestep.recovery.saving.torch_save import guard_own_saves
 from safestep.recovery.stopping.stops import listen_for_loop
 from safestep.runtime import runtime
+from safestep.samples.observer import observe_batches
 from safestep.step.guard import Adapter, Guard, Guards
 from safestep.step.history import History
 from safestep.step.model import GuardedModel, Models
@@ -39,6 +41,7 @@ def add_model(adapter: Adapter, module: nn.Module) -> GuardedModel:
         kind = type(module).__name__
         raise SetupError(f"safestep: the model must be a torch.nn.Module, not {kind}.")
     watch_saves()
+    observe_batches()
     model = guarded_model(module)
     if model not in adapter.models:
         # One Accelerator may serve a whole sweep.
@@ -62,6 +65,7 @@ def add_optimizer(adapter: Adapter, optimizer: Any, voters: Voters | None = None
     models = holders or adapter.models[-1:]
     if not guard.adapters:
         guard.observer = Monitor()
+        guard_own_saves()
         guard.on_start, guard.on_first_step = _start_with_latest_adapter, _note_restart
     # The outermost entry point's model comes first, since messages are about it.
     ordered = guard.models + models if adapter.is_implicit else models + guard.models

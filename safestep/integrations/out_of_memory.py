@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +13,11 @@ from safestep.backends.ddp import loss_after_unfinished_forward
 from safestep.backends.fsdp import is_sharded
 from safestep.backends.wrappers import wrappers_of
 from safestep.step.faults import Cause
+from safestep.step.guard import Adapter
 from safestep.step.model import GuardedModel
 
 
-def obstacle(adapter: Any, module: nn.Module) -> str | None:
+def obstacle(adapter: Adapter, module: nn.Module) -> str | None:
     """Why this set-up cannot survive the error, if it cannot."""
     if not adapter.runs_forward:
         return "only Trainer and Lightning let safestep catch the error"
@@ -29,7 +29,7 @@ def obstacle(adapter: Any, module: nn.Module) -> str | None:
 
 
 def survive(
-    adapter: Any, model: GuardedModel, forward: Callable[[], object]
+    adapter: Adapter, model: GuardedModel, forward: Callable[[], object]
 ) -> tuple[bool, object]:
     """Return whether ``forward`` finished, and its result. If not, the step will be skipped."""
     try:
@@ -46,7 +46,7 @@ def survive(
 
 
 def loss_or_stand_in(
-    adapter: Any, model: GuardedModel, compute_loss: Callable[[], object]
+    adapter: Adapter, model: GuardedModel, compute_loss: Callable[[], object]
 ) -> object:
     """The loss, or one whose backward pass joins DDP's all_reduce with zeros."""
     wrappers = [each for each in wrappers_of(model) if isinstance(each, DistributedDataParallel)][

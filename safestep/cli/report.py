@@ -93,7 +93,10 @@ def _aligned(rows: list[list[Any]]) -> Iterator[str]:
 def _tell(run: LoggedRun, most_incidents: int | None) -> Iterator[str]:
     size = f", world size {run.world_size}" if run.world_size else ""
     yield f"Run {one_line(run.name)}{size}"
-    for label, value in (("Script", run.script), ("Job", run.job_id), ("Host", run.host)):
+    # run.host has written the first record, and is often a healthy one.
+    hosts = run.first_failure.hosts if run.first_failure and (run.world_size or 1) > 1 else []
+    host = ("Failed first", list_some(hosts, _MOST_LISTED)) if hosts else ("Host", run.host)
+    for label, value in (("Script", run.script), ("Job", run.job_id), host):
         if value:
             yield f"  {label}: {one_line(value)}"
     if (restart := run.restart) is not None:

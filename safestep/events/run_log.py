@@ -31,6 +31,10 @@ class Entry:
     ranks: list[int]
     step: int | None
     message: str
+    # For a failure: the hosts that it began on, where that is known. They need not have written it.
+    hosts: list[str] = field(default_factory=list)
+    # For a hang, if its culprit was gone: a signal, an error's type, "killed", "left" or "silent".
+    culprit_end: str | None = None
 
 
 @dataclass
@@ -134,6 +138,7 @@ def _read_run(folder: Path) -> LoggedRun:
         else:
             failures.append(entry_of(records.as_incident(failure)))
 
+    failures += _silent_hosts(run.incidents)
     run.victims.sort()
     run.steps = [_tally(*key, entries) for key, entries in steps.items()]
     run.other_incidents = dict(others)
@@ -158,10 +163,32 @@ def _end(path: Path, run: LoggedRun) -> End:
     failures = [run.first_failure, *run.later_failures] if run.first_failure else []
     if end.how == "exited":  # so the script has caught whatever safestep raised
         failures = [failure for failure in failures if failure.kind in ("hang", "failure")]
-    if not failures:
+    # While a host is only silent, the job may still go on.
+    is_over = end.how == "raised" or run.victims or any(each.kind != "host" for each in failures)
+    if not failures or not is_over:
         return end
     first = failures[0]
-    return End("failed", "hang" if first.kind == "hang" else first.cause, first.step, first.time)
+    return End("failed", _cause_of(first), first.step, first.time)
+
+
+def _cause_of(failure: Entry) -> str:
+    cause = failure.culprit_end if failure.kind == "hang" else failure.cause
+    if cause in (None, "left"):
+        return "hang"
+    return "silent host" if cause == "silent" else str(cause)
+
+
+def _silent_hosts(incidents: list[dict[str, Any]]) -> list[Entry]:
+    """Those that never answered again, each at the time of its last answer."""
+    silent: list[tuple[bool, Entry]] = []
+    for incident in (each for each in incidents if each.get("kind") == "host"):
+        entry = entry_of({**incident, "time": incident.get("since", incident.get("time"))})
+        if entry.cause == "silent":
+            silent.append((incident.get("has_store") is True, entry))
+        elif entry.cause == "back":
+            silent = [each for each in silent if not set(each[1].hosts) <= set(entry.hosts)]
+    # A writer that could not reach the store may itself be the one that was cut off.
+    return [entry for has_store, entry in silent if has_store] or [entry for _, entry in silent]
 
 
 def _restart(path: Path, run: LoggedRun) -> Restart | None:
@@ -179,7 +206,7 @@ def _causes_first(failure: Entry) -> tuple[int, float]:
     # A verdict is written after the abort or the timeout that it explains, but a rank's
     # departure is better explained by that rank's own record.
     if failure.kind == "hang":
-        return (2 if failure.cause == "departure" else 0), failure.time
+        return (2 if failure.cause == "departure" or failure.culprit_end else 0), failure.time
     return 1, failure.time
 
 
@@ -192,13 +219,18 @@ def _tally(action: str, cause: str, entries: list[Entry]) -> Steps:
 
 def entry_of(fields: dict[str, Any]) -> Entry:
     when, ranks = fields.get("time"), fields.get("ranks")
+    kind, culprit_end = fields.get("kind"), _text(fields.get("culprit_end"))
+    hosts = [fields.get("host")] if kind == "failure" else fields.get("culprit_hosts")
+    is_blame = isinstance(hosts, list) and (kind in ("failure", "host") or culprit_end is not None)
     return Entry(
         time=when if isinstance(when, int | float) and 0 <= when < 1e11 else 0.0,
-        kind=str(fields.get("kind")),
+        kind=str(kind),
         cause=str(fields.get("cause")),
         ranks=[rank for rank in ranks if type(rank) is int] if isinstance(ranks, list) else [],
         step=_integer(fields.get("step")),
         message=str(fields.get("message", "")),
+        hosts=list(filter(None, map(_text, hosts or ()))) if is_blame else [],
+        culprit_end=culprit_end,
     )
 
 

@@ -33,6 +33,7 @@ CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
     host.check_shared_memory,
     zero.check_offload_memory,
     host.check_dataset_cache,
+    host.check_slurm_tasks,
     layerdrop.check_layerdrop,
     versions.check_versions,
     check_silenced_names,

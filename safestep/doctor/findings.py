@@ -17,6 +17,7 @@ NAMES = (
     "offload-exceeds-memory",
     "dataset-cache-on-network",
     "layerdrop-diverges",
+    "tasks-train-alone",
     "ranks-differ-versions",
     "ranks-differ-shapes",
     "ranks-differ-trainable",

@@ -1,4 +1,4 @@
-"""Checks this machine: shared memory, host memory, and where datasets lie."""
+"""Checks this machine: shared memory, host memory, where datasets lie, and Slurm's tasks."""
 
 from __future__ import annotations
 
@@ -81,3 +81,25 @@ def check_dataset_cache(setup: Setup) -> Iterator[Finding]:
                 {"folder": folder, "filesystem": filesystem},
             )
             return
+
+
+def check_slurm_tasks(setup: Setup) -> Iterator[Finding]:
+    # Only srun sets this. SLURM_NTASKS is set in the batch script too, which runs once.
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    if not tasks.isdecimal() or int(tasks) < 2 or os.environ.get("SLURM_PROCID") != "0":
+        return
+    # torchrun counts the agents that have joined its rendezvous.
+    is_lone_agent = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    if setup.world_size is None or not (setup.world_size == 1 or is_lone_agent):
+        return
+    yield Finding(
+        "tasks-train-alone",
+        "warning",
+        f"srun started {tasks} tasks, and this one shares no process group with the others. If "
+        "they run this script too, each trains its own copy of the model",
+        "Give torchrun --nnodes and one --rdzv-endpoint for all nodes."
+        if is_lone_agent
+        else "srun sets no RANK or WORLD_SIZE. Start one task on each node, and have it run "
+        "torchrun, as docs/schedulers.md shows.",
+        {"tasks": int(tasks), "world_size": setup.world_size},
+    )

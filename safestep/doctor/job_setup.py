@@ -33,6 +33,8 @@ class Setup:
     fsdp: bool = False
     ranks: int | None = None
     local_ranks: int = 1
+    # The size of the world group, in a job that is running.
+    world_size: int | None = None
     # Whether ranks talk through NCCL, which needs shared memory, unlike gloo.
     nccl: bool = False
     # How many batches one rank's loader workers hold at a time.

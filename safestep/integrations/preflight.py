@@ -68,6 +68,7 @@ def run_preflight(
             transformers_knows_zero3=bool(_or_none(_transformers_knows_zero3)),
             fsdp=sharded,
             ranks=len(hosts),
+            world_size=job.world_size(),
             local_ranks=hosts.count(host),
             nccl=bool(_or_none(_uses_nccl)),
             batches_in_flight=_or_none(_batches_in_flight, loaders) or 0,

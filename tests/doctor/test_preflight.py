@@ -1,4 +1,5 @@
 import inspect
+import os
 import random
 import re
 import socket
@@ -55,6 +56,35 @@ def start_healthy():
 
 def test_a_healthy_start_prints_nothing_and_draws_nothing():
     assert warnings_of(start_healthy) == []
+
+
+def train_in_a_task(variables):
+    os.environ.update(variables)
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    safestep.protect(model, optimizer)
+    model(torch.ones(1)).backward()
+    optimizer.step()
+
+
+SRUN = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0"}
+
+
+@pytest.mark.parametrize(
+    ("world", "variables", "warnings"),
+    [
+        (1, SRUN, 1),
+        (2, SRUN | {"GROUP_WORLD_SIZE": "1"}, 1),
+        (2, SRUN, 0),
+        (1, SRUN | {"SLURM_PROCID": "1"}, 0),
+        (1, {"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}, 0),
+        (1, SRUN | {"SAFESTEP_SILENCE": "tasks-train-alone"}, 0),
+    ],
+)
+def test_slurm_tasks_that_train_alone_get_one_warning(world, variables, warnings):
+    backend = "gloo" if world > 1 else None
+    said = warnings_of(train_in_a_task, variables, world=world, backend=backend)
+    assert ["[tasks-train-alone]" in each for each in said] == [True] * warnings
 
 
 def start_with_rank_2_apart(difference):

@@ -8,16 +8,11 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable
-from typing import Any
 
-from safestep import autostart
+from safestep.cli import launchers
 from safestep.cli.main_module import run_module, run_script
 from safestep.errors import SetupError
-from safestep.events import Event, emit
-from safestep.patches import Patch
 from safestep.policy import Policy, is_switched_off
-
-_THROUGH_SAFESTEP = ["-m", "safestep", "run"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +43,17 @@ def prepare(arguments: argparse.Namespace, passed_on: list[str]) -> Callable[[],
     is_script = not arguments.is_module and _is_script(target)
     if not is_script and not arguments.is_module:
         target = _find_command(target)
-    if not is_switched_off():
-        from safestep.integrations.patching import patch_everything
+    start = functools.partial(run_module if arguments.is_module else run_script, target, passed_on)
+    if is_switched_off():
+        return start
+    from safestep.integrations.patching import patch_everything
 
-        patch_everything(Policy(), asked=False)
-        for patch in _PATCHES:
-            patch.apply()
-        # Many scripts and commands only start a launcher, which starts the ranks.
-        os.environ["SAFESTEP_ENABLE"] = "1"
-    return functools.partial(run_module if arguments.is_module else run_script, target, passed_on)
+    patch_everything(Policy(), asked=False)
+    for patch in launchers.PATCHES:
+        patch.apply()
+    # Many scripts and commands only start a launcher, which starts the ranks.
+    os.environ["SAFESTEP_ENABLE"] = "1"
+    return functools.partial(launchers.pass_on_exit_code, start)
 
 
 def _is_script(target: str) -> bool:
@@ -85,52 +82,3 @@ def _find_command(name: str) -> str:
             f"Start it as: SAFESTEP_ENABLE=1 {name}"
         )
     return path
-
-
-def _rerun_command(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    result = wrapped(*args, **kwargs)
-    command = result[0] if isinstance(result, tuple) else result  # Hydra's comes with a folder
-    # Lightning's Trainer imports these functions from Fabric, patched or not yet.
-    if command[1:4] != _THROUGH_SAFESTEP:
-        command[1:1] = _THROUGH_SAFESTEP
-    return result
-
-
-def _launch_ranks(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if not autostart.is_installed():
-        message = (
-            f"the ranks that torchrun starts will not be guarded, since {autostart.PTH_FILE} is "
-            "not in site-packages. Install safestep with pip, or use: torchrun -m safestep run"
-        )
-        emit(Event(message, once=True))
-    return wrapped(*args, **kwargs)
-
-
-# A script that calls patch_all() itself needs none of these: it does so again when it is rerun.
-_RERUN_PATCHES = tuple(
-    Patch(
-        f"{namespace}.strategies.launchers.subprocess_script",
-        function,
-        _rerun_command,
-        "Lightning starts the other ranks by running the script again.",
-        # Without the switch, the other ranks would run unguarded, and this one must too.
-        optional=autostart.is_installed(),
-    )
-    for namespace in (
-        "lightning.pytorch",
-        "lightning.fabric",
-        "pytorch_lightning",
-        "lightning_fabric",
-    )
-    for function in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
-)
-_PATCHES = (
-    *_RERUN_PATCHES,
-    Patch(
-        "torch.distributed.launcher.api",
-        "launch_agent",
-        _launch_ranks,
-        "Says so if SAFESTEP_ENABLE cannot reach the ranks.",
-        optional=True,
-    ),
-)

@@ -79,7 +79,7 @@ SAMPLES = Part(
 
 # A rank that starts without safestep would never vote.
 CHILDREN = Part(
-    "the guard of ranks that the script starts", homes=("integrations.patching", "cli.run")
+    "the guard of ranks that the script starts", homes=("integrations.patching", "cli.launchers")
 )
 
 STEPS = Part(

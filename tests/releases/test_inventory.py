@@ -24,7 +24,7 @@ HARMLESS = {
         "only asked for, or written",
     ),
     "recovery.saving.torch_save": (["_flatten", "_flatten_as_ptr"], "safetensors', and optional"),
-    "cli.run": (
+    "cli.launchers": (
         ["_basic_subprocess_cmd", "_hydra_subprocess_cmd"],
         "the switch reaches the ranks, or else the patch is not optional",
     ),

@@ -25,6 +25,8 @@ class Timing:
     # A host counts as lost when none of its ranks has answered the watchdog for this long.
     silent_host_s: float = 60.0
 
+    # At the start, before the first warning of ranks that have not come.
+    arrival_s: float = 45.0
     # For all ranks to say which parts they lack. A rank that runs without safestep never does.
     part_agreement_s: float = 120.0
 

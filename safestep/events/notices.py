@@ -56,6 +56,8 @@ LOSS_SCALE = _named("loss-scale", _FINDING)
 SLOW_RANK = _named("slow-rank", _FINDING)
 
 # docs/hangs.md
+MISSING_RANKS = _named("missing-ranks", _EACH_TIME)
+MIXED_INSTALLS = _named("mixed-installs", _ONCE)
 NO_PROGRESS = _named("no-progress", _EACH_TIME)
 NO_FLIGHT_RECORDER = _named("no-flight-recorder", _FINDING)
 UNCOUNTED_GRAPH = _named("uncounted-graph", _FINDING)

@@ -42,6 +42,8 @@ class Part:
     # Called if it goes off after it has attached.
     undo: Callable[[], None] | None = None
     lack: str | None = None
+    # Set where another message has told of the lack, with better advice than ours.
+    is_lack_explained: bool = False
     is_in_use: bool = False
     _was_reported: bool = False
     _pauses: int = 0
@@ -91,6 +93,7 @@ class Part:
 
     def forget(self) -> None:
         self.lack, self.is_in_use, self._was_reported = None, False, False
+        self.is_lack_explained = False
         vars(self).pop("is_on", None)
 
     def _root_lack(self) -> str | None:
@@ -108,7 +111,7 @@ class Part:
         self._was_reported = True
         if self.undo is not None and vars(self).get("is_on"):
             self.undo()
-        if lack is self.lack and _is_first_rank():
+        if lack is self.lack and _is_first_rank() and not self.is_lack_explained:
             emit(Event(f"{self.what} is off, as {lack}. {ADVICE}", PART_OFF))
 
 

@@ -35,7 +35,10 @@ HARMLESS = {
     "integrations.lightning.callback": (["_results"], "its caller is quiet"),
     "step.random_states": (["_sampler"], "read with a default"),
     "recovery.stopping.loader_workers": (["_popen", "_forkserver", "_preload_modules"], "Python's"),
-    "comm.part_agreement": (["_update_default_pg"], "the patch has a fallback"),
+    "comm.part_agreement": (
+        ["_update_default_pg", "_create_c10d_store", "_new_process_group_helper"],
+        "the first patch has a fallback, and the others only give warnings",
+    ),
     "recovery.resuming.fingerprint": (["_data", "_indices"], "the data is then not compared"),
     "recovery.resuming.identity": (["_hparams", "_value_"], "only asked for, or Python's"),
     "recovery.stopping.stops": (["_Stops"], "our own"),

@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.figures import print_head, print_row
 from benchmarks.stopwatch import Stopwatch
 from safestep.health.monitor import FIRST_CHECKUP, LONGEST_GAP, Monitor
-from safestep.samples import loaders
+from safestep.samples import patches as loader_patches
 from safestep.step.evidence import Loss
 from safestep.step.vote import Vote
 from tests.harness import run_ranks
@@ -39,7 +39,8 @@ def on_rank(device):
             lambda inner, *rest: wrapper(stopwatch.timed(inner, None), *rest), SAMPLES
         )
 
-    loaders.ask, loaders.deliver = around(loaders.ask), around(loaders.deliver)
+    for each in loader_patches._PATCHES:
+        each.wrapper = around(each.wrapper)
     steps, started = [], time.thread_time()
 
     def step_ended():

@@ -49,15 +49,13 @@ class Stopwatch:
     def watch_safestep(self):
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
         from safestep import patches
-        from safestep.backends import updates
-        from safestep.comm.roll_call import RollCall
+        from safestep.backends import reductions, updates
         from safestep.comm.voters import Voters
         from safestep.health.monitor import Monitor
         from safestep.integrations.lightning.fit import GuardedFit
-        from safestep.step import forward
+        from safestep.step import forward, schedulers, vote
         from safestep.step.gradients import Gradients
         from safestep.step.guard import Guard
-        from safestep.step.vote import Vote
 
         def around(wrapper):
             part = _PART_OF_MODULE.get(wrapper.__module__, REST)
@@ -68,7 +66,8 @@ class Stopwatch:
             return lambda *args: (instead if self.bypasses_safestep else function)(*args)
 
         def wrap_for_patch(patch, *site):
-            if patch.wrapper is not updates._step:
+            # patch_class() knows a class that is patched already by its wrapper.
+            if patch.wrapper not in (updates._step, forward._call, schedulers._held_step):
                 patch.wrapper = around(patch.wrapper)
             return wrap(patch, *site)
 
@@ -77,20 +76,21 @@ class Stopwatch:
 
         wrap, patches.Patch._wrap = patches.Patch._wrap, wrap_for_patch
         initialize, patches._MethodWrapper.__init__ = patches._MethodWrapper.__init__, wrap_method
-        updates._step = around(updates._step)
+        updates._step, forward._call = around(updates._step), around(forward._call)
+        schedulers._held_step = around(schedulers._held_step)
         for owner, name in [
-            (forward, "_enter"),
             (GuardedFit, "batch_starts"),
             (GuardedFit, "log_counters"),
         ]:
             setattr(owner, name, unless_bypassed(self.timed(getattr(owner, name))))
         for owner, name, part in [
-            (Voters, "all_reduce_sum", COLLECTIVES),
-            (RollCall, "ask", COLLECTIVES),
+            (Voters, "all_reduce", COLLECTIVES),
+            (Voters, "count", COLLECTIVES),
             (Gradients, "norm", NORM),
             (Monitor, "before_vote", HEALTH),
             (Monitor, "after_vote", HEALTH),
-            (Vote, "_ballot", BALLOT),
+            (vote, "ballot", BALLOT),
+            (reductions, "ballot", BALLOT),
             (Guard, "vote", REST),
         ]:
             setattr(owner, name, self.timed(getattr(owner, name), part))

@@ -1,5 +1,6 @@
 """How a healthy step's cost grows with the job, on the benchmark's shapes: counted, not timed."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 from torch import nn
 
 import safestep
-from benchmarks import shapes
+from benchmarks import calls, shapes
 from benchmarks.counts import Counts, count, count_calls
 from safestep.health.monitor import FIRST_CHECKUP
+from tests.harness import run_ranks
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 # Only these calls count, since torch's own differ by release.
@@ -50,7 +52,7 @@ def test_a_plain_step_adds_few_calls_and_kernels_and_one_host_read():
     counts = added(shapes.optimizers, 1)
     assert (counts.host_reads, counts.bytes_copied) == (1, 0)
     assert counts.kernels <= 7
-    assert counts.python_calls < 500
+    assert counts.python_calls < 150
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -100,9 +102,14 @@ def test_a_step_of_many_lookups_makes_one_host_read(tables, micro_batches, clamp
 
 def test_an_optimizer_adds_one_host_read_and_the_same_calls_however_many_there_are():
     small, middle, large = (added(shapes.optimizers, number) for number in (20, 40, 60))
-    assert calls_for_each(small, middle, large, 20) <= 300
+    assert calls_for_each(small, middle, large, 20) <= 100
     assert (large - middle).kernels <= 5 * 20
     assert large.host_reads == 60
+
+
+def test_a_separate_model_adds_the_same_calls_however_many_there_are():
+    counts = [added(shapes.models, number, count_calls) for number in (10, 20, 30)]
+    assert calls_for_each(*counts, 10) <= 150
 
 
 def test_the_start_and_a_checkup_are_linear_in_the_optimizers_too():
@@ -153,3 +160,46 @@ def test_a_large_constant_buffer_is_not_copied_and_a_small_one_is_copied_once():
 
     assert added(shapes.constant_buffer, 17).bytes_copied == 0
     assert added(with_statistics, 3).bytes_copied == 2 * 4 * 4 + 8
+
+
+def test_a_memory_bank_past_the_bound_is_not_copied(caplog):
+    def with_bank(variant, mebibytes):
+        model = nn.Linear(4, 4)
+        model.register_buffer("bank", torch.empty(mebibytes * 2**18))
+
+        def compute_loss():
+            model.bank[:4].add_(1)
+            return model(torch.ones(4)).sum()
+
+        return shapes.training_step(variant, model, compute_loss)
+
+    assert added(with_bank, 17).bytes_copied == 17 * 2**20
+    assert added(with_bank, 129).bytes_copied == 0
+    assert "does not put back the buffer Linear.bank" in caplog.text
+
+
+def bytes_of_all_tensors():
+    gc.collect()
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
+
+
+@pytest.mark.parametrize("has_backward", [True, False])
+def test_passes_that_no_step_follows_keep_a_bounded_number_of_bytes(has_backward):
+    model = nn.Linear(2**16, 1)
+    guard = safestep.protect(model, _optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    before = bytes_of_all_tensors()
+    for _ in range(100):
+        loss = guard.check(model(torch.ones(4, 2**16)).sum())  # 1 MiB
+        if has_backward:
+            loss.backward()
+    assert bytes_of_all_tensors() - before < 36 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("front", "most"), [("plain", 200), pytest.param("trainer", 230, marks=pytest.mark.slow)]
+)
+def test_the_python_calls_of_a_healthy_ddp_step(front, most):
+    """On Python 3.12 and later there are a few less, since comprehensions have no frames."""
+    if front == "trainer":
+        pytest.importorskip("transformers")
+    assert max(each.total() for each in run_ranks(calls.in_a_step, front)) <= most

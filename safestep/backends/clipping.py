@@ -79,8 +79,9 @@ def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_one_fused_pass(args: Any, kwargs: Any) -> bool:
-    """Whether ``clip_grad_norm_`` is asking for the norm of plain tensors, in its usual way."""
-    if kwargs or len(args) != 4 or args[3] is False or type(args[0]) is not list:
+    """Whether ``get_total_norm`` is given plain tensors, and so will call ``_foreach_norm``."""
+    foreach = args[3] if len(args) > 3 else kwargs.get("foreach")
+    if foreach is False or not args or type(args[0]) is not list:
         return False
     is_plain = _HAS_TOTAL_NORM and set(map(type, args[0])) == {Tensor}
     # Another mode may compare functions by identity.

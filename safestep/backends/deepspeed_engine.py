@@ -24,9 +24,10 @@ from safestep.parts.table import DEEPSPEED
 from safestep.patches import wrap_method
 from safestep.runtime import runtime
 from safestep.step import history, phase
+from safestep.step.backward import check_loss
 from safestep.step.decision import Action
 from safestep.step.gradients import Gradients
-from safestep.step.guard import Guard, Guards, check_loss
+from safestep.step.guard import Guard, Guards
 from safestep.step.model import ThisThread
 from safestep.step.names import is_a
 from safestep.step.plan import Backend, Layout

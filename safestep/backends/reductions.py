@@ -22,7 +22,7 @@ from safestep.step.guard import Guard
 from safestep.step.model import Models
 from safestep.step.plan import Plan
 from safestep.step.step import GradientMark, Step, have_changed, marks_of
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 from safestep.step.vote import ballot, with_square
 
 _READY = {"_module_parameters", "reducer"}
@@ -115,6 +115,7 @@ def begin_vote(
     """Every voter must call this. Equal gradients need no vote: each rank checks them itself."""
     if not (key := voters.key):  # a group of one rank
         return
+    requests = runtime[StopRequests]
     has_news = bool(requests.polls and requests.own.difference(requests.agreed))
     for guard in guards:
         has_news = has_news or guard.has_news(key)

@@ -18,7 +18,8 @@ from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.policy import Policy, is_switched_off
 from safestep.runtime import effective_policy, job_has_started, runtime
-from safestep.step.guard import Adapter, check_loss
+from safestep.step.backward import check_loss
+from safestep.step.guard import Adapter
 from safestep.step.history import saved_state
 from safestep.step.model import Models
 from safestep.step.requested_skips import agree_to_skip, objection

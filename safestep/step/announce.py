@@ -9,7 +9,7 @@ from safestep.comm.voters import Voters
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
 from safestep.events import Event, Show, emit
 from safestep.policy import Policy
-from safestep.runtime import has_asked, log_dir_for
+from safestep.runtime import log_dir_for
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
 from safestep.step.index_messages import error_message
@@ -70,22 +70,6 @@ def announce(
         show = Show.WARNING if error is None else Show.NOWHERE
         emit(Event(message, show=show, incident=incident, log_dir=log_dir_for(policy)))
     return error
-
-
-def announce_no_updates(count: int, limit: int, optimizer: str, policy: Policy) -> None:
-    """For a script whose own check has left out too many steps. No other rank knows of it."""
-    text = (
-        f"{count} steps in a row made no update: the loss was not finite, and the script did not "
-        f"call {optimizer}.step()."
-    )
-    raises = job.world_size() == 1 and has_asked("max_consecutive_skips")
-    if raises:
-        text += f" To allow more than {limit}, set max_consecutive_skips higher."
-    incident = {"kind": "step", "action": "raise" if raises else "warn", "cause": Cause.LOSS.value}
-    show, log_dir = Show.NOWHERE if raises else Show.WARNING, log_dir_for(policy)
-    emit(Event(text, once=not raises, show=show, incident=incident, log_dir=log_dir))
-    if raises:
-        raise SkipBudgetError(f"safestep: {text}")
 
 
 def _where(voters: Voters) -> str:

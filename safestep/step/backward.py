@@ -6,6 +6,7 @@ import itertools
 import operator
 import threading
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from safestep.runtime import runtime
 from safestep.step import phase
-from safestep.step.evidence import BackwardPass, Loss
+from safestep.step.evidence import BackwardPass, Batch, Loss
 from safestep.step.graphs import graph_nodes, leaves_of, nearest_nodes, nodes_reached
-from safestep.step.guard import Guard, Guards, latest_batch
+from safestep.step.guard import Guard, Guards
 from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.step.step import have_changed, marks_of
 
@@ -23,7 +24,32 @@ from safestep.step.step import have_changed, marks_of
 _FEW_MODELS = 8
 # Walking so many nodes takes about as long as looking at one guard's gradients.
 _NODES_FOR_A_GUARD = 16
+_node_of = operator.attrgetter("node")
 _is_passive, _is_shared = operator.attrgetter("is_passive"), operator.attrgetter("is_shared")
+
+
+def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
+    """Record a loss that the user or a framework has pointed out."""
+    recorded = None
+    for guard in guards:
+        guard.thread = threading.get_ident()
+        if guard.step.inherits_skip:
+            guard.new_work_begins()
+        if recorded is None:
+            recorded = Loss.of(loss, _latest_batch(guard))
+        else:
+            recorded.is_shared = True
+        # Two entry points may check one loss.
+        if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
+            guard.step.add_check(recorded)
+
+
+def _latest_batch(guard: Guard) -> Batch:
+    """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
+    for model in guard.models:
+        if model.current is not None:
+            return model.current.batch
+    return Batch()
 
 
 class _Candidate:
@@ -139,7 +165,7 @@ class Backward:
     def _losses_of(self, candidate: _Candidate) -> list[Loss]:
         if candidate.checked or self._roots_loss is None or not candidate.guard.plan.records_losses:
             return candidate.checked
-        self._own = self._own or Loss.of(self._roots_loss, latest_batch(candidate.guard))
+        self._own = self._own or Loss.of(self._roots_loss, _latest_batch(candidate.guard))
         return [self._own]
 
     def _drop_if_bad(self, roots: list[Tensor]) -> None:

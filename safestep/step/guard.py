@@ -22,25 +22,24 @@ from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.runtime import effective_policy, runtime
 from safestep.step import diagnosis, early_exit, forward, history, phase
-from safestep.step.announce import announce, announce_no_updates
+from safestep.step.announce import announce
 from safestep.step.decision import APPLY, Action, Decision
 from safestep.step.diagnosis import RandomState
 from safestep.step.early_vote import EarlyVote
-from safestep.step.evidence import Batch, ForwardPass, Loss, MicroBatch
+from safestep.step.evidence import ForwardPass, MicroBatch
 from safestep.step.faults import Cause
 from safestep.step.gradients import Gradients
-from safestep.step.history import MOST_STEPS_WITHOUT_AN_UPDATE, History
+from safestep.step.history import History
+from safestep.step.left_out import LeftOutSteps
 from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.step.plan import Backend, Plan
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 from safestep.step.vote import Vote
 from safestep.step.weak import ByIdentity, WeakList
 
-# So many steps may be given up before the first vote, and not show that none is coming.
-_MOST_ABANDONED_AT_THE_START = 100
-_node_of, _is_freed = operator.attrgetter("node"), operator.attrgetter("is_freed")
+_is_freed = operator.attrgetter("is_freed")
 _current_of = operator.attrgetter("current")
 _second = operator.itemgetter(1)
 
@@ -67,7 +66,7 @@ class Adapter:
     runs_forward = False
     # Whether micro_batch() is given a function that computes the loss again.
     can_replay = False
-    # Whether a loss counts that reaches backward() without going through check().
+    # Whether a loss counts that reaches backward() without going through check_loss().
     records_losses = True
     # Whether only patch_all() asked for the guard, and no framework or call of the user's.
     is_implicit = False
@@ -110,10 +109,6 @@ class Adapter:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send a framework's method through ``wrapper(method, *args)`` until this is closed."""
         self.undo.callback(wrap_method(owner, name, wrapper))
-
-    @torch._disable_dynamo
-    def check(self, loss: Tensor) -> None:
-        check_loss(self.guards, loss)
 
     def micro_batch(
         self, batch: Any, replay: Callable[[], Tensor] | None = None
@@ -224,9 +219,7 @@ class Guard:
         self.inherited_voters: Voters | None = None
         # A quiet vote and its step's number, until the update has been launched.
         self.unobserved: tuple[Vote, int] | None = None
-        self._abandoned = self._unvoted_updates = 0
-        # For each step in a row that the script has left out, its losses' total.
-        self._left_out_losses: list[Tensor] = []
+        self._left_out: LeftOutSteps | None = None
         self._made_at = self._voted_at = time.monotonic()
 
     def join(self, adapter: Adapter, history: History, voters: Voters | None) -> None:
@@ -249,6 +242,7 @@ class Guard:
         self.adapter = next(reversed(self.adapters))
         self.history = self.adapters[self.adapter][0]
         self.named_voters = next(filter(None, map(_second, reversed(self.adapters.values()))), None)
+        self._adapter_numbers_steps = _overrides(self.adapter, "step_number")
         self._settle_policy()
         self.plan = Plan()  # which update_plan() finds outdated
         runtime[Guards].generation += 1
@@ -277,7 +271,8 @@ class Guard:
         return f"{self.backend.name} over {self.models[0].part_with(self.backend.parameters())}"
 
     def step_number(self) -> int:
-        return self.adapter.step_number() or self.history.budget.steps + 1
+        number = self.adapter.step_number() if self._adapter_numbers_steps else None
+        return number or self.history.budget.steps + 1
 
     def is_sharded(self) -> bool:
         return self.update_plan().layout.is_sharded
@@ -390,7 +385,7 @@ class Guard:
         vote = quiet_vote or self._prepare(gradients, voters, key, peers, others)
         vote.is_final = is_final
         self.observer.before_vote(self, vote, is_final)
-        if is_final and requests.polls:
+        if is_final and (requests := runtime[StopRequests]).polls:
             vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
         decision = vote.hold() if quiet_vote is None else APPLY
         action = self._conclude(vote, decision, peers, number, may_wait)
@@ -420,10 +415,16 @@ class Guard:
         phase.enter("between steps")
 
     def abandon_if_cleared(self) -> None:
-        if (step := self.step).gradients_were_cleared(self.backend.parameters):
-            self._count_abandoned()
+        if not (step := self.step).gradients_were_cleared(self.backend.parameters):
+            return
+        try:
+            # Another optimizer may have taken over, as LBFGS often does from Adam.
+            if not (step.is_shared() and runtime[ThisThread].votes):
+                if self._left_out is None:
+                    self._left_out = LeftOutSteps(self.models[0].name, self.backend.name)
+                self._left_out.count(step, self.has_voted, self.policy, self.plan.device)
+        finally:
             self.abandon()
-            self._count_left_out(step)
 
     def abandon(self) -> None:
         """End the step on this rank alone, since the script has. Buffers stay as it left them."""
@@ -471,7 +472,7 @@ class Guard:
             has_voters=bool(named or layout.name or is_alone),
             all_ranks_call_step=named is not None or any(m.all_ranks_step() for m in self.models),
             records_losses=any(each.records_losses for each in self.adapters),
-            step_listeners=[each.on_step for each in self.adapters if _listens(each)],
+            step_listeners=[each.on_step for each in self.adapters if _overrides(each, "on_step")],
         )
 
     def _read_early_vote(
@@ -606,11 +607,10 @@ class Guard:
         """The one clean-up after a vote or an abort."""
         runtime[ThisThread].votes += 1
         self.has_voted, self._voted_at = True, time.monotonic()
-        self._abandoned, self._unvoted_updates, self._left_out_losses = 0, 0, []
-        self.step, self.inherited_voters = Step(), None
+        self.step, self.inherited_voters, self._left_out = Step(), None, None
         for peer in peers:
             peer.inherited_voters = peer.step.reduced_over
-            peer.step, peer._abandoned, peer._unvoted_updates = Step(), 0, 0
+            peer.step, peer._left_out = Step(), None
             peer.step.inherits_skip = decision.discards
             # Its own vote still needs the norms from before clipping.
             peer.step.last_backward = vote.step.last_backward
@@ -623,39 +623,6 @@ class Guard:
                 model.current = None
             if model.window_is_open or vote.step.backwards or vote.step.losses:
                 model.close_window()
-
-    def _count_abandoned(self) -> None:
-        if self.step.is_shared() and runtime[ThisThread].votes:
-            return  # another optimizer has taken over, as LBFGS often does from Adam
-        self._abandoned += 1
-        self._unvoted_updates += self.step.weights_have_changed()
-        never_votes = not self.has_voted and self._abandoned == _MOST_ABANDONED_AT_THE_START
-        if self._unvoted_updates == 2 or never_votes:
-            emit(
-                Event(
-                    f"{self.models[0].name} gets gradients, and {self.backend.name}.step() is not "
-                    "called. Updates that are made in another way are not guarded.",
-                    notices.UNGUARDED,
-                )
-            )
-
-    def _count_left_out(self, step: Step) -> None:
-        """The script's own check may leave ``step()`` out. That has the same limit as a scaler."""
-        loss = step.loss_magnitude(self.plan.device)
-        if loss is None or step.is_shared() or step.weights_have_changed():
-            self._left_out_losses = []
-            return
-        self._left_out_losses.append(loss)
-        limit = max(MOST_STEPS_WITHOUT_AN_UPDATE, self.policy.max_consecutive_skips)
-        if len(self._left_out_losses) <= limit:
-            return
-        # One read for all of them. Those after the last finite loss still count.
-        losses = self._left_out_losses
-        finite = torch.stack([each.to(loss) for each in losses]).isfinite().tolist()
-        after_finite = len(finite) - finite[::-1].index(True) if any(finite) else len(finite)
-        self._left_out_losses = losses[after_finite:]
-        if not any(finite):
-            announce_no_updates(len(losses), limit, self.backend.name, self.policy)
 
     def _label(self, peers: list[Guard]) -> str | None:
         """How messages name this optimizer, if there are several."""
@@ -674,36 +641,12 @@ def _models_of(guards: list[Guard]) -> list[GuardedModel]:
     return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))
 
 
-def _listens(adapter: Adapter) -> bool:
-    return getattr(adapter.on_step, "__func__", None) is not Adapter.on_step
+def _overrides(adapter: Adapter, method: str) -> bool:
+    return getattr(type(adapter), method) is not getattr(Adapter, method)
 
 
 def _name_first_of(guards: list[Guard], parameters: list[Tensor]) -> tuple[int, str] | None:
     return next(filter(None, (model.first_of(parameters) for model in _models_of(guards))), None)
-
-
-def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
-    """Record a loss that the user or a framework has pointed out."""
-    recorded = None
-    for guard in guards:
-        guard.thread = threading.get_ident()
-        if guard.step.inherits_skip:
-            guard.new_work_begins()
-        if recorded is None:
-            recorded = Loss.of(loss, latest_batch(guard))
-        else:
-            recorded.is_shared = True
-        # Two entry points may check one loss.
-        if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
-            guard.step.add_check(recorded)
-
-
-def latest_batch(guard: Guard) -> Batch:
-    """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
-    for model in guard.models:
-        if model.current is not None:
-            return model.current.batch
-    return Batch()
 
 
 class Guards:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from safestep import job
+from safestep.runtime import runtime
 
 # EX_TEMPFAIL: "try again later".
 EXIT_CODE = 75
@@ -19,7 +20,13 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if os.name == "posix" else ()
 class StopRequests:
     """A cause is a signal's name or ``DEADLINE``. It rides on votes until one has carried it."""
 
+    # Signal handlers and the exit go by it, also after unpatch_all().
+    outlasts_reset = True
+
     def __init__(self) -> None:
+        self.clear()
+
+    def after_fork(self) -> None:
         self.clear()
 
     def clear(self) -> None:
@@ -87,6 +94,4 @@ class StopRequests:
         )
 
 
-requests = StopRequests()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=requests.clear)
+requests = runtime[StopRequests]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.comm.voters import Voters
+from safestep.comm.voters import Voters, read
 from safestep.policy import Policy
 from safestep.runtime import has_asked, runtime
 from safestep.step.decision import APPLY, Action, Decision, decide, overflow
@@ -19,7 +19,7 @@ from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
 from safestep.step.step import Step
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 
 @dataclass(slots=True)
@@ -90,11 +90,7 @@ class Vote:
         if self.policy.spike_factor is not None:
             mine = with_square(mine, self._before_clipping(own))
         own_values = mine.flatten()
-        runtime.status.reads_collective = True  # the device may still wait for the early vote
-        try:
-            values = torch.cat([own_values, early_total.to(mine).flatten()]).tolist()
-        finally:
-            runtime.status.reads_collective = False
+        values = read(torch.cat([own_values, early_total.to(mine).flatten()]))
         (own_ballot, *own_square), (total, *squares) = (
             values[: len(own_values)],
             values[len(own_values) :],
@@ -111,7 +107,7 @@ class Vote:
         reports = self.voters.all_gather_json(self._report(norm), self.device)
         self.all_can_replay = all(report["can_replay"] for report in reports)
         self.is_checkup = any(report["asks_for_checkup"] for report in reports)
-        requests.agree((report["rank"], report["stop_causes"]) for report in reports)
+        runtime[StopRequests].agree((report["rank"], report["stop_causes"]) for report in reports)
         may_raise = may_end_the_job("max_consecutive_skips", "max_skip_rate")
         decision = decide(reports, self.policy, may_raise)
         is_worth_trying = (

@@ -211,3 +211,30 @@ def test_a_model_with_a_pruned_logit_trains_and_is_saved(entry_point):
     expected = prune_a_logit(None)
     assert prune_a_logit(entry_point) == expected
     assert summary() == []
+
+
+def check_for_nan_by_hand(loop, batches):
+    model = nn.Linear(2, 1)
+    wrapped, optimizer = loop.set_up(model, sgd(model, 0.01))
+    for batch in [*batches, X]:
+        loop.backward(loss := wrapped(batch).square().mean())
+        if loss.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+    return values_of(model)
+
+
+@pytest.mark.parametrize("entry_point", ["protect", "patch_all"])
+def test_the_scripts_own_check_ends_a_job_only_after_100_in_a_row(entry_point):
+    batches = [X, *[NAN] * 100, X, *[NAN] * 30]
+    expected = check_for_nan_by_hand(Loop(None), batches)
+    assert check_for_nan_by_hand(Loop(entry_point), batches) == expected
+    assert summary() == []
+    with pytest.raises(safestep.SkipBudgetError, match="101 steps in a row made no update"):
+        check_for_nan_by_hand(Loop(entry_point), [NAN] * 101)
+
+
+def test_a_script_that_never_asked_is_only_told_of_what_its_own_check_left_out(caplog):
+    never_ask()
+    check_for_nan_by_hand(Loop(None), [NAN] * 210)
+    assert caplog.text.count("101 steps in a row made no update") == 1

@@ -137,6 +137,25 @@ def test_a_real_loss_of_zero_trains_as_in_stock(entry_point, updated):
     assert run_ranks(train_a_multiplier_from_zero, entry_point, updated) == expected
 
 
+def scale_a_loose_scalar_by_a_number():
+    """Its first loss cannot be told from a zero that means "skip this"."""
+    loop, model = Loop("patch_all"), nn.Linear(2, 1)
+    actor, optimizer = loop.set_up(model, sgd(model, 0.01))
+    multiplier, gradients = torch.zeros((), requires_grad=True), []
+    for _ in range(4):
+        actions = actor(X + dist.get_rank())
+        (multiplier * 3.0).backward()
+        gradients.append(multiplier.grad.item())
+        multiplier.grad = None  # it stays at 0, as a clamped multiplier does
+        loop.step(actions.square().mean(), optimizer)
+    return values_of(model), gradients, [each["step"] for each in read_incidents(".")]
+
+
+def test_a_scalar_that_is_updated_by_hand_costs_one_step_at_most():
+    (first, gradients, skipped), (second, *_) = run_ranks(scale_a_loose_scalar_by_a_number)
+    assert (first, gradients, skipped) == (second, [3.0] * 4, [1])
+
+
 def give_a_fresh_zero():
     loop, model = Loop("patch_all"), nn.Linear(2, 1)
     wrapped, optimizer = loop.set_up(model, sgd(model))

@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import pytest
+import yaml
 
 import safestep
 from tests.contract.setups import older
@@ -87,3 +88,20 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         r"(?s)ran 30 steps, and the weights add up to (\S+) .*ran 18 steps, .* add up to \1 ",
     ):
         assert re.search(line, done.stdout), done.stdout
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("name", ["trainer.sbatch", "lightning.sbatch", "kubernetes.yaml"])
+def test_the_manual_shows_each_schedulers_file_as_it_is(name):
+    assert (ROOT / "examples" / name).read_text() in (ROOT / "docs" / "schedulers.md").read_text()
+
+
+@pytest.mark.tooling
+def test_the_kubernetes_job_fits_the_apis_schema():
+    import kubernetes_validate
+
+    resources = yaml.safe_load_all((ROOT / "examples" / "kubernetes.yaml").read_text())
+    assert [kubernetes_validate.validate(each, "1.37", strict=True) for each in resources] == [
+        "1.37",
+        "1.37",
+    ]

@@ -61,7 +61,11 @@ class Marks(NamedTuple):
 
 def write_marker(folder: Path, marker: Marker) -> None:
     earlier = _names(folder, _MARKER).get(marker.first_rank)
-    _FORMAT.write(folder / f"safestep-save-{marker.first_rank}.json", marker._asdict())
+    path = folder / f"safestep-save-{marker.first_rank}.json"
+    try:
+        _FORMAT.write(path, marker._asdict())
+    except OSError:  # a bucket's mount may be unable to rename
+        path.write_text(_FORMAT.dumps(marker._asdict()))
     if earlier and earlier.startswith("."):
         (folder / earlier).unlink(missing_ok=True)
 
@@ -151,6 +155,12 @@ def is_untouched(folder: Path) -> bool:
         return path is not None and path.read_bytes() == fingerprint(folder).encode()
     except OSError:
         return False
+
+
+def in_order_of_writing(folder: Path) -> list[Path]:
+    """All of its files. A copy that is made in this order is incomplete until its end."""
+    paths = [parent / name for parent, names in walk(folder) for name in names]
+    return sorted(paths, key=lambda p: bool(_DONE.match(p.name)) - bool(_MARKER.match(p.name)))
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from safestep.events import Event, emit
 from safestep.events.formats import PLAIN_JSON
@@ -13,8 +14,12 @@ STATE_FILE = "safestep_state.json"
 
 
 def save_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None:
+    write_state(adapter.state_dict(), checkpoint_dir)
+
+
+def write_state(state: dict[str, Any], checkpoint_dir: str | os.PathLike[str]) -> None:
     try:
-        Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(adapter.state_dict()))
+        Path(checkpoint_dir, STATE_FILE).write_text(PLAIN_JSON.dumps(state))
     except OSError as error:
         emit(Event(f"cannot save the skip counters ({error}). The save goes on."))
 

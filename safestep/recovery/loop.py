@@ -61,7 +61,7 @@ class Loop(abc.ABC):
         """The name under which a resume finds the checkpoint of the step with these digits."""
 
     def is_resumable(self, checkpoint: Path) -> bool:
-        """False for a checkpoint that holds only weights."""
+        """False for a checkpoint that holds only weights, or only another host's part."""
         return True
 
     @abc.abstractmethod
@@ -88,7 +88,10 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def save_alone(self, mark: Mark, draft: Path) -> Path:
-        """The same with no collective, into the folder ``draft``. Any thread may call it."""
+        """The same with no collective, into the folder ``draft``.
+
+        It runs beside the training thread, which may yet go on. So it must change no live state.
+        """
 
     def add_own_part(self, mark: Mark, checkpoint: Path, draft: Path) -> None:  # noqa: B027
         """Add what only this rank has to a checkpoint that another survivor has written."""

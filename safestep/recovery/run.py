@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import NoReturn
 
 from safestep import job
@@ -17,14 +18,16 @@ from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.identity import Facts
 from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.resuming.search import Search
+from safestep.recovery.saving import hosts
+from safestep.recovery.saving.latest import is_remote
 from safestep.recovery.saving.save import why_not_saved
 from safestep.recovery.stopping.evaluation_stop import EvaluationStop
 from safestep.recovery.stopping.signals import Listener
 from safestep.recovery.stopping.stops import FrameworkStops
 from safestep.runtime import runtime
 from safestep.step.guard import Adapter
-from safestep.step.stop_requests import EXIT_CODE, requests
-from safestep.text import printable
+from safestep.step.stop_requests import StopRequests
+from safestep.text import list_some, printable
 
 
 class Run:
@@ -88,6 +91,7 @@ class Run:
 
     def boundary(self, kind: Boundary) -> None:
         """Every rank must report each boundary but ``STEP``. A stop raises ``SystemExit``."""
+        requests = runtime[StopRequests]
         if kind is not Boundary.STEP:
             self._boundaries, self._evaluations = self._boundaries + 1, 0
             if kind is Boundary.END:
@@ -99,6 +103,7 @@ class Run:
 
     def causes_due(self) -> Collection[str]:
         """Without ``recover``: what the framework's own handlers must act on after this batch."""
+        requests = runtime[StopRequests]
         return requests.own if self._stops.is_unheard() else requests.agreed
 
     def evaluation(self, batches: float, only: str | None = None) -> EvaluationStop:
@@ -109,7 +114,7 @@ class Run:
 
     def job_record(self, step: int, is_last_step: bool) -> str | None:
         """The text that each checkpoint must hold, to tell whose it is. Free of collectives."""
-        is_final = is_last_step and not requests.agreed
+        is_final = is_last_step and not runtime[StopRequests].agreed
         return None if self._resume is None else self._resume.record_of(step, is_final)
 
     def fail(self, error: Exception) -> None:
@@ -132,11 +137,23 @@ class Run:
     def _must_stop(self, loop: Loop, kind: Boundary) -> bool:
         if kind is Boundary.BATCH:
             self._stops.is_unheard()
-        if not requests.agreed:
+        if not runtime[StopRequests].agreed:
             return False
         return not any(self.voters.all_gather_json(bool(loop.defers_stop(kind))))
 
+    def _hosts_without(self, loop: Loop, path: str) -> str | None:
+        """Those whose own disk lacks what a resume loads. A collective."""
+        host = None
+        if job.rank() == hosts.own_host()[0] and not self.voters.is_first and not is_remote(path):
+            with contextlib.suppress(OSError):
+                is_own = hosts.may_have_own_disks(Path(loop.folder()))
+                if is_own and not (os.path.exists(path) and loop.is_resumable(Path(path))):
+                    host = job.identity()["host"]
+        names = dict.fromkeys(filter(None, self.voters.all_gather_json(host)))
+        return list_some(list(names), 4) if names else None
+
     def _save_and_exit(self, loop: Loop, kind: Boundary) -> NoReturn:
+        requests = runtime[StopRequests]
         voters, step = self.voters, loop.step()
         with requests.saving():
             path = loop.save_at(kind)
@@ -149,12 +166,13 @@ class Run:
                     )
                 )
             runtime[Listener].stay_until_exit()
+            copy_to = self._hosts_without(loop, path)
             if voters.is_first and self._resume is not None:
                 who = "All ranks saved" if voters.size > 1 else "Saved"
                 message = f"{requests.describe()}. {who} step {step} to {printable(path)}."
-                self._stops.announce(f"{message} {self._resume.how_to_resume()}", step, path)
+                self._stops.announce(f"{message} {self._resume.how_to_resume(copy_to)}", step, path)
             voters.all_gather_json(None)  # a launcher ends all ranks as soon as one has exited
         loop.after_stop()
         with contextlib.suppress(SystemExit):
             runtime[Listener].call_earlier_handlers()
-        raise SystemExit(EXIT_CODE)
+        raise SystemExit(self.policy.stop_exit_code)

@@ -23,7 +23,7 @@ from torch import nn
 
 import safestep
 from safestep.runtime import runtime
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 from tests.contract import fronts
 from tests.contract.toy import Plan, Setup
 from tests.harness import run_job
@@ -83,7 +83,7 @@ class Alarm:
                 continue
             if target == "launcher" and rank == 0:
                 os.kill(os.getppid(), signal.Signals[name])
-                while name not in requests.own:
+                while name not in runtime[StopRequests].own:
                     time.sleep(0.05)
             elif target in ("all", rank):
                 workers = [child.pid for child in multiprocessing.active_children()]

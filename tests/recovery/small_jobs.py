@@ -39,6 +39,8 @@ class Call:
     # Without a seed, the data is drawn at random.
     is_seeded: bool = True
     shuffles: bool = True
+    # By default the data grows with the number of ranks.
+    rows_for_ranks: int | None = None
     # Of the loss.
     power: int = 2
 
@@ -75,7 +77,7 @@ class Net(torch.nn.Module):
 
 
 def rows_for(call):
-    world = dist.get_world_size() if dist.is_initialized() else 1
+    world = call.rows_for_ranks or (dist.get_world_size() if dist.is_initialized() else 1)
     points = torch.arange(16.0 * world).sin().view(-1, 2)
     points = points if call.is_seeded else torch.randn_like(points)
     return [{"x": x, "labels": call.target * x[:1]} for x in points]
@@ -120,11 +122,14 @@ def by_lightning(call, net):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), call.rate)
 
+    world = int(os.environ["WORLD_SIZE"])
+    on_each_host = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     saves = pl.callbacks.ModelCheckpoint(call.folder, **{"save_top_k": -1} | call.options)
     trainer = pl.Trainer(
         max_epochs=call.steps // STEPS_IN_AN_EPOCH,
         accelerator="cpu",
-        devices=int(os.environ["WORLD_SIZE"]),
+        devices=on_each_host,
+        num_nodes=world // on_each_host,
         callbacks=[saves],
         logger=call.folder is None,
         enable_progress_bar=False,

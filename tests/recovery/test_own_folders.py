@@ -1,6 +1,7 @@
 """Scripts that change, copy, list and delete their own checkpoints."""
 
 import glob
+import itertools
 import json
 import os
 import shutil
@@ -12,12 +13,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import safestep
 from safestep.checkpoints import marker
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import checkpoints_in
-from safestep.health.weights import RuinedWeights
 from safestep.integrations import patching
 from safestep.recovery.saving.save import Writers, saving
 from safestep.runtime import runtime
@@ -326,7 +327,7 @@ def stop_without_writing(front):
     [
         ("trainer", "it does not exist"),
         ("lightning", "it does not exist"),
-        ("over an earlier file", "the file is still an earlier one"),
+        ("over an earlier file", "recover-step=03.ckpt: it does not exist"),
     ],
 )
 def test_a_stop_whose_save_has_written_nothing_is_an_error(front, why, tmp_path):
@@ -355,11 +356,14 @@ def test_rotation_keeps_the_new_checkpoint_beside_higher_numbers():
 
 
 def save_ruined_weights(front):
-    def ruin_in_step_3(step):
-        runtime[RuinedWeights].are_in_use = step >= 3
+    def ruin_in_step_3(optimizer, *_):
+        if next(steps) == 3:
+            optimizer.param_groups[0]["params"][0].data.fill_(torch.nan)
 
+    steps = itertools.count(1)
+    register_optimizer_step_post_hook(ruin_in_step_3)
     patching.patch_everything(safestep.Policy(), asked=False)
-    front("out", ruin_in_step_3)
+    front("out", ignore)
     return sorted(os.listdir("out/checkpoints" if front is jobs.accelerate_numbered else "out"))
 
 

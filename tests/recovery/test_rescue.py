@@ -156,6 +156,25 @@ def test_the_next_survivor_takes_over_from_one_that_dies(tmp_path):
     assert checkpoints(tmp_path) == ["checkpoint-2"]
 
 
+def cannot_rename_in(folder, trainer, parts):
+    """Simulates a bucket's mount: every rename within the folder fails."""
+
+    def refuse(event, args):
+        if event == "os.rename" and Path(args[0]).absolute().is_relative_to(folder):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+    sys.addaudithook(refuse)
+
+
+@pytest.mark.parametrize(("front", "folder"), [("trainer", "out"), ("lightning", "checkpoints")])
+def test_a_survivor_keeps_its_save_on_a_simulated_mount_that_cannot_rename(tmp_path, front, folder):
+    prepare = functools.partial(cannot_rename_in, tmp_path / folder)
+    job = run(tmp_path, f"{front}-ddp", Mishap(3), prepare=prepare)
+    assert (tmp_path / only_save(tmp_path, job)["checkpoint"]).parent == tmp_path / folder
+    assert "cannot mark" not in job.output
+    assert_goes_on(tmp_path, f"{front}-ddp", 2, prepare=prepare)
+
+
 def seeds_each_rank_differently(trainer, parts):
     torch.manual_seed(dist.get_rank())
 

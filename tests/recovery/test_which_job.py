@@ -88,6 +88,18 @@ def test_all_ranks_stop_together_and_go_on_together(front, tmp_path):
     assert finish(tmp_path, call, world=2)[0].steps_taken == 6
 
 
+@both
+def test_a_resume_on_another_number_of_ranks_says_what_changes(front, tmp_path):
+    call = Call(front, rows_for_ranks=2)
+    job = start(tmp_path, call.stopped(), world=2, stop_exit_code=143, deadline=3600)
+    assert job.exit_codes == [143, 143], job.output
+    assert re.search(r"guarding .*\. The deadline is .*, from the option deadline=3600", job.output)
+    _, output = finish(tmp_path, call)
+    assert "No deadline is known" in output
+    assert "the number of ranks was 2, and is 1" in output
+    assert "0.5 times the samples, and an epoch 2 times the steps" in output
+
+
 def test_what_lightning_makes_after_loading_is_compared_before_the_first_step(stock, tmp_path):
     call = Call("lightning", hides_settings=True)
     interrupt(tmp_path, call.stopped())

@@ -17,9 +17,10 @@ from safestep.policy import Policy
 from safestep.recovery.loop import Boundary
 from safestep.recovery.run import Run
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut, EvaluationStop
+from safestep.runtime import runtime
 from safestep.step.guard import Adapter
 from safestep.step.names import is_a
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 
 class Boundaries:
@@ -108,6 +109,7 @@ class Boundaries:
         return method(*args)
 
     def _batch(self, method: Any, *args: Any) -> Any:
+        requests = runtime[StopRequests]
         votes = requests.votes
         if self.loop:
             self.loop.data.batch_begins()
@@ -176,7 +178,7 @@ class Boundaries:
     def _after_training(self, method: Any) -> None:
         if self._handlers and not self.loop:  # a signal keeps on_train_end from being called
             self._run.boundary(Boundary.END)
-            self._handlers.act(requests.agreed)
+            self._handlers.act(runtime[StopRequests].agreed)
             if self._trainer.received_sigterm:
                 raise self._sigterm_exception()
             method()

@@ -28,12 +28,12 @@ from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import wrap_method
 from safestep.policy import Policy, is_switched_off
-from safestep.runtime import effective_policy
+from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
 from safestep.step.batches import RowFlags
 from safestep.step.history import STATE_KEY
-from safestep.step.stop_requests import EXIT_CODE, requests
+from safestep.step.stop_requests import StopRequests
 
 if not any(importlib.util.find_spec(name.partition(".")[0]) for name in LIGHTNING_NAMESPACES):
     require_framework("lightning", extra="lightning", needed_by="SafeStepCallback")
@@ -168,7 +168,7 @@ class SafeStepCallback(_Callback):
             self._fit.close()
             self._fit = None
         # After a stop, ModelCheckpoint may save once more, and that must resume as well.
-        if not requests.is_exiting:
+        if not runtime[StopRequests].is_exiting:
             self._close_boundaries()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -176,9 +176,9 @@ class SafeStepCallback(_Callback):
             _check_saves_after(self, trainer, attach.check_for_later_saves(self._fit))
         self.teardown()
         # In the process that has spawned the ranks, their exit is an error of torch's.
-        has_stopped = getattr(exception, "exit_code", None) == EXIT_CODE
-        if has_stopped and self._policy is not None and self._policy.recover:
-            raise SystemExit(EXIT_CODE) from None
+        policy, code = self._policy, getattr(exception, "exit_code", None)
+        if policy is not None and policy.recover and code == policy.stop_exit_code:
+            raise SystemExit(code) from None
 
     def _close_boundaries(self) -> None:
         if self._boundaries:

@@ -28,7 +28,8 @@ class TrainingData:
         self._loop = loop = trainer.fit_loop
         self.position = DataPosition(trainer.strategy.root_device)
         # From the load of a checkpoint until the first epoch has begun.
-        self._is_resuming = self._is_lent = False
+        self._is_resuming = False
+        self._lack: str | None = None
         self._saved: str | None = None
         self._resumed: State | None = None
         sites: list[tuple[Any, str, Any]] = [
@@ -39,8 +40,9 @@ class TrainingData:
         for owner, name, wrapper in sites:
             undo.callback(wrap_method(owner, name, wrapper))
 
-    def load(self, saved: str | None, is_lent: bool) -> None:
-        self._is_resuming, self._saved, self._is_lent = True, saved, is_lent
+    def load(self, saved: str | None, lack: str | None) -> None:
+        """``lack``: what is known to differ from the run that saved."""
+        self._is_resuming, self._saved, self._lack = True, saved, lack
 
     def _before_first_iterator(self, method: Any) -> None:
         method()
@@ -77,8 +79,8 @@ class TrainingData:
         count, before = progress.current.ready, position.snapshot()
         is_exact = self._saved is not None and (not count or count == position.fetched)
         differences = [] if is_exact else [data_position.NO_RANDOM_STATE]
-        if is_exact and self._is_lent:
-            differences.append(data_position.LENT_RANDOM_STATE)
+        if self._lack and (is_exact or self._saved is None):
+            differences = [self._lack]
         if self._saved is None:
             position.epoch = -1
         start(fetcher)

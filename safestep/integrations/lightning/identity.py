@@ -74,7 +74,7 @@ def search_for(trainer: Any, given: str | None) -> Search:
     """``given`` is what :func:`given_folder` said before ``ModelCheckpoint`` was set up."""
     folders = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
     homes = [home_of(trainer), *(os.fspath(f) for f in folders if f and not is_remote(f))]
-    search = Search(homes, _NAME, _read, "ckpt_path")
+    search = Search(homes, _NAME, read_job, "ckpt_path")
     search.old_home = given or _folder_without_version(trainer)
     search.saves_often = given_folder(trainer) is not None
     is_counted = trainer.loggers and not isinstance(_version_of(trainer.loggers[0]), str)
@@ -100,7 +100,7 @@ def free_checkpoint_path(trainer: Any) -> str:
     return next(path for path in paths if os.path.basename(path) not in taken)
 
 
-def _read(path: Path) -> JobRecord | Unrecorded | None:
+def read_job(path: Path) -> JobRecord | Unrecorded | None:
     """Nothing is unpickled: the record is a text within the pickle."""
     files = (
         [file for pattern in _PICKLES for file in path.glob(pattern)] if path.is_dir() else [path]

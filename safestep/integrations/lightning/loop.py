@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +19,17 @@ from safestep.integrations.lightning.data import TrainingData
 from safestep.integrations.lightning.identity import RESUME_KEY
 from safestep.patches import wrap_method
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
+from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place
 from safestep.recovery.resuming.identity import Facts
 from safestep.recovery.resuming.resume import say_resuming
 from safestep.recovery.run import Run
+from safestep.runtime import runtime
+from safestep.step.history import STATE_KEY
 from safestep.step.names import is_a
 from safestep.step.random_states import State
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 # Version 1 had no job.
 _FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
@@ -50,6 +54,15 @@ class _Counters(NamedTuple):
     stopped: str
 
 
+class _Saving(threading.local):
+    """A survivor saves in a thread of its own, while the training thread may go on."""
+
+    # During a save of all ranks: each one's position.
+    positions: list[list[Any]] | None = None
+    # During the save of a step that the loop has left behind.
+    mark: Mark | None = None
+
+
 class LightningLoop(Loop):
     """Make it before Lightning loads a checkpoint, and before ``ModelCheckpoint`` is set up."""
 
@@ -66,10 +79,7 @@ class LightningLoop(Loop):
         self._stopped: str | None = None
         self._facts: Facts | None = None
         self._loaded: dict[str, Any] = {}
-        # During a save of all ranks: each one's position.
-        self._positions: list[list[Any]] | None = None
-        # During the save of a step that the loop has left behind.
-        self._mark: Mark | None = None
+        self._saving = _Saving()
         connector = trainer._checkpoint_connector
         undo.callback(wrap_method(connector, "_restore_modules_and_callbacks", self._load_newest))
         undo.callback(wrap_method(trainer.strategy, "setup", self._set_up_strategy))
@@ -88,6 +98,9 @@ class LightningLoop(Loop):
 
     def name_for(self, step: str) -> str:
         return os.path.basename(identity.checkpoint_path(self._trainer, step))
+
+    def is_resumable(self, checkpoint: Path) -> bool:
+        return identity.read_job(checkpoint) is not None
 
     def defers_stop(self, kind: Boundary) -> bool:
         trainer = self._trainer
@@ -134,19 +147,25 @@ class LightningLoop(Loop):
         return path
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
-        say_resuming(self._voters, checkpoint.get("global_step"), self._trainer.ckpt_path)
         record = checkpoint.get(RESUME_KEY) or {}
         self._loaded = record = record if record.get("version") in _READABLE_VERSIONS else {}
+        ranks = record.get("ranks")
+        say_resuming(self._voters, checkpoint.get("global_step"), self._trainer.ckpt_path, ranks)
         if self._run.resumes_own_job:
             self._keep_best_checkpoints(checkpoint)
-        positions = dict(record["positions"]) if record.get("ranks") == self._voters.size else {}
+        positions = dict(record["positions"]) if ranks == self._voters.size else {}
         lent = next(iter(positions.values()), None) if record.get("is_lent") else None
-        self.data.load(positions.get(job.rank(), lent), is_lent=job.rank() not in positions)
+        saved, lack = positions.get(job.rank(), lent), None
+        if ranks not in (None, self._voters.size):
+            lack = data_position.OTHER_RANKS
+        elif saved is not None and job.rank() not in positions:
+            lack = data_position.LENT_RANDOM_STATE
+        self.data.load(saved, lack)
         self._trainer.should_stop |= bool(record.get("has_stopped_early"))
 
     def on_save(self, checkpoint: dict[str, Any]) -> None:
         """Free of collectives."""
-        trainer, mark = self._trainer, self._mark
+        trainer, mark = self._trainer, self._saving.mark
         stopped = mark.counters.stopped if mark else self._stopped
         record = self._run.job_record(trainer.global_step, self._is_in_last_step() and not stopped)
         if "optimizer_states" not in checkpoint or record is None:
@@ -156,7 +175,7 @@ class LightningLoop(Loop):
             "version": _FORMAT_VERSION,
             "job": record,
             "ranks": self._voters.size,
-            "positions": self._positions or [self._own_position()],
+            "positions": self._saving.positions or [self._own_position()],
             "is_lent": bool(mark and mark.shares_random_state),
             "stopped": stopped,
             "has_stopped_early": bool(stopped and trainer.should_stop),
@@ -166,12 +185,12 @@ class LightningLoop(Loop):
 
     def around_save(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Every rank must call this, with ``trainer.save_checkpoint``."""
-        with requests.saving():
-            self._positions = self._voters.all_gather_json(self._own_position())
+        with runtime[StopRequests].saving():
+            self._saving.positions = self._voters.all_gather_json(self._own_position())
             try:
                 return method(*args, **kwargs)
             finally:
-                self._positions = None
+                self._saving.positions = None
 
     def late_facts(self) -> Facts | None:
         return identity.facts_after_loading(self._trainer) if self._voters.is_first else None
@@ -252,18 +271,22 @@ class LightningLoop(Loop):
     @contextlib.contextmanager
     def _as_of(self, mark: Mark) -> Iterator[None]:
         def dump(method: Any, *args: Any, **kwargs: Any) -> Any:
-            return method(*args, **kwargs) | {"epoch": mark.counters.epoch}
+            earlier = {"epoch": mark.counters.epoch, STATE_KEY: mark.guard_state}
+            return method(*args, **kwargs) | (earlier if self._saving.mark else {})
+
+        def loop_state(method: Any, *args: Any, **kwargs: Any) -> Any:
+            return mark.counters.loop if self._saving.mark else method(*args, **kwargs)
 
         loop, connector = self._trainer.fit_loop, self._trainer._checkpoint_connector
         with contextlib.ExitStack() as undo:
-            self._mark = mark
-            undo.callback(setattr, self, "_mark", None)
-            undo.callback(wrap_method(loop, "state_dict", lambda *_: mark.counters.loop))
+            self._saving.mark = mark
+            undo.callback(setattr, self._saving, "mark", None)
+            undo.callback(wrap_method(loop, "state_dict", loop_state))
             undo.callback(wrap_method(connector, "dump_checkpoint", dump))
             yield
 
     def _own_position(self) -> list[Any]:
         position, random_state = self.data.position, self.random_state
-        if self._mark is not None:
-            position, random_state, _ = self._mark.counters.place
+        if self._saving.mark is not None:
+            position, random_state, _ = self._saving.mark.counters.place
         return [job.rank(), position.dumps(random_state)]

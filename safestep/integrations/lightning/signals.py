@@ -17,7 +17,7 @@ from safestep.patches import wrap_method
 from safestep.recovery.stopping.loader_workers import shield_workers
 from safestep.recovery.stopping.signals import Listener
 from safestep.runtime import runtime
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 SIGTERM = signal.SIGTERM.name
 # A rank's own copy of the requeue signal may come after the job has acted on another's.
@@ -41,6 +41,7 @@ class DeferredHandlers:
 
     def act(self, causes: Collection[str]) -> None:
         """Without ``recover``: do what the handlers would have. Call it after each batch."""
+        requests = runtime[StopRequests]
         if (number := self._requeue_signal) and number.name in causes:
             self._acted_at = -math.inf if number.name in requests.own else time.monotonic()
             requests.settle(number.name)
@@ -51,7 +52,11 @@ class DeferredHandlers:
     def requeue_if_asked(self) -> None:
         """With ``recover``, once all ranks have saved. A handler of the script's comes instead."""
         number = self._requeue_signal
-        if number and number.name in requests.agreed and not runtime[Listener].had_handler(number):
+        if (
+            number
+            and number.name in runtime[StopRequests].agreed
+            and not runtime[Listener].had_handler(number)
+        ):
             with contextlib.ExitStack() as undo:
                 undo.callback(wrap_method(self._trainer, "save_checkpoint", lambda *_: None))
                 self._stock_requeue(number, None)
@@ -67,7 +72,7 @@ class DeferredHandlers:
             del connector._sigterm_notifier_fn, connector._slurm_sigusr_handler_fn
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
-        requests.own.add(SIGTERM)
+        runtime[StopRequests].own.add(SIGTERM)
         launcher = self._trainer.strategy.launcher
         if launcher is not None and not self._has_forwarded and self._pid == os.getpid():
             self._has_forwarded = True
@@ -77,4 +82,4 @@ class DeferredHandlers:
         is_late_copy = time.monotonic() - self._acted_at < _SAME_SIGNAL_S
         self._acted_at = -math.inf
         if not is_late_copy:
-            requests.own.add(signal.Signals(number).name)
+            runtime[StopRequests].own.add(signal.Signals(number).name)

@@ -8,7 +8,8 @@ from typing import Any
 from safestep.integrations.saving.calls import argument
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.warnings import bytes_in
-from safestep.step.stop_requests import requests
+from safestep.runtime import runtime
+from safestep.step.stop_requests import StopRequests
 
 
 def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -23,5 +24,5 @@ def save_state_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def write_file(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    with requests.saving():
+    with runtime[StopRequests].saving():
         return wrapped(*args, **kwargs)

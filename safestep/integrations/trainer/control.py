@@ -16,8 +16,9 @@ from safestep.integrations.uneven_data import say_out_of_data
 from safestep.patches import wrap_method
 from safestep.recovery.run import Run
 from safestep.recovery.stopping.loader_workers import shield_workers
+from safestep.runtime import runtime
 from safestep.step.guard import Adapter
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 _REQUESTS = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 _SIGTERM = signal.SIGTERM.name
@@ -169,7 +170,7 @@ class SharedJitCheckpoint:
 
     def __init__(self, callback: Any, run: Run, undo: contextlib.ExitStack) -> None:
         self._manager, self._run = callback.jit_manager, run
-        requests.polls.append(self._poll)
+        runtime[StopRequests].polls.append(self._poll)
         undo.callback(shield_workers([signal.SIGTERM]))
         for event in ("on_step_begin", "on_pre_optimizer_step", "on_epoch_end"):
             undo.callback(wrap_method(callback, event, lambda *_, **__: None))
@@ -177,13 +178,13 @@ class SharedJitCheckpoint:
 
     def _poll(self) -> None:
         if self._manager.is_checkpoint_requested:
-            requests.own.add(_SIGTERM)
+            runtime[StopRequests].own.add(_SIGTERM)
 
     def _step_ends(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self._poll()
         if self._run.policy.recover or _SIGTERM not in self._run.causes_due():
             return None
-        requests.settle(_SIGTERM)
+        runtime[StopRequests].settle(_SIGTERM)
         self._manager.is_checkpoint_requested = True
         try:
             return method(*args, **kwargs)

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
+from safestep.checkpoints.file_formats import TRAINER_STATE
 from safestep.events import Event, emit
 from safestep.events.formats import OtherVersionError
 from safestep.integrations.accelerate import unwrapped
-from safestep.integrations.checkpoints import save_state
+from safestep.integrations.checkpoints import write_state
 from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
 from safestep.patches import wrap_method
@@ -32,9 +33,10 @@ from safestep.recovery.resuming.resume import say_resuming
 from safestep.recovery.run import Run
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.stopping.evaluation_stop import EvaluationCut
+from safestep.runtime import runtime
 from safestep.step.guard import Adapter
 from safestep.step.random_states import State
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 _NO_RECORD = "random transforms of the data, as the checkpoint has only Trainer's own random state"
 _LENT = "lent"
@@ -60,8 +62,9 @@ class TrainerLoop(Loop):
         # Of an evaluation under way: the random state before it, and how to run it again.
         self._before_evaluation: State | None = None
         self._owed_evaluation: dict[str, Any] | None = None
-        # Set for the save of a step that the loop has left behind.
+        # Set for the last save of all ranks, of a step that the loop has left behind.
         self._earlier_place: Place | None = None
+        self._save_stock_random_state = trainer._save_rng_state
         adapter.wrap(trainer.callback_handler, "on_step_end", self._step_ends)
         adapter.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         adapter.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -72,15 +75,19 @@ class TrainerLoop(Loop):
         if checkpoint is None:
             return
         trainer, data = self._trainer, self.data
-        say_resuming(self._voters, trainer.state.global_step, checkpoint)
+        record = self._read_record(checkpoint)
+        ranks = record.get("world_size")
+        say_resuming(self._voters, trainer.state.global_step, checkpoint, ranks)
+        record = record if "position" in record and ranks == self._voters.size else {}
         trainer._load_rng_state(checkpoint)  # it knows more kinds of device
         self._adapter.wrap(trainer, "_load_rng_state", lambda *_: None)
-        record = self._read_record(checkpoint)
         names = (f"rng_state_{trainer.args.process_index}.pth", "rng_state.pth")
         has_stock = any(Path(checkpoint, name).exists() for name in names)
         lack = _NO_RECORD if has_stock else data_position.NO_RANDOM_STATE
         if record:
             lack = data_position.LENT_RANDOM_STATE if record["is_lent"] else ""
+        elif ranks not in (None, self._voters.size):
+            lack = data_position.OTHER_RANKS
         was_over = bool(record.get("epoch_is_over"))
         data.load(record.get("position"), was_over, [lack] if lack else [])
         # A rank may lack its record.
@@ -134,7 +141,8 @@ class TrainerLoop(Loop):
         return f"checkpoint-{step}"
 
     def is_resumable(self, checkpoint: Path) -> bool:
-        return any(checkpoint.glob("rng_state*"))  # save_only_model leaves them out
+        has_random_state = any(checkpoint.glob("rng_state*"))  # save_only_model leaves it out
+        return has_random_state and (checkpoint / TRAINER_STATE).exists()
 
     def defers_stop(self, kind: Boundary) -> bool:
         control = self._trainer.control
@@ -159,7 +167,11 @@ class TrainerLoop(Loop):
     def save_together(self, mark: Mark) -> str:
         self._trainer.state.num_input_tokens_seen = mark.counters.tokens_seen
         self._trainer.current_flos = mark.counters.flos
-        self._go_back_to(mark)
+        self._adapter.load_state_dict(mark.guard_state)
+        self._is_between_steps = self._is_stopping = False
+        self._earlier_place = place = mark.counters.place
+        if place is not None:
+            self.data.position.restore(place.random_state)
         return self._save()
 
     def save_alone(self, mark: Mark, draft: Path) -> Path:
@@ -168,7 +180,7 @@ class TrainerLoop(Loop):
             twin._save_checkpoint(twin.model_wrapped, None)
             if (path / "training_args.bin").exists():
                 torch.save(self._trainer.args, path / "training_args.bin")
-            save_state(self._adapter, path)
+            write_state(mark.guard_state, path)
             if mark.shares_random_state and (own := self._record_path(path)).exists():
                 shutil.copyfile(own, self._record_path(path, _LENT))
             _let_callbacks_save(twin)
@@ -180,7 +192,7 @@ class TrainerLoop(Loop):
         self._save_random_state(mark, draft)
         for file in draft.iterdir():
             if not (checkpoint / file.name).exists():
-                file.rename(checkpoint / file.name)
+                shutil.move(file, checkpoint / file.name, shutil.copyfile)
 
     def _step_ends(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self._run.boundary(Boundary.STEP)
@@ -189,13 +201,6 @@ class TrainerLoop(Loop):
     def _place(self) -> Place | None:
         data = self.data
         return data.position.place(data.is_epoch_over()) if data.is_followed else None
-
-    def _go_back_to(self, mark: Mark) -> None:
-        """For all later saves."""
-        self._is_between_steps = self._is_stopping = False
-        self._earlier_place = place = mark.counters.place
-        if place is not None:
-            self.data.position.restore(place.random_state)
 
     def _save(self) -> str:
         trainer, path = self._trainer, self._path_of_this_step()
@@ -220,7 +225,7 @@ class TrainerLoop(Loop):
         return self._is_stopping and has_steps_left and bool(control.should_training_stop)
 
     def _save_checkpoint(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        with requests.saving():
+        with runtime[StopRequests].saving():
             result = method(*args, **kwargs)
         is_full = self._is_between_steps and not self._trainer.args.save_only_model
         self._saved_at = self._moment() if is_full else None
@@ -230,6 +235,10 @@ class TrainerLoop(Loop):
         result = method(folder)
         # In the middle of a step, the loader is past what the checkpoint has learnt from.
         is_in_place = self._is_between_steps or self._is_stopping
+        self._write_record(folder, self._earlier_place or (self._place() if is_in_place else None))
+        return result
+
+    def _write_record(self, folder: str | Path, place: Place | None) -> None:
         state, is_writer = self._trainer.state, self._trainer.args.should_save
         record = {
             "job": self._run.job_record(state.global_step, state.global_step >= state.max_steps),
@@ -237,7 +246,7 @@ class TrainerLoop(Loop):
             "files": identity.checksums_of(Path(folder)) if is_writer else {},
             "world_size": self._voters.size,
         }
-        if place := self._earlier_place or (self._place() if is_in_place else None):
+        if place is not None:
             record |= {
                 "position": place.position.dumps(place.random_state),
                 "epoch_is_over": place.epoch_is_over,
@@ -245,18 +254,19 @@ class TrainerLoop(Loop):
                 "has_stopped_early": self._has_stopped_early(),
             }
         self._record_path(folder).write_text(identity.RESUME_FORMAT.dumps(record))
-        return result
 
     def _read_record(self, checkpoint: str) -> dict[str, Any]:
-        """This rank's, or else the copy that a survivor has left, if it has a position."""
+        """This rank's, or else the copy that a survivor has left."""
         own, lent = (self._record_path(checkpoint, rank).name for rank in (None, _LENT))
         try:
             names = os.listdir(checkpoint)
             # Release 0.2.0 hid these files.
             name = next(each for each in (own, lent, f".{own}", f".{lent}") if each in names)
             record = identity.RESUME_FORMAT.read(Path(checkpoint, name))
-            fits = "position" in record and record["world_size"] == self._voters.size
-            return record | {"is_lent": name.endswith(lent)} if fits else {}
+            return record | {
+                "is_lent": name.endswith(lent),
+                "world_size": int(record["world_size"]),
+            }
         except (FileNotFoundError, StopIteration, OtherVersionError):
             return {}
         except (OSError, ValueError, TypeError, KeyError) as error:
@@ -294,8 +304,9 @@ class TrainerLoop(Loop):
         trainer._maybe_log_save_evaluate(*arguments, owed["ignore"], *timing)
 
     def _save_random_state(self, mark: Mark, folder: str | Path) -> None:
-        self._go_back_to(mark)
-        self._trainer._save_rng_state(os.fspath(folder))
+        """Trainer's own file gets the present state. A resume goes by the record's."""
+        self._save_stock_random_state(os.fspath(folder))
+        self._write_record(folder, mark.counters.place)
 
     def _twin(self, mark: Mark, draft: Path) -> Any:
         """A Trainer over the same model, that takes itself for rank 0 and saves into ``draft``."""

@@ -28,6 +28,7 @@ from safestep.recovery.rescue.survivor import (
     why_ranks_differ,
 )
 from safestep.recovery.resuming.resume import Resume
+from safestep.recovery.saving import hosts
 from safestep.recovery.saving.latest import is_remote, newest_complete_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
@@ -40,7 +41,6 @@ from safestep.watch.termination import add_last_work
 
 # A save that hangs must not keep a dead job on its GPUs.
 _LONGEST_SAVE_S = 600.0
-_WRITER_FAILED = "rescue-failed"
 
 
 class Rescue:
@@ -63,7 +63,8 @@ class Rescue:
         self._survivor = Survivor(loop)
         self._is_seeded_alike: bool | None = None
         self._log_dir = log_dir_for(adapter.policy)
-        self._lock = threading.Lock()
+        self._lock, self._one_save_at_a_time = threading.Lock(), threading.Lock()
+        self._lost_hosts = 0
         self._worker: threading.Thread | None = None
         self._deadline = 0.0
         self._abort_hooks = AbortHooks(self.save_alone)
@@ -137,11 +138,6 @@ class Rescue:
     def _schedule(self) -> object:
         return [getattr(each, "last_epoch", None) for each in self._loop.trained().schedulers]
 
-    def _prepare_save(self, mark: Mark) -> None:
-        """Raises if the weights are not finite."""
-        self._adapter.before_save()
-        self._adapter.load_state_dict(mark.guard_state)
-
     def _nccl_has_failed(self) -> bool:
         groups = self._voters.process_groups() if self._last_step.device.type == "cuda" else []
         return any(each.has_failed() for on in groups for each in process_groups.backends_of(on))
@@ -158,24 +154,36 @@ class Rescue:
 
     def _survive(self, can_go_on: bool) -> None:
         self._note_failure()
+        with self._one_save_at_a_time:
+            self._save_marked_step(can_go_on)
+
+    def _save_and_go_on(self, _: str) -> None:
+        """A silent host may answer again. So this is no failure, and leaves a later save free."""
+        with self._one_save_at_a_time:
+            self._lost_hosts += 1
+            self._save_marked_step(True, occasion=f"-for-lost-host-{self._lost_hosts}")
+
+    def _save_marked_step(self, can_go_on: bool, occasion: str = "") -> None:
+        """Ranks that share ``log_dir`` give up together, and say so once, for each ``occasion``."""
         if self._obstacle is not None:
-            self._tell_of_failure(self._obstacle, "no rank can save alone")
+            self._tell_of_failure(self._obstacle, "no rank can save alone", occasion)
             return
         started, run_dir = time.monotonic(), incidents.run_dir(self._log_dir)
+        has_failed = f"rescue-failed{occasion}"
         try:
             with on_a_free_stream(self._last_step.device), self._last_step.held(can_go_on) as mark:
-                self._prepare_save(mark)
+                self._adapter.before_save()
                 try:
                     path = self._survivor.save(
                         mark,
                         verify=self._last_step.require_unchanged,
-                        is_hopeless=lambda: records.is_claimed(run_dir, _WRITER_FAILED),
+                        is_hopeless=lambda: records.is_claimed(run_dir, has_failed),
                     )
                 except Exception:
-                    records.claim(run_dir, _WRITER_FAILED)  # the others would fail as well
+                    records.claim(run_dir, has_failed)  # the others would fail as well
                     raise
         except Exception as error:
-            self._tell_of_failure(_reason(error))
+            self._tell_of_failure(_reason(error), occasion=occasion)
             return
         if path is not None:
             self._tell_of_save(f"rank {job.rank()}", mark, str(path), started, [job.rank()])
@@ -188,7 +196,7 @@ class Rescue:
                 problem = None
                 try:
                     mark = undo.enter_context(self._last_step.held(can_go_on=False))
-                    self._prepare_save(mark)
+                    self._adapter.before_save()
                 except Exception as error:
                     problem = _reason(error)
                 if problem := next(filter(None, self._gather(problem)), None):
@@ -221,15 +229,21 @@ class Rescue:
     def _tell_of_save(
         self, who: str, mark: Mark, path: str, started: float, ranks: list[int]
     ) -> None:
+        # This rank cannot ask the others what their disks hold.
+        has_own_disk = self._folder is not None and hosts.may_have_own_disks(self._folder)
+        advice = self._resume.how_to_resume(
+            "any whose disk lacks it" if has_own_disk else None,
+            is_found=self._folder is None or Path(path).parent == self._folder,
+        )
         message = (
             f"{who} saved step {mark.step}, the last that was completed, to {path} in "
-            f"{time.monotonic() - started:.0f} s. {self._resume.how_to_resume()}"
+            f"{time.monotonic() - started:.0f} s. {advice}"
         )
         self._tell("saved", message, Show.STDERR, step=mark.step, checkpoint=path, ranks=ranks)
 
-    def _tell_of_failure(self, reason: str, outcome: str | None = None) -> None:
+    def _tell_of_failure(self, reason: str, outcome: str | None = None, occasion: str = "") -> None:
         """Once for the job. Without ``outcome`` it speaks of this rank alone."""
-        if not records.claim(incidents.run_dir(self._log_dir), "not-saved"):
+        if not records.claim(incidents.run_dir(self._log_dir), f"not-saved{occasion}"):
             return
         newest = None if self._folder is None else newest_complete_checkpoint(self._folder)
         message = f"{outcome or f'rank {job.rank()} saved nothing'}, as {reason}."

@@ -1,6 +1,6 @@
 """Of the ranks that are left, one for each disk writes the checkpoint, without a collective.
 
-It writes a hidden draft and renames it, so a checkpoint that has its name is complete.
+It writes a hidden draft, and gives it the checkpoint's name only once it is complete.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from safestep import job
 from safestep.backends.deepspeed_engine import is_engine
 from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.optimizers import parameters_of
+from safestep.checkpoints import marker
 from safestep.checkpoints.flaws import flaw_of
 from safestep.comm import process_groups
 from safestep.comm.voters import Voters
@@ -35,6 +36,8 @@ from safestep.recovery.saving.latest import use_folder
 from safestep.step.names import is_a
 
 _DRAFTS = ".rescue-"
+# In a draft that holds the only complete copy of a checkpoint.
+_KEEP = "keep"
 # Rank 0's buffers and callbacks are the ones that a usual checkpoint holds.
 _HEAD_START_S = 1.0
 _COLLECTIVES = (
@@ -102,16 +105,43 @@ class Survivor:
             free = [path for path in self._paths(mark.step) if not path.exists()]
             if not free:
                 raise CannotSave(f"other checkpoints of step {mark.step} are in the way")
-            return written.rename(free[0])
+            return _put_in_place(written, free[0])
 
 
 def remove_drafts(folder: Path) -> None:
     """Those of an earlier run, whose ranks were killed while they wrote."""
     for path in folder.glob(f"{_DRAFTS}*"):
         if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
+            _remove_draft(path)
         else:
             path.unlink(missing_ok=True)
+
+
+def _remove_draft(draft: Path) -> None:
+    if not os.path.exists(draft / _KEEP):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _put_in_place(written: Path, target: Path) -> Path:
+    """Returns where the checkpoint is. A bucket's mount may be unable to rename, or to copy."""
+    with contextlib.suppress(OSError):
+        return written.rename(target)
+    keep = written.with_name(_KEEP)
+    keep.write_text(written.name)
+    try:
+        if written.is_dir():
+            target.mkdir()  # it fails if another survivor is copying
+            for file in marker.in_order_of_writing(written):
+                copy = target / file.relative_to(written)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        else:
+            with written.open("rb") as source, target.open("xb") as file_copy:
+                shutil.copyfileobj(source, file_copy)
+    except OSError:
+        return written
+    keep.unlink()
+    return target
 
 
 def _written_at(path: Path) -> int | None:
@@ -142,12 +172,12 @@ def _turn(folder: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
-    draft = folder / f"{_DRAFTS}{job.run_name()}-{job.rank()}"
-    draft.mkdir(exist_ok=True)
+    draft = folder / f"{_DRAFTS}{job.rank()}-{os.urandom(4).hex()}"
+    draft.mkdir()
     try:
         yield draft
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _remove_draft(draft)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ _TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDa
 
 NO_RANDOM_STATE = "random numbers, as the checkpoint has no RNG state for this rank and step"
 LENT_RANDOM_STATE = "it got the RNG state of the rank that saved, so dropout may differ"
+OTHER_RANKS = "the data order and random numbers, as the number of ranks has changed"
 WORKER_STREAMS = "random transforms in loader workers, for the rest of this epoch"
 PERSISTENT_STREAMS = "random transforms in loader workers, as these are persistent"
 DATA_ORDER = "the data order, as this epoch's first batches come again"

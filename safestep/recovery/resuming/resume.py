@@ -121,11 +121,16 @@ class Resume:
         if identities[0]:
             self._add_late_facts(Identity(**identities[0]))
 
-    def how_to_resume(self) -> str:
-        """A sentence to follow the path of a checkpoint that was just saved."""
-        if self._resumes_itself:
-            return "Run the same command to go on."
-        return f"To go on, pass that as {self._keyword}."
+    def how_to_resume(self, copy_to: str | None = None, is_found: bool = True) -> str:
+        """A sentence to follow the path of a checkpoint that was just saved.
+
+        ``copy_to`` names the hosts that lack it. ``is_found``: whether it lies where a start looks.
+        """
+        is_automatic = self._resumes_itself and is_found
+        action = "run the same command" if is_automatic else f"pass that as {self._keyword}"
+        if copy_to is not None:
+            return f"A restart needs it on every host: copy it to {copy_to} before you {action}."
+        return "Run the same command to go on." if is_automatic else f"To go on, {action}."
 
     def attempts(self) -> Attempts:
         """The count of this job's failures."""
@@ -342,9 +347,20 @@ class Resume:
         return self._voters.all_gather_json(value)
 
 
-def say_resuming(voters: Voters, step: int | None, path: Any) -> None:
-    if voters.is_first:
-        emit(Event(f"resuming after step {step}, from {path}.", show=Show.INFO))
+def say_resuming(voters: Voters, step: int | None, path: Any, earlier_ranks: int | None) -> None:
+    """``earlier_ranks`` wrote the checkpoint, if it says so."""
+    if not voters.is_first:
+        return
+    emit(Event(f"resuming after step {step}, from {path}.", show=Show.INFO))
+    if earlier_ranks and earlier_ranks != voters.size:
+        message = (
+            f"the number of ranks was {earlier_ranks}, and is {voters.size}. With the same batch "
+            f"size and accumulation, a step now has {voters.size / earlier_ranks:.3g} times the "
+            f"samples, and an epoch {earlier_ranks / voters.size:.3g} times the steps.\n"
+            "  The learning rate is not scaled. In this epoch, some samples may come twice or not "
+            "at all."
+        )
+        emit(Event(message))
 
 
 def rounding_differences(model: Any) -> list[str]:

@@ -50,12 +50,19 @@ def own_host() -> range:
     return range(job.world_size()) if is_one_host else range(rank, rank + 1)
 
 
+def may_have_own_disks(folder: Path) -> bool:
+    """Whether the job has several hosts, and this one's folder is on no network file system."""
+    if len(own_host()) == job.world_size():
+        return False
+    return not is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True)))
+
+
 def agree(folder: Path, newest_first: Sequence[Path], all_ranks_ask: bool) -> None:
     """In a job on several hosts. A request that may be one rank's does it once for each folder."""
     is_known = os.path.abspath(folder) in _known() and not all_ranks_ask
     if len(own_host()) == job.world_size() or is_known or not has_peers():
         return
-    if is_networked(mount_holding(folder.resolve(), psutil.disk_partitions(all=True))):
+    if not may_have_own_disks(folder):
         decline(folder)  # to the host that serves the folder, it is a local one
         return
     flaws = {path: flaw_of(path) for path in newest_first[:_MOST_COMPARED]}

@@ -31,7 +31,7 @@ from safestep.recovery.saving.hosts import veto_of
 from safestep.recovery.saving.latest import LastUse, is_remote, use_folder
 from safestep.recovery.saving.warnings import warn_if_no_room
 from safestep.runtime import runtime
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 from safestep.watch import endings
 
 # In a larger job, one rank of each host looks at the checkpoint that is about to be replaced.
@@ -68,8 +68,6 @@ class Save:
         self.path = path
         # Of the files that the marker has recorded, on the rank that has recorded them.
         self.size = 0
-        # The file or folder that had this path before, on the rank that writes.
-        self.replaced: tuple[int, int] | None = None
         self._global_step = global_step if type(global_step) is int else None
         self._writers = writers
         self._host = hosts.own_host()
@@ -204,6 +202,7 @@ def saving(
     ``path`` may turn out to be a single file, which shows by itself whether it is complete.
     ``least_bytes`` says how much room it needs at least. ``global_step`` is the framework's count.
     """
+    requests = runtime[StopRequests]
     place = Path(os.path.abspath(path))
     here = runtime[_InThisThread]
     outer = here.save
@@ -256,10 +255,8 @@ def why_not_saved(path: str | None) -> str | None:
             file_system, name = url_to_fs(path)
             file_system.invalidate_cache()
             return None if file_system.exists(name) else "it does not exist"
-        place, last = Path(os.path.abspath(path)), runtime[_InThisThread].last
-        written = _identity_of(place)
-        if last and last.path == place and last.replaced == written and place.is_file():
-            return "the file is still an earlier one"
+        place = Path(os.path.abspath(path))
+        place.stat()
     except FileNotFoundError:
         return "it does not exist"
     except Exception as error:  # the other ranks wait for this answer
@@ -311,15 +308,8 @@ def _look_ahead(save: Save, is_writer: bool, least_bytes: Callable[[], int]) -> 
     earlier_size = last.size if last and are_named_alike(last.path, save.path) else 0
     if is_writer:
         warn_if_no_room(save.path, max(earlier_size, least_bytes()))
-        with contextlib.suppress(OSError):
-            save.replaced = _identity_of(save.path)
     elif earlier_size:  # this rank has recorded those files, so its host has a disk of its own
         warn_if_no_room(save.path, earlier_size)
-
-
-def _identity_of(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_mtime_ns
 
 
 def _report(error: BaseException, path: Path) -> None:

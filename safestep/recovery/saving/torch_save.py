@@ -14,7 +14,8 @@ from safestep.patches import Patch, replacement
 from safestep.recovery.saving.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.warnings import bytes_in, warn_of_placeholders
-from safestep.step.stop_requests import requests
+from safestep.runtime import runtime
+from safestep.step.stop_requests import StopRequests
 
 
 def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.AbstractContextManager[Any]:
@@ -22,7 +23,7 @@ def saving_file(saved: Any, file: Any, has_weights: bool) -> contextlib.Abstract
     with quietly():
         warn_of_placeholders(saved, lambda: _name_of(file))
     if not has_weights or not is_local(file):
-        return requests.saving()
+        return runtime[StopRequests].saving()
     return saving(file, Writers.THIS_RANK, begin=False, least_bytes=lambda: bytes_in(saved))
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from safestep import job
 from safestep.comm.store import Agreement
 from safestep.runtime import runtime
-from safestep.step.stop_requests import requests
+from safestep.step.stop_requests import StopRequests
 
 
 class EvaluationCut(BaseException):
-    """Unwinds the evaluation on every rank. ``requests.agreed`` says why."""
+    """Unwinds the evaluation on every rank. ``runtime[StopRequests].agreed`` says why."""
 
 
 class EvaluationStop:
@@ -37,6 +37,7 @@ class EvaluationStop:
 
     def batch_ends(self) -> None:
         """Raises :class:`EvaluationCut` on every rank, after the same batch, or on none."""
+        requests = runtime[StopRequests]
         self._done += 1
         if self._last_batch is None:
             for poll in requests.polls:
@@ -47,6 +48,7 @@ class EvaluationStop:
             raise EvaluationCut
 
     def _negotiate(self) -> None:
+        requests = runtime[StopRequests]
         has_request = self._only in requests.own if self._only else requests.own or requests.agreed
         own = [job.rank(), sorted(requests.own), self._done, self._batches]
         if self._ranks == 1:

@@ -10,7 +10,7 @@ from typing import Any
 
 from safestep import exits
 from safestep.runtime import runtime
-from safestep.step.stop_requests import STOP_SIGNALS, requests
+from safestep.step.stop_requests import STOP_SIGNALS, StopRequests
 from safestep.watch.sidecar.hung_rank import HungRankTimer
 
 
@@ -30,11 +30,12 @@ class Listener:
         for number in STOP_SIGNALS:
             if (earlier := signal.signal(number, self._on_signal)) != self._on_signal:
                 self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
-        requests.on_change()
+        runtime[StopRequests].on_change()
         return True
 
     def close(self) -> None:
         """Put the earlier handlers back, and give them the signals that nothing has acted on."""
+        requests = runtime[StopRequests]
         if self._timer is None or threading.current_thread() is not threading.main_thread():
             return
         earlier = self._restore()
@@ -49,11 +50,12 @@ class Listener:
 
     def call_earlier_handlers(self) -> None:
         for number, handler in self._earlier.items():
-            if number.name in requests.own and callable(handler):
+            if number.name in runtime[StopRequests].own and callable(handler):
                 handler(number, None)
 
     def stay_until_exit(self) -> None:
         """The first rank to exit makes the launcher send SIGTERM to those that are about to."""
+        requests = runtime[StopRequests]
         requests.is_exiting = True
         requests.on_change()
         exits.at_exit(self._ignore)
@@ -75,7 +77,7 @@ class Listener:
             # A framework has put this handler back, or kept it in a forked child.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        requests.own.add(name.name)
+        runtime[StopRequests].own.add(name.name)
         if self.chains and self.had_handler(name):
             self._earlier[name](number, frame)
 

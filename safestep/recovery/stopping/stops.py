@@ -15,7 +15,7 @@ from safestep.events.notices import UNGUARDED
 from safestep.policy import Policy, is_switched_off
 from safestep.recovery.stopping.signals import Listener
 from safestep.runtime import job_has_started, log_dir_for, runtime
-from safestep.step.stop_requests import DEADLINE, requests
+from safestep.step.stop_requests import DEADLINE, StopRequests
 
 # A request that has waited for so many votes, or batches, is not going to be acted on.
 _MOST_VOTES_UNHEARD, _MOST_VOTES_UNASKED, _MOST_BATCHES_UNHEARD = 8, 2, 256
@@ -28,6 +28,7 @@ _SAVE_SHARE, _MOST_FOR_A_SAVE_S = 0.1, 300.0
 class Deadline(NamedTuple):
     ends_at: float
     length_s: float
+    source: str = "SLURM_JOB_END_TIME"
 
     def is_near(self, now: float, longest_gap_s: float, longest_save_s: float) -> bool:
         """Whether the next vote might come too late."""
@@ -35,6 +36,7 @@ class Deadline(NamedTuple):
         return now + 2 * longest_gap_s + for_save_s >= self.ends_at
 
     def poll(self) -> None:
+        requests = runtime[StopRequests]
         if self.is_near(time.time(), requests.longest_gap_s, requests.longest_save_s):
             requests.own.add(DEADLINE)
 
@@ -43,12 +45,23 @@ def deadline_of(seconds: float | None) -> Deadline | None:
     """``seconds`` from the start of this process, else the end of the Slurm job."""
     started_at = psutil.Process().create_time()
     if seconds is not None:
-        return Deadline(started_at + seconds, seconds)
+        return Deadline(started_at + seconds, seconds, f"the option deadline={seconds:g}")
     text = os.environ.get("SLURM_JOB_END_TIME", "")
     # The variable stays as it is when a job's limit is raised.
     if text.isdecimal() and int(text) > started_at:
         return Deadline(int(text), int(text) - started_at)
     return None
+
+
+def describe_deadline(policy: Policy) -> str:
+    """For the start-up line of a job with ``recover``."""
+    if (deadline := deadline_of(policy.deadline)) is None:
+        return "No deadline is known, so only a signal makes it save and stop."
+    try:
+        when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(deadline.ends_at))
+    except (OverflowError, OSError, ValueError):
+        when = "far away"
+    return f"The deadline is {when}, from {deadline.source}."
 
 
 class _Active(list["_Stops"]):
@@ -60,7 +73,7 @@ class _Active(list["_Stops"]):
     def close(self) -> None:
         self.clear()
         runtime[Listener].close()
-        requests.clear()
+        runtime[StopRequests].clear()
 
 
 class _Stops:
@@ -75,6 +88,7 @@ class _Stops:
             emit(Event("recover cannot catch signals, as this is not the main thread.", UNGUARDED))
 
     def close(self) -> None:
+        requests = runtime[StopRequests]
         if self not in (active := runtime[_Active]):
             return
         active.remove(self)
@@ -90,13 +104,24 @@ class _Stops:
 
     def announce(self, message: str, step: int | None, checkpoint: str | None) -> None:
         """Log the stop, and record it as an incident. Call it on one rank."""
+        requests = runtime[StopRequests]
         cause = min(requests.agreed)  # a signal before the deadline
-        incident = {"kind": "stop", "cause": cause, "step": step, "ranks": requests.agreed[cause]}
+        incident = {
+            "kind": "stop",
+            "cause": cause,
+            "step": step,
+            "ranks": requests.agreed[cause],
+        }
         details = {**incident, "checkpoint": checkpoint}
         emit(Event(f"safestep: {message}", incident=details, log_dir=log_dir_for(self._policy)))
 
     def _take_over(self) -> None:
-        requests.quorum, requests.polls, requests.last_vote_at = self._quorum, self._polls, None
+        requests = runtime[StopRequests]
+        (
+            requests.quorum,
+            requests.polls,
+            requests.last_vote_at,
+        ) = self._quorum, self._polls, None
         runtime[Listener].chains = self._chains
 
     def _poll(self) -> None:
@@ -105,6 +130,7 @@ class _Stops:
 
     def _give_up(self, why: str) -> None:
         """Leave the signals to whatever would have had them without us."""
+        requests = runtime[StopRequests]
         causes = ", ".join(sorted(requests.own))
         emit(Event(f"rank {job.rank()} was asked to stop ({causes}), but {why}."))
         self._deadline = None
@@ -121,7 +147,11 @@ class FrameworkStops(_Stops):
 
     def is_unheard(self) -> bool:
         """Call it after each batch. True if this rank's request reaches no vote of all ranks."""
-        has_voted, self._votes = requests.votes != self._votes, requests.votes
+        requests = runtime[StopRequests]
+        has_voted, self._votes = (
+            requests.votes != self._votes,
+            requests.votes,
+        )
         if not requests.own.difference(requests.agreed):
             self._votes_waiting = self._batches_waiting = 0
             return False
@@ -142,6 +172,7 @@ class _HandWrittenLoop(_Stops):
         self._has_answered = False
 
     def answer(self) -> bool:
+        requests = runtime[StopRequests]
         if requests.agreed and not self._has_answered:
             self._has_answered = True
             runtime[Listener].stay_until_exit()
@@ -152,6 +183,7 @@ class _HandWrittenLoop(_Stops):
         return bool(requests.agreed)
 
     def _poll(self) -> None:
+        requests = runtime[StopRequests]
         super()._poll()
         is_unheard = bool(requests.own) and not requests.agreed
         is_unasked = bool(requests.own - {DEADLINE}) and not (is_unheard or requests.is_asked_for)
@@ -174,12 +206,13 @@ def should_stop() -> bool:
     """Tells a hand-written loop that the job must end, so that all ranks save the same step.
 
     Call it on every rank, after each optimizer step. It makes no collective, and needs a guard
-    with `recover=True`. When it is true, save a checkpoint and exit with 75.
+    with `recover=True`. When it is true, save a checkpoint and exit with the policy's
+    `stop_exit_code`, which is 75 by default.
 
     Returns:
         True on every rank, from the first vote that carried SIGTERM, SIGUSR1 or the deadline.
     """
-    requests.is_asked_for = True
+    runtime[StopRequests].is_asked_for = True
     active = runtime[_Active]
     if active and isinstance(loop := active[-1], _HandWrittenLoop):
         return loop.answer()

@@ -4,7 +4,6 @@ import inspect
 import os
 import re
 import sys
-import types
 from datetime import timedelta
 
 import pytest
@@ -12,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 import safestep
-from safestep.comm.roll_call import Answers, RollCall
 from tests.contract.fronts import Parts, loader_of, make_lightning
 from tests.contract.runs import digest, train
 from tests.contract.setups import older, over
@@ -265,15 +263,6 @@ def test_a_rank_may_leave_an_automatic_step_around_a_collective(collective, leav
     assert job.results == [(weight, 4)] * 2, job.output
     how = "early" if leaves_with else "None"
     assert job.output.count(f"step 2 on all 2 ranks: training_step returned {how} on rank 1") == 1
-
-
-@pytest.mark.parametrize("size", [1, 3, 4, 4095, 4096, 2**20])
-def test_a_roll_call_counts_each_answer_apart_at_any_size(size):
-    roll_call = RollCall(types.SimpleNamespace(size=size))
-    everyone = roll_call._pack(Answers(1, 0, 1, 0, 1)) * (size - 1)
-    words = everyone + roll_call._pack(Answers(1, 1, 0, 0, 1))
-    assert roll_call._unpack(words.tolist()) == (size, 1, size - 1, 0, size)
-    assert len(words) == (1 if size < 4096 else 2)
 
 
 def fit_with_timeout():

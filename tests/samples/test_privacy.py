@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 import safestep
-from safestep import log, text
+from safestep import text
+from safestep.events import log
 from safestep.runtime import job_options
 from tests.harm.entry_points import Loop, X, sgd
 from tests.samples import programs

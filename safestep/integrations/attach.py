@@ -25,7 +25,7 @@ from safestep.integrations.saving.patches import watch_saves
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.resuming.restart_record import note_restart
 from safestep.recovery.saving.torch_save import guard_own_saves
-from safestep.recovery.stopping.stops import listen_for_loop
+from safestep.recovery.stopping.stops import describe_deadline, listen_for_loop
 from safestep.runtime import runtime
 from safestep.samples.observer import observe_batches
 from safestep.step.guard import Adapter, Guard, Guards
@@ -144,8 +144,10 @@ def _start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> No
     listen_for_loop(policy)
     gather = functools.partial((voters or ALONE).all_gather_json, device=plan.device)
     require_one_policy(gather([job.rank(), compared_options(policy)]))
+    line = f"guarding {_describe(adapter, guard, voters)}."
+    line = f"{line} {describe_deadline(policy)}" if policy.recover else line
     is_news = (not earlier or voters is not None) and emit(
-        Event(f"guarding {_describe(adapter, guard, voters)}.", notices.GUARDING, show=Show.INFO)
+        Event(line, notices.GUARDING, show=Show.INFO)
     )
     if voters is None:
         if plan.layout.name is None:

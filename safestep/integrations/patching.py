@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from safestep.comm.part_agreement import WORLD_PATCH, join_world
+from safestep.comm import part_agreement
 from safestep.events import Event, emit
 from safestep.events.alerts import hooks
 from safestep.integrations import framework_hooks
@@ -43,9 +43,10 @@ def patch_everything(policy: Policy, asked: bool) -> None:
     was_on = runtime.policy is not None
     runtime.policy, runtime.has_asked = policy, asked
     if not was_on and world_group() is not None:
-        join_world()
+        part_agreement.join_world()
     start_job(policy, replaces=was_on)
-    for patch in (WORLD_PATCH, *framework_hooks.PATCHES, *_SPAWN_PATCHES, *zero3_loading.PATCHES):
+    early = (*part_agreement.PATCHES, *framework_hooks.PATCHES)
+    for patch in (*early, *_SPAWN_PATCHES, *zero3_loading.PATCHES):
         patch.apply()
     watch_saves()
     if not was_on:

@@ -186,11 +186,10 @@ class Observer:
 class Guard:
     """It lives as long as its optimizer or engine, or until its last adapter leaves."""
 
-    # Set by settle_adapters(): the adapter that joined last, and what all of them decide together.
+    # Set by settle_adapters().
     adapter: Adapter
     history: History
     policy: Policy
-    plan: Plan
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -199,6 +198,7 @@ class Guard:
         # voters that it has named.
         self.adapters: dict[Adapter, tuple[History, Voters | None]] = {}
         self.named_voters: Voters | None = None
+        self.plan = Plan()
         self.step = Step()
         self.counts = StepCounts()
         self.observer = Observer()
@@ -244,7 +244,7 @@ class Guard:
         self.named_voters = next(filter(None, map(_second, reversed(self.adapters.values()))), None)
         self._adapter_numbers_steps = _overrides(self.adapter, "step_number")
         self._settle_policy()
-        self.plan = Plan()  # which update_plan() finds outdated
+        self.plan.setup = ()  # so update_plan() makes a new one
         runtime[Guards].generation += 1
 
     def update_plan(self, parameters: list[Tensor] | None = None) -> Plan:
@@ -443,9 +443,8 @@ class Guard:
         """Leave this optimizer's steps as they are without safestep."""
         if not self.is_passive:
             self.is_passive = True
-            emit(
-                Event(f"steps of {self.backend.name} are not guarded, as {why}.", notices.UNGUARDED)
-            )
+            text = f"steps of {self.backend.name} are not guarded, as {why}."
+            emit(Event(text, notices.UNGUARDED))
         self.step.seal(self.forwards())
         self.abandon()
         for model in self.models:

@@ -28,7 +28,8 @@ def counting():
             if caller.f_globals["__name__"].startswith("safestep.") and (
                 not caller.f_globals["__name__"].endswith(".clipping")
             ):
-                is_roll_call = caller.f_globals["__name__"].endswith(("pairwise", "side_channel"))
+                is_roll_call = caller.f_globals["__name__"].endswith("pairwise")
+                is_roll_call |= caller.f_code.co_name == "sum_on_cpu"
                 counts["roll call " * is_roll_call + kind] += 1
             return original(*args, **kwargs)
 

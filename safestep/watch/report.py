@@ -6,7 +6,7 @@ import textwrap
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from safestep.comm.pairwise import NAME_PREFIX
 from safestep.diagnostics import quietly
 from safestep.events import Event, Show, emit, incidents, records
 from safestep.job import describe_ranks
-from safestep.text import one_line
+from safestep.text import list_some, one_line
 from safestep.timing import Timing
 from safestep.watch.advice.causes import advise
 from safestep.watch.advice.sides import Advice, call_of, origin_of
@@ -43,6 +43,9 @@ class Report(NamedTuple):
     step: int | None
     # One rank's stack for each row of the message.
     stacks: dict[str, tuple[str, ...]]
+    # Where `ranks` run, and how they ended: a signal, an error, "killed", "left" or "silent".
+    culprit_hosts: tuple[str, ...] = ()
+    culprit_end: str | None = None
 
     @property
     def headline(self) -> str:
@@ -59,11 +62,16 @@ class _Row(NamedTuple):
     framework_line: str = ""
 
 
-def explain(verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int) -> Report:
+def explain(
+    verdict: Verdict,
+    snapshots: Mapping[int, Snapshot],
+    world_size: int,
+    never_joined: Collection[int] = (),
+) -> Report:
     stopped = {r for each in snapshots.values() for r, state in each.neighbours if state == STOPPED}
     advice = Advice([])
     with quietly():  # the verdict stands without it
-        advice = advise(verdict, snapshots, world_size, stopped)
+        advice = advise(verdict, snapshots, world_size, stopped, never_joined)
     culprits = advice.suspects or verdict.culprits
     steps = {each.step for each in snapshots.values() if each.step is not None}
     waiting_steps = [s.step for s in snapshots.values() if s.waiting and s.step is not None]
@@ -75,6 +83,8 @@ def explain(verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int
     for rank in range(world_size):
         if rank in snapshots:
             rows[_row(snapshots[rank], verdict, len(steps) > 1, same_line)].append(rank)
+        elif rank in never_joined:
+            rows[_Row("has not started safestep")].append(rank)
         else:
             rows[_Row("is stopped" if rank in stopped else "gave no answer")].append(rank)
     # Too many rows: keep the largest, and then the culprits'.
@@ -198,8 +208,33 @@ class Reporter:
     def explain(
         self, verdict: Verdict, snapshots: Mapping[int, Snapshot], last_line: str = ""
     ) -> Report:
-        report = explain(verdict, snapshots, self._world_size)
-        return report._replace(message=f"{report.message}\n  {last_line}") if last_line else report
+        rounds = self._rounds
+        report = explain(verdict, snapshots, self._world_size, rounds.never_joined)
+        ranks = [rank for rank in report.ranks if rank in rounds.hosts]
+        lines = [report.message]
+        if rounds.store.lost or not rounds.store_answers:
+            lines.append("The job's store does not answer, so no other rank could be asked.")
+            beside_store = rounds.store_host.ranks() if rounds.store_host else []
+            ranks = [rank for rank in ranks if rank in snapshots or rank in beside_store]
+        hosts = sorted({rounds.hosts[rank] for rank in ranks})
+        end = next(filter(None, (self._end_of(rank, snapshots) for rank in ranks)), None)
+        if hosts and len(set(rounds.hosts.values())) > 1:
+            who = describe_ranks(ranks, most_spans=3).capitalize()
+            lines.append(one_line(f"{who}: on {list_some(hosts, _MOST_ROWS)}."))
+        if end == "killed":
+            lines.append("A rank that vanishes and leaves no record was most likely killed.")
+        message = "\n  ".join(filter(None, [*lines, last_line]))
+        return report._replace(message=message, culprit_hosts=tuple(hosts), culprit_end=end)
+
+    def _end_of(self, rank: int, snapshots: Mapping[int, Snapshot]) -> str | None:
+        known = snapshots.get(rank, Snapshot(rank))
+        if known.ending in (DIED, FAILED, LEFT):
+            return known.cause or ("killed" if known.ending == DIED else known.ending)
+        if known.host:  # it has answered
+            return None
+        if any(host.name == self._rounds.hosts[rank] for host in self._rounds.silent_hosts()):
+            return "silent"
+        return "killed" if any(each.ending == CUT_OFF for each in snapshots.values()) else None
 
     def warn(self, verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> None:
         """If a warning is due, and no other rank has given it."""

@@ -9,27 +9,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import ipaddress
+import json
 import math
 import os
 import re
 import socket
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch.distributed as dist
 
 from safestep import job
+from safestep.comm import addresses
 from safestep.comm.store_client import CONNECT_S, StoreClient, StoreUnreachable
 from safestep.events import records
 from safestep.timing import Timing
-from safestep.watch.snapshot import DIED, STOPPED, Snapshot, decode, encode
+from safestep.watch.snapshot import DIED, STOPPED, SilentHost, Snapshot, decode, encode, spans_of
 
 _KEYS_PER_READ = 512
 _RUN_NAME = re.compile(r"[\w-]{1,64}")
 _ROUNDS_A_POSITION_HOLDS = 3
+_ROUNDS_REMEMBERED = 1024
+# A rank that makes progress polls the store this seldom, and so may answer a round this late.
+BUSY_TICKS_PER_POLL = 10
 # Claimed by a judge that expects to report, so that the next snapshots carry their evidence.
 _EVIDENCE_WANTED = "evidence wanted"
 
@@ -46,6 +55,22 @@ class Rounds:
         self._timing = timing
         self._neighbours = Neighbours(identity.rank, world_size)
         self._claimed: set[str] = set()
+        # The host of each rank that this one has read a snapshot of.
+        self.hosts = {identity.rank: identity.host}
+        # Known in advance, since it cannot be asked for once that host is lost.
+        self.store_host: SilentHost | None = None
+        # The ranks that had not published any snapshot, as of this rank's last round as judge.
+        self.never_joined: set[int] = set()
+        self._polls = 0
+        self._unanswered_since: float | None = None
+        # When this rank saw each recent round open.
+        self._opened: deque[tuple[int, float]] = deque(maxlen=_ROUNDS_REMEMBERED)
+        # The silent hosts that a judge has lately found, and when this rank learned of them.
+        self._silent: tuple[list[SilentHost], float] = ([], 0.0)
+
+    @property
+    def store_answers(self) -> bool:
+        return self._unanswered_since is None
 
     @property
     def awaits_neighbours(self) -> bool:
@@ -58,14 +83,50 @@ class Rounds:
 
     def poll(self) -> tuple[bool, str | None]:
         """Whether a new round is open and, once the job is to end, why. May raise."""
-        number, stop_reason = self.store.read_round()
+        asked_at = time.monotonic()
+        try:
+            number, stop_reason = self.store.read_round()
+        except StoreUnreachable:
+            # A connection that was closed is not silence: the store's process has ended.
+            if self._unanswered_since is None and not self.store.lost:
+                self._unanswered_since = asked_at
+            raise
+        self._unanswered_since = None
         if stop_reason is not None:
             return False, stop_reason
         self._neighbours.note(self.store.read(self._neighbours.unseen))
+        self._polls += 1
+        if self._polls.bit_count() == 1:  # ever more seldom, as its ranks join at the start
+            self.store_host = self.store.read_own_host()
+            if self.store_host is not None:
+                self.hosts |= dict.fromkeys(self.store_host.ranks(), self.store_host.name)
         is_new = number != self.number
         if is_new:
+            self._silent = self.store.read_silent_hosts(number - 1), time.monotonic()
             self.number, self.last_at = number, time.monotonic()
+            self._opened.append((number, self.last_at))
         return is_new, None
+
+    def silent_hosts(self) -> list[SilentHost]:
+        """Other hosts that have not answered for longer than a busy rank may take."""
+        hosts, since = self._silent
+        if self._unanswered_since is not None:
+            own = self.store_host
+            hosts = [] if own is None else [own._replace(last_round=self.number)]
+            since = self._unanswered_since
+        now, least_s = time.monotonic(), (BUSY_TICKS_PER_POLL + 2) * self._timing.tick_s
+        hosts = [host._replace(silent_s=host.silent_s + now - since) for host in hosts]
+        return [h for h in hosts if h.silent_s >= least_s and h.name != self._identity.host]
+
+    def answers_again(self, host: SilentHost) -> bool:
+        if host.serves_store or not self.store_answers:
+            return self.store_answers
+        with contextlib.suppress(StoreUnreachable):
+            latest = self.store.read(host.ranks()).values()
+            if any(each.round > host.last_round or each.ending for each in latest):
+                self._silent = [], 0.0
+                return True
+        return False
 
     def follow_restart(self) -> bool:
         """True if this rank has moved on to a later run in the same store."""
@@ -74,6 +135,7 @@ class Rounds:
                 job.set_run_name(self.store.run)
                 self.number = 0
                 self._neighbours.forget()
+                self._opened.clear()
                 return True
         return False
 
@@ -83,6 +145,7 @@ class Rounds:
             if not self.store.open_round(self.number + 1):
                 return False
             self.number += 1
+            self._opened.append((self.number, time.monotonic()))
         return True
 
     def answer(self, own: Snapshot) -> Snapshot:
@@ -95,13 +158,14 @@ class Rounds:
         self, own: Snapshot, run_dir: Path, cancel: threading.Event | None = None
     ) -> dict[int, Snapshot]:
         answers, late = {own.rank: self.answer(own)}, {}
-        deadline = time.monotonic() + self._timing.answer_s
+        deadline, self.never_joined = time.monotonic() + self._timing.answer_s, set()
         with contextlib.suppress(StoreUnreachable):
             while missing := [rank for rank in range(self._world_size) if rank not in answers]:
                 if (cancel or threading.Event()).wait(self._timing.tick_s / 2):
                     break
                 overdue = time.monotonic() > deadline
                 late = self.store.read(missing)
+                self.never_joined = set(missing) - late.keys()
                 answers |= {r: s for r, s in late.items() if s.round >= self.number or s.ending}
                 if overdue:
                     break
@@ -111,12 +175,33 @@ class Rounds:
             for rank, old in late.items()
             if old.round > 0 and self.number - old.round <= _ROUNDS_A_POSITION_HOLDS
         }
-        is_complete = len(answers) == self._world_size and not any(
-            s.ending for s in answers.values()
-        )
-        return with_silent_ranks(
-            answers, outdated, [] if is_complete else records.read_failures(run_dir)
-        )
+        has_ended = any(each.ending for each in answers.values())
+        is_complete = len(answers) == self._world_size and not has_ended
+        failures = [] if is_complete else records.read_failures(run_dir)
+        snapshots = with_silent_ranks(answers, outdated, failures)
+        self.hosts |= {rank: each.host for rank, each in (late | answers).items()}
+        ended = {rank for rank, each in snapshots.items() if each.ending}
+        self._note_silence([late[rank] for rank in late.keys() - answers.keys() - ended])
+        return snapshots
+
+    def _note_silence(self, silent: list[Snapshot]) -> None:
+        """``silent``: the last snapshots of the ranks that have not answered this round."""
+        now, ranks = time.monotonic(), {each.rank for each in silent}
+        answering = {host for rank, host in self.hosts.items() if rank not in ranks}
+        by_host: dict[str, list[Snapshot]] = defaultdict(list)
+        for each in silent:
+            if each.host not in answering:
+                by_host[each.host].append(each)
+        hosts = []
+        for name, theirs in sorted(by_host.items()):
+            last_round = max(each.round for each in theirs)
+            asked_at = next((at for number, at in self._opened if number > last_round), now)
+            members = spans_of(each.rank for each in theirs)
+            hosts.append(SilentHost(name, members, last_round, now - asked_at))
+        self._silent = hosts, now
+        if hosts:
+            with contextlib.suppress(StoreUnreachable):
+                self.store.publish_silent_hosts(self.number, hosts)
 
     def claim(self, task: str) -> bool:
         """True once at most, and on one rank as long as the store lives."""
@@ -145,6 +230,9 @@ class RoundStore:
     def __init__(self, rank: int, patience_s: float) -> None:
         self.rank = rank
         self.run = ""
+        # Empty unless it is a TCPStore on another host.
+        self._address = ""
+        self._is_on_this_host = False
         self._client = StoreClient(patience_s)
 
     @property
@@ -155,6 +243,11 @@ class RoundStore:
         """Agree on the run's name without waiting for any rank, and say who this rank is."""
 
         def join(store: Any) -> None:
+            if isinstance(store, dist.TCPStore):  # which is then a connection of our own
+                # No call waits for a key, and the connection must outlast a link that is down.
+                store.set_timeout(timedelta(days=1))
+                self._is_on_this_host = _is_this_host(store)
+                self._address = "" if self._is_on_this_host else store.host
             # Through the job's own prefix: several jobs may share a store.
             self.run = _agree_on_name(jobs_store, "safestep/run")
             self._register(store, identity)
@@ -201,6 +294,22 @@ class RoundStore:
             values += self._client.call(functools.partial(_get_existing, keys=keys))
         return {each.rank: each for each in map(decode, values) if each is not None}
 
+    def read_own_host(self) -> SilentHost | None:
+        """The host that serves the store, if that is another one."""
+        if not self._address:
+            return None
+        lines = [line.split(" ", 1) for line in self._get("store's host").splitlines()]
+        name = lines[0][1] if lines else self._address
+        members = spans_of(int(rank) for rank, host in lines if host == name)
+        return SilentHost(name, members, 0, 0.0, serves_store=True)
+
+    def publish_silent_hosts(self, number: int, hosts: list[SilentHost]) -> None:
+        self._set("silent hosts", json.dumps([number, hosts]))
+
+    def read_silent_hosts(self, least_round: int) -> list[SilentHost]:
+        number, hosts = json.loads(self._get("silent hosts") or "[0, []]")
+        return list(map(SilentHost._make, hosts)) if number >= least_round else []
+
     def claim(self, task: str) -> bool:
         """True for the first rank that asks."""
         return self._client.call(lambda store: store.add(self._key(task), 1)) == 1
@@ -210,6 +319,10 @@ class RoundStore:
 
     def close(self) -> None:
         self._client.close()
+
+    def _get(self, name: str) -> str:
+        values = self._client.call(functools.partial(_get_existing, keys=[self._key(name)]))
+        return b"".join(values).decode(errors="replace")
 
     def _set(self, name: str, value: str) -> None:
         # `set` awaits no reply, so torch stays quiet if the store's host exits at this moment.
@@ -223,9 +336,20 @@ class RoundStore:
             self.run = _agree_on_name(store, self._key("next"))
         store.add(self._key("round"), 0)  # makes sure that it exists
         store.set(self._key(f"rank/{self.rank}"), encode(identity))
+        if self._is_on_this_host:
+            store.append(self._key("store's host"), f"{self.rank} {identity.host}\n")
 
     def _key(self, name: str) -> str:
         return f"safestep/{self.run}/{name}"
+
+
+def _is_this_host(store: Any) -> bool:
+    """The route to one of a host's own addresses starts at that address, or at loopback."""
+    own = addresses.towards_store(store)
+    with contextlib.suppress(OSError, ValueError):
+        theirs = {info[4][0] for info in socket.getaddrinfo(store.host, None)}
+        return own in theirs or ipaddress.ip_address(own).is_loopback
+    return False
 
 
 def _get_existing(store: Any, keys: list[str]) -> list[bytes]:

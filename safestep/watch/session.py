@@ -83,6 +83,7 @@ class Session:
             host=socket.gethostname(),
             run_dir=str(incidents.run_dir(self._log_dir)),
             alert_command=policy.alert_command,
+            stop_exit_code=policy.stop_exit_code,
             watched=True,
             erred=False,
             held_failure=None,

@@ -197,6 +197,20 @@ class Snapshot(NamedTuple):
         return bool(self.call or self.pending()) or self.ending in (CUT_OFF, TIMED_OUT)
 
 
+class SilentHost(NamedTuple):
+    """A host none of whose ranks answers."""
+
+    name: str
+    members: Spans
+    # The last round that any of them answered.
+    last_round: int
+    silent_s: float
+    serves_store: bool = False
+
+    def ranks(self) -> list[int]:
+        return [rank for span in self.members for rank in range(*span)]
+
+
 def spans_of(ranks: Iterable[int]) -> Spans:
     spans: list[tuple[int, int, int]] = []
     for rank in sorted(ranks):

@@ -24,9 +24,10 @@ from safestep.watch import collectives, recorder, waits
 from safestep.watch.advice.evidence import with_evidence
 from safestep.watch.endings import Ending, ending_at_destroy
 from safestep.watch.graphs import GraphLog
+from safestep.watch.hosts import HostWatch
 from safestep.watch.inspector import Inspector
 from safestep.watch.report import Reporter
-from safestep.watch.rounds import Rounds
+from safestep.watch.rounds import BUSY_TICKS_PER_POLL, Rounds
 from safestep.watch.sidecar.client import Sidecar
 from safestep.watch.snapshot import ABORTING, FAILED, LEFT, Snapshot
 from safestep.watch.termination import end_process, exit_after
@@ -41,7 +42,6 @@ from safestep.watch.verdict import (
 )
 
 _RANKS_PER_TICK = 1024
-_BUSY_TICKS_PER_POLL = 10
 _FAILURES_IN_A_ROW = 3
 _ONLY_WARNINGS = "so a hang gets a warning, but no verdict."
 
@@ -61,6 +61,7 @@ class Watchdog:
         self._rounds = Rounds(self._inspector.identity, world_size, self._timing)
         self._reporter = Reporter(self._rounds, world_size, self._timing, log_dir)
         self._blind_spots = BlindSpots(self._inspector, world_size)
+        self._hosts = HostWatch(self._rounds, self._timing)
         self._polled_at = -math.inf
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safestep-watchdog", daemon=True)
@@ -77,7 +78,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._pause()
-        self._rounds.store.close()
+        self._close()
 
     def leave(self, stack: Stack, ending: str, cause: str) -> None:
         """Tell the others that this rank takes no further part."""
@@ -93,7 +94,7 @@ class Watchdog:
                 self._inspector.look()
                 self._last_round(self._inspector.snapshot(stack, ending), stack)
         finally:
-            self._rounds.store.close()
+            self._close()
 
     def claim_first_failure(self, is_sure: bool) -> bool:
         """True on one rank of the job at most. If it ``is_sure``, no hang is reported after it."""
@@ -101,6 +102,10 @@ class Watchdog:
         if self._world_size == 1:
             return False
         return self._reporter.claim() if is_sure else self._rounds.claim("first failure")
+
+    def _close(self) -> None:
+        self._rounds.store.close()
+        self._hosts.close()
 
     def _pause(self) -> None:
         self._closing.set()
@@ -128,9 +133,10 @@ class Watchdog:
             self._explain_abort()
         if self._world_size > 1:
             self._blind_spots.tell(self._policy.silence)
-            is_due = time.monotonic() - self._polled_at > _BUSY_TICKS_PER_POLL * self._timing.tick_s
+            is_due = time.monotonic() - self._polled_at > BUSY_TICKS_PER_POLL * self._timing.tick_s
             if self._inspector.idle_s or is_due or self._rounds.awaits_neighbours:
                 self._answer()
+                self._hosts.check(self._inspector.idle_s, self._reporter.log_dir)
         if not self._has_cause_to_ask():
             return
         if self._rounds.follow_restart():

@@ -46,7 +46,8 @@ def test_a_slow_rank_gets_warnings_with_backoff_and_the_job_goes_on(tmp_path):
     assert any(place(slow_save, "saving") in row(warning, "rank 0") for warning in warnings)
     logged = incidents(tmp_path)
     assert [(each["kind"], each["ranks"]) for each in logged] == [("stall", [0])] * 3
-    assert int(logged[2]["message"].split("waited ")[1].split()[0]) >= round(4 * IMPATIENT.warn_s)
+    waited_s = int(logged[2]["message"].split("waited ")[1].split()[0])
+    assert waited_s >= round(4 * IMPATIENT["warn_s"])
 
 
 class StuckOnRankOne(torch.utils.data.Dataset):

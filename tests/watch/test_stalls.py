@@ -9,6 +9,7 @@ import torch.distributed as dist
 import safestep
 from safestep.watch import verdict
 from safestep.watch.snapshot import LEFT, Snapshot
+from tests.harness import run_job
 from tests.watch.support import (
     IMPATIENT,
     incidents,
@@ -18,6 +19,7 @@ from tests.watch.support import (
     row,
     run_watched,
     wait_until,
+    watch,
 )
 
 
@@ -97,6 +99,21 @@ def one_rank_trains_alone():
 def test_the_limit_spares_a_job_in_which_any_rank_moves(tmp_path):
     job = run_watched(one_rank_trains_alone, options={"stall_limit": 1.5}, cwd=tmp_path)
     assert job.exit_codes == [0, 0], job.output
+
+
+def wait_for_a_rank_without_safestep():
+    if dist.get_rank() == 0:
+        watch(IMPATIENT)
+    else:
+        wait_until(lambda: incidents("."))
+    dist.barrier()
+
+
+def test_a_rank_that_has_not_started_safestep_is_not_taken_for_dead(tmp_path):
+    assert run_job(wait_for_a_rank_without_safestep, cwd=tmp_path).exit_codes == [0, 0]
+    message = incidents(tmp_path)[0]["message"]
+    assert "has not started safestep" in row(message, "rank 1")
+    assert "missing or off on rank 1" in message and "dead," not in message
 
 
 def rest():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from safestep.job import describe_ranks
@@ -52,10 +52,14 @@ _OF_A_PASS = (*_OF_A_FORWARD_PASS, BACKWARD, GRADIENTS)
 
 
 def advise(
-    verdict: Verdict, snapshots: Mapping[int, Snapshot], world_size: int, stopped: set[int]
+    verdict: Verdict,
+    snapshots: Mapping[int, Snapshot],
+    world_size: int,
+    stopped: set[int],
+    never_joined: Collection[int],
 ) -> Advice:
     if not verdict.proven:
-        return Advice(_on_waiting(verdict, snapshots, stopped))
+        return Advice(_on_waiting(verdict, snapshots, stopped, never_joined))
     sides = sides_of(verdict, snapshots, world_size)
     sides = sides[:1] + sides[1:][-_MOST_SIDES:]  # the largest, and the odd ones out
     if advice := _first_fit([uneven_signal], sides):  # which can also make a rank fail or exit
@@ -100,13 +104,19 @@ def _facts(one: Side, other: Side) -> Advice | None:
 
 
 def _on_waiting(
-    verdict: Verdict, snapshots: Mapping[int, Snapshot], stopped: set[int]
+    verdict: Verdict,
+    snapshots: Mapping[int, Snapshot],
+    stopped: set[int],
+    never_joined: Collection[int],
 ) -> list[str]:
     awaited = list(snapshots) if verdict.kind == STALL else verdict.culprits
     answered = [snapshots[rank] for rank in awaited if rank in snapshots]
     advice = []
     if stopped:
         advice.append("A stopped process (SIGSTOP, a debugger) goes on after kill -CONT.")
+    elif unknown := [rank for rank in awaited if rank in never_joined and rank not in snapshots]:
+        who = describe_ranks(unknown, most_spans=3)
+        advice.append(f"Either safestep is missing or off on {who}, or it is not started yet.")
     elif len(answered) < len(awaited):
         advice.append("A rank that gives no answer is dead, out of reach, or holds the GIL.")
     if verdict.kind == STALL and verdict.culprits:

@@ -25,6 +25,7 @@ from safestep.events import Event, Show, emit, records
 from safestep.runtime import runtime
 from safestep.samples.ledger import Ledger
 from safestep.step.stop_requests import STOP_SIGNALS, requests
+from safestep.watch.hosts import SilentHosts
 from safestep.watch.sidecar.client import Sidecar
 from safestep.watch.sidecar.machine import files_being_written
 from safestep.watch.termination import finish_last_work
@@ -87,6 +88,8 @@ class HungRankTimer:
                 with contextlib.suppress(BlockingIOError):
                     self._note(os.read(self._reader, 256).replace(b"\0", b""))
             has_signal = signal.SIGTERM.name in requests.own
+            if has_signal:  # no vote can carry the request past a silent host, so save now
+                runtime[SilentHosts].call_back()
             # An open file shows a save that no patch sees, such as one with pickle.
             is_writing = has_signal and bool(files_being_written(self._pid) - self._logs)
             if is_writing != was_writing:
@@ -113,14 +116,26 @@ class HungRankTimer:
 
 def saves_announced() -> tuple[int, int]:
     """How many saves the ranks have begun, and how many of those they have ended."""
-    signs = Store("saves").appended("signs") if job.world_size() > 1 else ""
+    signs = _ask_store(lambda store: store.appended("signs")) or ""
     return signs.count("+"), signs.count("-")
 
 
 def _announce_saving(has_begun: bool) -> None:
     """Tell the other ranks, which may be waiting for this one."""
-    if job.world_size() > 1:
-        Store("saves").append("signs", "+" if has_begun else "-")
+    _ask_store(lambda store: store.append("signs", "+" if has_begun else "-"))
+
+
+def _ask_store(call: Callable[[Store], str | None]) -> str | None:
+    """``None`` if it does not answer in time. A store whose host is lost blocks its callers."""
+    if job.world_size() == 1 or any(host.serves_store for host in runtime[SilentHosts].hosts):
+        return None
+    answers: list[str | None] = []
+    thread = threading.Thread(target=lambda: answers.append(call(Store("saves"))), daemon=True)
+    thread.name = "safestep-saves"
+    with contextlib.suppress(RuntimeError):  # no thread starts once Python is shutting down
+        thread.start()
+        thread.join(2 * runtime.timing.answer_s)
+    return answers[0] if answers else None
 
 
 def _progress() -> object:

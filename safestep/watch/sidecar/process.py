@@ -26,7 +26,6 @@ from safestep.events import Event, Show, emit, records
 from safestep.events.alerts.hooks import alert_by_command
 from safestep.events.run_log import read_runs
 from safestep.status import SHARED_STATUS
-from safestep.step.stop_requests import EXIT_CODE
 from safestep.watch.sidecar.machine import MachineSamples, files_being_written
 from safestep.watch.source import Line, user_line, without_bootstrap
 
@@ -230,7 +229,7 @@ class _Sidecar:
                 self._report(number, "", _crashed_stack(dump))
             elif not self._news.get("erred"):
                 self._tell_of_save(f"was ended by {signal.Signals(number).name}")
-        elif os.WEXITSTATUS(status) == EXIT_CODE:
+        elif os.WEXITSTATUS(status) == self._news.get("stop_exit_code"):
             pass  # it has saved, and asks to be started again
         elif status and not self._news.get("erred") and self._asked_to_stop_at < 0:
             message = (

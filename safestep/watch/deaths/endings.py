@@ -1,3 +1,0 @@
-from safestep.watch.endings import ending_at_destroy
-
-__all__ = ["ending_at_destroy"]

@@ -1,3 +1,0 @@
-from safestep.watch.watchdog import Watchdog
-
-__all__ = ["Watchdog"]

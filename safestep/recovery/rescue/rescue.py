@@ -36,6 +36,7 @@ from safestep.step import random_states
 from safestep.step.guard import Adapter
 from safestep.text import printable
 from safestep.watch.endings import ending_at_destroy
+from safestep.watch.hosts import on_lost_host
 from safestep.watch.snapshot import CUT_OFF, TIMED_OUT
 from safestep.watch.termination import add_last_work
 
@@ -83,6 +84,7 @@ class Rescue:
             raise SafeStepError(f"safestep: {printable(refusal)}")
         undo = self._adapter.undo
         undo.callback(add_last_work(self.save_alone))
+        undo.callback(on_lost_host(self._save_and_go_on))
         undo.callback(self._abort_hooks.remove)
         undo.callback(self._await_worker)  # the framework is about to take the model apart
         self._abort_hooks.cover_new_groups()

@@ -152,9 +152,9 @@ class Agreement(Store):
                 _jobs_store().delete_key(self._key(key))
 
     def _settle(self, decision: Any) -> Any:
-        """The first to be stored stands."""
-        stored = _jobs_store().compare_set(self._key("decision"), "", json.dumps(decision))
-        return json.loads(stored)
+        """The first to be stored stands. Not by ``compare_set``, which crashes torch 2.3."""
+        self.append("decision", f"{json.dumps(decision)}\n")
+        return json.loads(self.appended("decision").partition("\n")[0])
 
 
 def _unless_gone() -> contextlib.AbstractContextManager[None]:

@@ -119,8 +119,9 @@ class Monitor(Observer):
         if text is not None and may_end_the_job():
             return f"{text}\n  These weights are not saved. Go on from the last checkpoint."
         self._goes_on_ruined = text is not None
-        monitors = (self, *(each.observer for each in guard.models[0].guards))  # type: ignore[attr-defined]
-        runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
+        if text is not None or runtime[RuinedWeights].are_in_use:
+            monitors: list[Any] = [self, *(each.observer for each in guard.models[0].guards)]
+            runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
         if text is not None:
             text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)

@@ -63,9 +63,14 @@ def loses_power_in_step_3(host, lost_rank, gets_sigterm, trainer, parts):
         if gets_sigterm:
             threading.Timer(8, os.kill, [os.getpid(), signal.SIGTERM]).start()
 
+    hook = getattr(parts.model, "toy", parts.model).norm.register_forward_hook(strike)
+
+
+def train_until_a_host_is_lost(front, host, lost_rank, gets_sigterm):
     # After SIGTERM, neither of these waits may come before the save.
     runtime.timing.silent_host_s, runtime.timing.hung_rank_s = 600 if gets_sigterm else 6, 600
-    hook = getattr(parts.model, "toy", parts.model).norm.register_forward_hook(strike)
+    prepare = functools.partial(loses_power_in_step_3, host, lost_rank, gets_sigterm)
+    rescue_jobs.train(Setup(front, "ddp"), PLAN, None, prepare, {})
 
 
 @pytest.mark.parametrize(
@@ -76,9 +81,7 @@ def test_a_survivor_saves_when_a_host_loses_power(
     cluster, front, lost_rank, gets_sigterm, tmp_path
 ):
     """Rank 0's host also serves the store."""
-    host = cluster.nodes[lost_rank]
-    prepare = functools.partial(loses_power_in_step_3, host, lost_rank, gets_sigterm)
-    call = rescue_jobs.train, Setup(front, "ddp"), PLAN, None, prepare, {}
+    call = train_until_a_host_is_lost, front, cluster.nodes[lost_rank], lost_rank, gets_sigterm
     job = run_job(*call, hosts=cluster.nodes, cwd=tmp_path, deadline_s=120)
     save = only_save(tmp_path, job)
     assert (save["step"], save["ranks"]) == (2, [1 - lost_rank])

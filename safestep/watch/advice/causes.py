@@ -375,6 +375,8 @@ def left_out_step(one: Side, other: Side) -> Advice | None:
 def fewer_passes(one: Side, other: Side) -> Advice | None:
     if other.origin.kind not in _OF_A_PASS or one.origin.kind == other.origin.kind:
         return None
+    if one.origin.kind in _OF_A_PASS and not differ_by_a_pass(one, other):
+        return None  # it is in the same pass, and only further back
     if other.origin.kind in _OF_A_FORWARD_PASS:
         passes, own, theirs = "forward", one.passes.forward, other.passes.forward
     else:

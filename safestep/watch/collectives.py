@@ -1,4 +1,16 @@
-"""This rank's recent collectives, from torch's sequence numbers and its Flight Recorder."""
+"""This rank's recent collectives, from torch's sequence numbers and its Flight Recorder.
+
+A proof needs the Nth collective to be the same one on all members of a group:
+
+- gloo pairs calls by a tag that comes from the recorded number, so those numbers hold. Without a
+  recorder, its only counter also counts sends and receives.
+- NCCL pairs calls by the order of their launch. torch's number rises when a CUDA graph captures a
+  call, and not when it replays one, so ``graphs.py`` corrects it. In older releases it also rises
+  for ``batch_isend_irecv``, which leaves a gap.
+- torch 2.16's FlightRecorderHook counts the calls of a whole group, and leaves a call that raised
+  pending. We count back from the back end's own counter, and trust no number while an NCCL call
+  from before the last error is pending.
+"""
 
 from __future__ import annotations
 

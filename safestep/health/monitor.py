@@ -120,7 +120,8 @@ class Monitor(Observer):
             return f"{text}\n  These weights are not saved. Go on from the last checkpoint."
         self._goes_on_ruined = text is not None
         if text is not None or runtime[RuinedWeights].are_in_use:
-            monitors: list[Any] = [self, *(each.observer for each in guard.models[0].guards)]
+            guards: list[Any] = list(guard.models[0].guards)
+            monitors = [self, *(each.observer for each in guards)]
             runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
         if text is not None:
             text += "\n  Training and saves go on. Rotation spares the last good checkpoint."

@@ -196,10 +196,12 @@ def test_passes_that_no_step_follows_keep_a_bounded_number_of_bytes(has_backward
 
 
 @pytest.mark.parametrize(
-    ("front", "most"), [("plain", 200), pytest.param("trainer", 230, marks=pytest.mark.slow)]
+    ("front", "most"), [("plain", 200), pytest.param("trainer", 220, marks=pytest.mark.slow)]
 )
 def test_the_python_calls_of_a_healthy_ddp_step(front, most):
     """On Python 3.12 and later there are a few less, since comprehensions have no frames."""
     if front == "trainer":
         pytest.importorskip("transformers")
+    if not hasattr(nn.utils, "get_total_norm"):
+        most += 30  # clipping's norms then take a few calls for each parameter
     assert max(each.total() for each in run_ranks(calls.in_a_step, front)) <= most

@@ -38,8 +38,9 @@ class Mark(NamedTuple):
     # What Loop.counters() has returned.
     counters: Any
     guard_state: dict[str, Any]
-    # Whether all ranks draw the same random numbers, so that a dead one may get a copy.
-    shares_random_state: bool
+    # The random streams in which the ranks differ. A dead rank gets a copy of the others.
+    # None if it must get none at all.
+    own_streams: list[str] | None
 
 
 class Loop(abc.ABC):

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import random
 import re
 import shutil
 import sys
@@ -179,13 +180,20 @@ def seeds_each_rank_differently(trainer, parts):
     torch.manual_seed(dist.get_rank())
 
 
-def seeds_all_alike(trainer, parts):
-    transformers.set_seed(7)
+def seeds_only_torch_alike(trainer, parts):
+    def check(*_):
+        assert random.random() in draws, "this rank has got another's stream"
+
+    transformers.set_seed(dist.get_rank())
+    torch.manual_seed(7)
+    own = random.Random(dist.get_rank())
+    draws = {own.random() for _ in range(1000)}
+    getattr(parts.model, "toy", parts.model).norm.register_forward_hook(check)
 
 
-@pytest.mark.parametrize("front", ["lightning", row("trainer", marks=exhaustive)])
+@pytest.mark.parametrize("front", FRONTS)
 def test_a_dead_rank_gets_the_random_state_that_it_shared(tmp_path, front):
-    options = {"plan": PLAN.but(reseed=False), "prepare": seeds_all_alike}
+    options = {"plan": PLAN.but(reseed=False), "prepare": seeds_only_torch_alike}
     run(tmp_path / "broken", f"{front}-ddp", Mishap(3), **options)
     resumed = run(tmp_path / "broken", f"{front}-ddp", **options)
     assert "On rank 1: it got the RNG state of the rank that saved" in resumed.output

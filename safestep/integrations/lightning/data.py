@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from safestep.comm.voters import Voters
@@ -30,6 +31,7 @@ class TrainingData:
         # From the load of a checkpoint until the first epoch has begun.
         self._is_resuming = False
         self._lack: str | None = None
+        self._own_streams: Sequence[str] = ()
         self._saved: str | None = None
         self._resumed: State | None = None
         sites: list[tuple[Any, str, Any]] = [
@@ -40,9 +42,10 @@ class TrainingData:
         for owner, name, wrapper in sites:
             undo.callback(wrap_method(owner, name, wrapper))
 
-    def load(self, saved: str | None, lack: str | None) -> None:
+    def load(self, saved: str | None, lack: str | None, own_streams: Sequence[str]) -> None:
         """``lack``: what is known to differ from the run that saved."""
         self._is_resuming, self._saved, self._lack = True, saved, lack
+        self._own_streams = own_streams
 
     def _before_first_iterator(self, method: Any) -> None:
         method()
@@ -52,8 +55,10 @@ class TrainingData:
 
     def _epoch_begins(self, method: Any) -> None:
         if self._is_resuming:
-            position = self.position
-            self._resumed = position.loads(self._saved) if self._saved else position.snapshot()
+            position, saved = self.position, self._saved
+            self._resumed = (
+                position.loads(saved, self._own_streams) if saved else position.snapshot()
+            )
             position.restore(self._resumed)
         method()
 

@@ -155,12 +155,13 @@ class LightningLoop(Loop):
             self._keep_best_checkpoints(checkpoint)
         positions = dict(record["positions"]) if ranks == self._voters.size else {}
         lent = next(iter(positions.values()), None) if record.get("is_lent") else None
-        saved, lack = positions.get(job.rank(), lent), None
+        saved, lack, own_streams = positions.get(job.rank(), lent), None, ()
         if ranks not in (None, self._voters.size):
             lack = data_position.OTHER_RANKS
         elif saved is not None and job.rank() not in positions:
-            lack = data_position.LENT_RANDOM_STATE
-        self.data.load(saved, lack)
+            own_streams = record.get("own_streams", ())
+            lack = data_position.lack_of_a_copy(own_streams)
+        self.data.load(saved, lack, own_streams)
         self._trainer.should_stop |= bool(record.get("has_stopped_early"))
 
     def on_save(self, checkpoint: dict[str, Any]) -> None:
@@ -176,7 +177,8 @@ class LightningLoop(Loop):
             "job": record,
             "ranks": self._voters.size,
             "positions": self._saving.positions or [self._own_position()],
-            "is_lent": bool(mark and mark.shares_random_state),
+            "is_lent": mark is not None and mark.own_streams is not None,
+            "own_streams": (mark and mark.own_streams) or [],
             "stopped": stopped,
             "has_stopped_early": bool(stopped and trainer.should_stop),
             "loaders_made_in_epoch": float(trainer.fit_loop._last_train_dl_reload_epoch),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -56,10 +56,12 @@ class TrainingData:
     def is_epoch_over(self) -> bool:
         return self.epoch_has_ended or (self.is_followed and self.position.fetched == self._length)
 
-    def load(self, saved: str | None, was_over: bool, differences: list[str]) -> None:
+    def load(
+        self, saved: str | None, was_over: bool, differences: list[str], own_streams: Sequence[str]
+    ) -> None:
         """Bring the random state back. Without ``saved``, Trainer's own must have been loaded."""
         position, self._differences = self.position, differences
-        now = position.snapshot() if saved is None else position.loads(saved)
+        now = position.snapshot() if saved is None else position.loads(saved, own_streams)
         if saved is not None:
             self._was_over = self.epoch_has_ended = was_over
             if self._length is None:

@@ -84,12 +84,13 @@ class TrainerLoop(Loop):
         names = (f"rng_state_{trainer.args.process_index}.pth", "rng_state.pth")
         has_stock = any(Path(checkpoint, name).exists() for name in names)
         lack = _NO_RECORD if has_stock else data_position.NO_RANDOM_STATE
+        own_streams = record.get("own_streams", ())
         if record:
-            lack = data_position.LENT_RANDOM_STATE if record["is_lent"] else ""
+            lack = data_position.lack_of_a_copy(own_streams) if record["is_lent"] else ""
         elif ranks not in (None, self._voters.size):
             lack = data_position.OTHER_RANKS
         was_over = bool(record.get("epoch_is_over"))
-        data.load(record.get("position"), was_over, [lack] if lack else [])
+        data.load(record.get("position"), was_over, [lack] if lack else [], own_streams)
         # A rank may lack its record.
         shared = [record.get("evaluation"), record.get("has_stopped_early")]
         evaluation, has_stopped = max(self._voters.all_gather_json(shared), key=any)
@@ -181,8 +182,9 @@ class TrainerLoop(Loop):
             if (path / "training_args.bin").exists():
                 torch.save(self._trainer.args, path / "training_args.bin")
             write_state(mark.guard_state, path)
-            if mark.shares_random_state and (own := self._record_path(path)).exists():
-                shutil.copyfile(own, self._record_path(path, _LENT))
+            if mark.own_streams is not None and (own := self._record_path(path)).exists():
+                record = identity.RESUME_FORMAT.read(own) | {"own_streams": mark.own_streams}
+                self._record_path(path, _LENT).write_text(identity.RESUME_FORMAT.dumps(record))
             _let_callbacks_save(twin)
         if not any(any(path.rglob(pattern)) for pattern in _WEIGHT_FILES):
             raise CannotSave("this Trainer writes no weights when one rank saves alone")

@@ -27,12 +27,12 @@ from safestep.recovery.rescue.survivor import (
     sharding_of,
     why_ranks_differ,
 )
+from safestep.recovery.resuming.data_position import checksums_of_streams
 from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.saving import hosts
 from safestep.recovery.saving.latest import is_remote, newest_complete_checkpoint
 from safestep.recovery.saving.save import why_not_saved
 from safestep.runtime import log_dir_for, runtime
-from safestep.step import random_states
 from safestep.step.guard import Adapter
 from safestep.text import printable
 from safestep.watch.endings import ending_at_destroy
@@ -62,7 +62,8 @@ class Rescue:
         if self._obstacle is None and self._folder is None:
             self._obstacle = "the folder is not a mounted one"
         self._survivor = Survivor(loop)
-        self._is_seeded_alike: bool | None = None
+        self._has_compared_streams = False
+        self._own_streams: list[str] | None = None
         self._log_dir = log_dir_for(adapter.policy)
         self._lock, self._one_save_at_a_time = threading.Lock(), threading.Lock()
         self._lost_hosts = 0
@@ -100,14 +101,16 @@ class Rescue:
 
     def mark(self, kind: Boundary) -> None:
         """Note the step to save if the next one fails. The first ``BATCH`` has a collective."""
-        if kind is Boundary.BATCH and self._is_seeded_alike is None and self._obstacle is None:
-            checksums = self._gather(random_states.checksum(self._last_step.device))
+        if kind is Boundary.BATCH and not self._has_compared_streams and self._obstacle is None:
+            self._has_compared_streams = True
+            by_rank = self._gather(checksums_of_streams(self._last_step.device))
             # Ranks that draw the same numbers may rely on it, so a dead one must not start anew.
-            self._is_seeded_alike = len(checksums) > 1 and len(set(checksums)) == 1
+            own = [name for name in by_rank[0] if len({each[name] for each in by_rank}) > 1]
+            self._own_streams = own if len(by_rank) > 1 and len(own) < len(by_rank[0]) else None
         with quietly():
             if (counters := self._loop.counters(kind)) is not None:
-                state, is_shared = self._adapter.state_dict(), bool(self._is_seeded_alike)
-                mark = Mark(self._loop.step(), counters, state, is_shared)
+                state = self._adapter.state_dict()
+                mark = Mark(self._loop.step(), counters, state, self._own_streams)
                 self._last_step.step_is_complete(mark)
 
     def forget_failures(self) -> None:

@@ -52,6 +52,20 @@ class Place(NamedTuple):
     epoch_is_over: bool
 
 
+def checksums_of_streams(device: torch.device) -> dict[str, int]:
+    """Each is equal on ranks that draw the same numbers. A GPU's offset depends on the batch."""
+    state = random_states.without_arrays(random_states.capture())
+    seed = torch.cuda.initial_seed() if device.type == "cuda" else None
+    state["torch"] = state["torch"].tolist(), seed
+    names = "python", "numpy", "torch"
+    return {name: zlib.crc32(repr(state.get(name)).encode()) for name in names}
+
+
+def lack_of_a_copy(own_streams: Sequence[str]) -> str:
+    """What differs on a rank that has loaded a survivor's position."""
+    return NO_RANDOM_STATE if "torch" in own_streams else LENT_RANDOM_STATE
+
+
 class DataPosition:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -87,11 +101,21 @@ class DataPosition:
         torch.save(random_states.without_arrays({**state, "marks": self._marks}), buffer)
         return base64.b64encode(zlib.compress(buffer.getvalue())).decode()
 
-    def loads(self, text: str) -> State:
-        """Returns the random state at the time of the save."""
+    def loads(self, text: str, own_streams: Sequence[str] = ()) -> State:
+        """Returns the random state at the time of the save.
+
+        ``own_streams``, if the text is another rank's, are those that must stay as they are.
+        """
         buffer = io.BytesIO(zlib.decompress(base64.b64decode(text)))
         state = torch.load(buffer, weights_only=True)
         self.epoch, self.fetched, self._marks = state["epoch"], state["fetched"], state["marks"]
+        if own_streams:
+            present = self.snapshot()
+            # The device's stream and the loaders' generators go with torch's.
+            groups = {name: name if name in ("python", "numpy") else "torch" for name in present}
+            own = {name: present[name] for name in present if groups[name] in own_streams}
+            for each in (state["now"], *self._marks.values()):
+                each.update({name: value for name, value in own.items() if name in each})
         return state["now"]
 
     def replay(

@@ -66,10 +66,11 @@ def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
     # A mode would make a Python call for each parameter, which takes longer than the norms do.
     def listen_to_fused_norm(*args: Any, **kwargs: Any) -> Any:
         norms = fused_norm(*args, **kwargs)
-        if len(args) == 2:
+        if len(args) == 2 and threading.get_ident() == thread:
             _note(measured, map(id, args[0]), norms, args[1])
         return norms
 
+    thread = threading.get_ident()
     fused_norm, torch._foreach_norm = torch._foreach_norm, listen_to_fused_norm
     try:
         return wrapped(*args, **kwargs)

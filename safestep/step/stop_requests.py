@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from safestep import job
-from safestep.runtime import runtime
 
 # EX_TEMPFAIL: "try again later".
 EXIT_CODE = 75
@@ -92,6 +91,3 @@ class StopRequests:
             else f"{job.describe_ranks(ranks)} got {cause}"
             for cause, ranks in sorted(self.agreed.items())
         )
-
-
-requests = runtime[StopRequests]

@@ -24,7 +24,7 @@ from safestep.diagnostics import quietly
 from safestep.events import Event, Show, emit, records
 from safestep.runtime import runtime
 from safestep.samples.ledger import Ledger
-from safestep.step.stop_requests import STOP_SIGNALS, requests
+from safestep.step.stop_requests import STOP_SIGNALS, StopRequests
 from safestep.watch.hosts import SilentHosts
 from safestep.watch.sidecar.client import Sidecar
 from safestep.watch.sidecar.machine import files_being_written
@@ -54,10 +54,10 @@ class HungRankTimer:
         self._thread = threading.Thread(target=self._run, name="safestep-signals", daemon=True)
         self._is_closed = False
         self._thread.start()
-        requests.on_change = self._update
+        runtime[StopRequests].on_change = self._update
 
     def close(self) -> None:
-        requests.on_change = lambda: None
+        runtime[StopRequests].on_change = lambda: None
         if (present := signal.set_wakeup_fd(self._earlier_fd)) != self._writer:
             signal.set_wakeup_fd(present)  # an event loop has taken it over since
         if self._pid == os.getpid():
@@ -71,6 +71,7 @@ class HungRankTimer:
 
     def _update(self) -> None:
         with self._lock:  # a script may save in a thread
+            requests = runtime[StopRequests]
             is_saving = requests.saves_under_way > 0 or requests.is_exiting
             self._sidecar.allow_kill(not is_saving and self._would_die_of_sigterm())
             if is_saving != self._is_saving:
@@ -87,7 +88,7 @@ class HungRankTimer:
             if poller.poll(None if since is None else _TICK_MS):
                 with contextlib.suppress(BlockingIOError):
                     self._note(os.read(self._reader, 256).replace(b"\0", b""))
-            has_signal = signal.SIGTERM.name in requests.own
+            has_signal = signal.SIGTERM.name in runtime[StopRequests].own
             if has_signal:  # no vote can carry the request past a silent host, so save now
                 runtime[SilentHosts].call_back()
             # An open file shows a save that no patch sees, such as one with pickle.
@@ -108,7 +109,7 @@ class HungRankTimer:
                 since, saves_ended = time.monotonic(), ended
 
     def _note(self, numbers: bytes) -> None:
-        requests.own.update(each.name for each in STOP_SIGNALS if each in numbers)
+        runtime[StopRequests].own.update(each.name for each in STOP_SIGNALS if each in numbers)
         if self._earlier_fd >= 0 and numbers:
             with contextlib.suppress(OSError):
                 os.write(self._earlier_fd, numbers)
@@ -139,6 +140,7 @@ def _ask_store(call: Callable[[Store], str | None]) -> str | None:
 
 
 def _progress() -> object:
+    requests = runtime[StopRequests]
     if not requests.polls or (requests.quorum is None and not requests.is_asked_for):
         return None  # nothing is going to save, whatever else the script does
     deliveries = runtime[Ledger].deliveries()
@@ -147,6 +149,7 @@ def _progress() -> object:
 
 
 def _patience_s() -> float:
+    requests = runtime[StopRequests]
     return max(runtime.timing.hung_rank_s, 2 * requests.longest_gap_s if requests.polls else 0)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-STEPS = 800
+STEPS = 300
 
 
 def note_step(step):
@@ -19,7 +19,7 @@ def note_step(step):
         with open("steps", "a") as file:
             print(step, file=file)
     if not Path("hurry").exists():
-        time.sleep(0.5)
+        time.sleep(1)
 
 
 def with_trainer(network, rows):

@@ -36,7 +36,7 @@ class Training:
     def wait_for_requeue(self, restarts):
         assert self.slurm.wait_for(self.id, "PENDING")["Restarts"] == str(restarts)
         self.slurm.run("scontrol", "update", f"JobId={self.id}", "TimeLimit=30")
-        self.slurm.start_again_now(self.id)
+        wait_until(lambda: self.slurm.start_again_now(self.id), "the job to start again")
         self.wait_for_steps()
 
 
@@ -75,7 +75,7 @@ def test_a_time_limit_a_preemption_and_a_dead_node_requeue_and_scancel_ends_the_
         try:
             go_through_each_event(training, cluster, slurm, dying_node)
         finally:
-            print((broken / "output").read_text())
+            print(slurm.job(training.id), (broken / "output").read_text())
 
     assert (broken / "output").read_text().count("safestep: resuming after step") == 4
     # Only the step in which the node died may be done twice.

@@ -22,6 +22,7 @@ ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdTimeout={node_timeout_s}
+ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName=node[1-{nodes}] CPUs=2
@@ -74,8 +75,12 @@ class Slurm:
         return wait_until(state, f"job {job_id} to be {' or '.join(states)}", deadline_s)
 
     def start_again_now(self, job_id):
-        """Slurm holds a requeued job back for two minutes."""
-        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+        """Slurm holds a requeued job back for two minutes. Returns whether it has started."""
+        job = self.job(job_id)
+        if job["Reason"] == "BeginTime":
+            words = ("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+            self._cluster.head.start(*words, env=self._variables).communicate(timeout=60)
+        return job["JobState"] == "RUNNING"
 
     def _are_all_idle(self):
         listing = ("sinfo", "--noheader", "--Node", "--partition=normal", "--format=%t")

@@ -165,7 +165,8 @@ def lightning(spoiled, namespace="lightning.pytorch"):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    job.fit(module, DataLoader(rows(spoiled), batch_size=2), DataLoader(rows(False), batch_size=2))
+    data = DataLoader(rows(spoiled), batch_size=2, num_workers=1)
+    job.fit(module, data, DataLoader(rows(False), batch_size=2))
     return outcome(module, job.optimizers[0])
 
 
@@ -211,6 +212,7 @@ def pretrained(spoiled):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
-    GPT2LMHeadModel(GPT2Config(8, 4, 4, 1, 1)).save_pretrained(folder := tempfile.mkdtemp(dir="."))
-    GPT2LMHeadModel.from_pretrained(folder)
+    config = GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    weights = GPT2LMHeadModel(config).state_dict()
+    GPT2LMHeadModel.from_pretrained(None, config=config, state_dict=weights)
     return plain(spoiled)

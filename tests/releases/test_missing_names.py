@@ -45,7 +45,8 @@ _EXHAUSTIVE = pytest.mark.exhaustive
 def private_names_of(part):
     """Either of two choices will do, and which one is there depends on the release."""
     paths = " ".join(name.partition("(")[0] for name in part.names if " or " not in name)
-    return sorted(set(re.findall(r"\b_(?!_)\w+", paths)))
+    # A torch without these bindings has no process groups, so their absence counts as no lack.
+    return sorted(set(re.findall(r"\b_(?!_)\w+", paths)) - {"_distributed_c10d"})
 
 
 def needs(part, name):

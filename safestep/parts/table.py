@@ -1,6 +1,6 @@
 """Every part, and the names that it needs and that a framework's next release may drop.
 
-tests/releases/test_inventory.py fails for a private name that the package uses and that is not
+tests/parts/test_inventory.py fails for a private name that the package uses and that is not
 here. Also list the public methods that a part wraps on an object of a private class, and give the
 parameters of a function whose wrapper does not pass on whatever it gets.
 """

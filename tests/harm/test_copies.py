@@ -166,7 +166,7 @@ def lightning_run(look):
 
 
 def deepspeed_loop(look):
-    from tests.test_deepspeed import initialize
+    from tests.integrations.test_deepspeed import initialize
 
     net = nn.Linear(2, 1)
     engine = initialize(net, cpu_shims.deepspeed_config(1))

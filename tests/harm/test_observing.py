@@ -20,7 +20,7 @@ from safestep.step import batches
 from safestep.trees import leaves_of
 from tests.harm.entry_points import NAN, Loop, X, sgd, values_of
 from tests.samples.programs import BAD, Clips, incidents, train
-from tests.test_counts import OURS
+from tests.step.test_counts import OURS
 
 READS = []
 HOOKS = ("__getitem__", "__len__", "__iter__", "__contains__", "__getattribute__", "__str__")

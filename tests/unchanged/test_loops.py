@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.alerts.support import slack_command, webhook
+from tests.events.support import slack_command, webhook
 from tests.harness import launcher_command
 from tests.watch.support import wait_until
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.alerts.support import appending_command, await_alerts
+from tests.events.support import appending_command, await_alerts
 from tests.harness import launch, launcher_command
 from tests.watch.support import failures, reports
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from safestep.parts import table
 from tests.harness import launch, run_job, run_ranks
-from tests.releases import jobs
-from tests.releases.renaming import SUFFIX, take_away, turn_on
-from tests.releases.test_inventory import ALL, HARMLESS
+from tests.parts import jobs
+from tests.parts.renaming import SUFFIX, take_away, turn_on
+from tests.parts.test_inventory import ALL, HARMLESS
 
 LIGHTNING, OLD_LIGHTNING = table.LIGHTNING.values()
 # A job of the kind that uses each part. Other parts are used by `plain`.
@@ -292,7 +292,7 @@ def test_a_script_that_asked_trains_without_an_extra():
 @pytest.mark.slow
 def test_a_name_that_our_imports_need_does_not_break_the_import_of_torch(tmp_path):
     code = (
-        "from tests.releases.renaming import *; take_away('_TorchDispatchModeKey'); turn_on();"
+        "from tests.parts.renaming import *; take_away('_TorchDispatchModeKey'); turn_on();"
         "import torch; print('imported', flush=True);"
         "torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1).step(); print('finished')"
     )

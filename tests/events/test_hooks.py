@@ -22,7 +22,7 @@ import safestep
 from safestep.events.alerts.hooks import BURST, BurstLimit
 from safestep.runtime import runtime
 from safestep.watch.sidecar.client import Sidecar
-from tests.alerts.support import (
+from tests.events.support import (
     SECRET,
     alerts,
     append,

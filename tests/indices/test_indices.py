@@ -20,7 +20,7 @@ from safestep.step.index_records import IndexRecords
 from tests import tiny_models
 from tests.contract.runs import read_incidents
 from tests.harness import launch
-from tests.test_counts import OURS
+from tests.step.test_counts import OURS
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # gone in torch 2.16

@@ -10,7 +10,7 @@ from safestep.parts.names import first_lack
 from safestep.parts.table import PARTS, PIPELINES
 from tests.harness import run_ranks
 from tests.harness.launchers import ROOT
-from tests.releases.scan import private_names, private_names_in
+from tests.parts.scan import private_names, private_names_in
 
 ALL = "*"
 # By module or package of safestep: names whose loss cannot harm a job, and why.

@@ -1,5 +1,6 @@
 """What a piece of code does, counted and not timed. The benchmarks and the tests share this."""
 
+import gc
 import sys
 from dataclasses import dataclass
 
@@ -65,9 +66,11 @@ def count_calls(action, folder=""):
         elif event == "c_call" and function.__name__ in _READING_METHODS:
             counts.host_reads += isinstance(function.__self__, torch.Tensor)
 
+    gc.disable()  # a collection would run the callbacks of earlier objects' weak references
     sys.setprofile(on_event)
     try:
         action()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return counts

@@ -119,6 +119,7 @@ def test_the_start_and_a_checkup_are_linear_in_the_optimizers_too():
             for _ in range(FIRST_CHECKUP):
                 step()
 
+        gc.collect()  # the start looks at every module that exists, garbage included
         counts = count_calls(run, OURS)
         safestep.unpatch_all()
         return counts

@@ -1,6 +1,6 @@
 """Nothing happens on import; patches are idempotent, listed and reversible."""
 
-import importlib
+import importlib.util
 import inspect
 import sys
 import types
@@ -57,6 +57,11 @@ def everything_in(modules):
     }
 
 
+def patches_for_this_torch():
+    has_pipelines = importlib.util.find_spec("torch.distributed.pipelining") is not None
+    return [each for each in applied_patches() if has_pipelines or "pipelining" not in each.module]
+
+
 def patch_and_unpatch():
     """Returns the names that differ afterwards from what they were."""
 
@@ -69,12 +74,12 @@ def patch_and_unpatch():
 
     torch.optim.SGD([torch.zeros(1)], lr=1)  # torch wraps a class's step on its first use
     guard_everything()
-    modules = [importlib.import_module(patch.module) for patch in applied_patches()]
+    modules = [importlib.import_module(patch.module) for patch in patches_for_this_torch()]
     safestep.unpatch_all()
 
     before = everything_in(modules)
     model, optimizer = guard_everything()
-    patches, patched = applied_patches(), everything_in(modules)
+    patches, patched = patches_for_this_torch(), everything_in(modules)
     assert all(patch.reason and (patch._site or patch.optional) for patch in patches)
     changed = {key for key, value in patched.items() if before.get(key) is not value}
     assert len(changed) == len({patch.target for patch in patches if patch._site}) > 30

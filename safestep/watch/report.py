@@ -232,9 +232,14 @@ class Reporter:
             return known.cause or ("killed" if known.ending == DIED else known.ending)
         if known.host:  # it has answered
             return None
-        if any(host.name == self._rounds.hosts[rank] for host in self._rounds.silent_hosts()):
+        endings = {each.ending for each in snapshots.values()}
+        # A closed connection shows a kill, unless a long wait for that host came first.
+        is_closed = CUT_OFF in endings and TIMED_OUT not in endings
+        least_s, name = self._timing.silent_host_s if is_closed else 0, self._rounds.hosts[rank]
+        hosts = self._rounds.silent_hosts()
+        if any(host.name == name and host.silent_s >= least_s for host in hosts):
             return "silent"
-        return "killed" if any(each.ending == CUT_OFF for each in snapshots.values()) else None
+        return "killed" if CUT_OFF in endings else None
 
     def warn(self, verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> None:
         """If a warning is due, and no other rank has given it."""

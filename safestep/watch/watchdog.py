@@ -223,6 +223,7 @@ class Watchdog:
         # Nothing on the way out, such as a log_dir that hangs, may keep the process alive.
         exit_after(4 * self._timing.answer_s)
         if first := self._reporter.claim(task):
+            self._reporter.claim()  # a rank that misses the stop must not blame this one's exit
             self._reporter.report_hang(report, verdict, self._inspector.idle_s)
         with contextlib.suppress(StoreUnreachable):
             self._rounds.store.stop_job(report.headline)
@@ -314,8 +315,10 @@ class Watchdog:
         if not judged_here:
             records.write_error_file(headline, time.time() + 1)
             incidents.hear_of_hang(self._reporter.log_dir)
-        # Stay until all have heard, for this rank may host the store.
-        end_process(linger_s=3 * self._timing.tick_s)
+        # Stay until all have heard, for this rank may host the store. A judge that waits for a
+        # silent host hears later.
+        judge_is_late_s = self._timing.answer_s if self._rounds.silent_hosts() else 0
+        end_process(linger_s=3 * self._timing.tick_s + judge_is_late_s)
 
     def _print_held_error(self) -> None:
         """An error that is stuck in a `finally` would never be printed."""

@@ -34,7 +34,7 @@ CLUSTER_PACKAGES = iproute2 slurmctld slurmd slurm-client munge
 test-cluster: .venv/ready
 	@dpkg -s $(CLUSTER_PACKAGES) >/dev/null 2>&1 || { apt-get update --quiet && \
 		DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends $(CLUSTER_PACKAGES); }
-	.venv/bin/python -m pytest -n 4 --dist worksteal -m cluster tests/cluster $(ARGS)
+	.venv/bin/python -m pytest -n 4 --dist loadgroup -m cluster tests/cluster $(ARGS)
 
 test-exhaustive: .venv/ready
 	.venv/bin/python -m pytest -m exhaustive $(ARGS)

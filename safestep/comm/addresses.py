@@ -14,10 +14,16 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def towards_store(store: Any) -> str:
-    """The address from which this rank reaches the job's ``TCPStore``. Empty for another store."""
+def without_prefixes(store: Any) -> Any:
+    """The store underneath any ``PrefixStore``."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
+    return store
+
+
+def towards_store(store: Any) -> str:
+    """The address from which this rank reaches the job's ``TCPStore``. Empty for another store."""
+    store = without_prefixes(store)
     return _towards(store.host) if hasattr(store, "host") else ""
 
 

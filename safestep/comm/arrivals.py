@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from safestep import job
-from safestep.comm.addresses import towards_store
+from safestep.comm.addresses import towards_store, without_prefixes
 from safestep.diagnostics import quietly
 from safestep.events import Event, emit
 from safestep.events.notices import MISSING_RANKS, MIXED_INSTALLS
@@ -43,8 +43,7 @@ class Arrival(NamedTuple):
 
 def root_of(store: Any) -> Any:
     """The ``TCPStore`` or ``FileStore`` under any prefixes. ``None`` for any other store."""
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
+    store = without_prefixes(store)
     dist = sys.modules["torch.distributed"]
     return store if type(store) in (dist.TCPStore, dist.FileStore) else None
 

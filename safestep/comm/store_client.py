@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import psutil
 import torch.distributed as dist
 
+from safestep.comm.addresses import without_prefixes
+
 _T = TypeVar("_T")
 
 CONNECT_S = 20.0
@@ -78,8 +80,7 @@ class StoreClient:
         return True
 
     def _connect(self, store: Any) -> None:
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
+        store = without_prefixes(store)
         if isinstance(store, dist.TCPStore):
             earlier = _open_inodes()
             # The job's own client is locked while the script waits on it.

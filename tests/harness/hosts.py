@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.harness.launchers import ROOT
+
 INTERFACE = "eth0"
 _SUBNET = "10.213.0"
 _NAMESPACES = ("net", "uts", "mnt")

@@ -166,7 +166,10 @@ class Policy:
         on_invalid: For a non-finite loss or gradient: ``"skip"`` the step, ``"drop"`` only the
             bad micro-batch, or ``"raise"``.
         on_bad_index: For an index or label out of range: ``"raise"`` or ``"skip"``.
-        on_out_of_memory: For an out-of-memory error in a forward pass: ``"raise"`` or ``"skip"``.
+        on_out_of_memory: For an out-of-memory error: ``"raise"``, ``"skip"`` the step, or
+            ``"split"`` the micro-batch and do it again in parts.
+        on_divergence: For a loss that has risen and stays up: ``"warn"``, ``"stop"`` the job, or
+            ``"rollback"`` to the last checkpoint from before the rise.
         on_bad_sample: For a sample whose loading raises: ``"raise"``, or ``"skip"`` it.
         max_consecutive_skips: One skip more than this, in a row, raises on every rank.
         max_skip_rate: Losing more than this share of 100 successive steps raises too.
@@ -191,7 +194,8 @@ class Policy:
 
     on_invalid: str = _option("on_invalid", "skip", _one_of("skip", "drop", "raise"))
     on_bad_index: str = _option("on_bad_index", "raise", _one_of("raise", "skip"))
-    on_out_of_memory: str = _option("on_out_of_memory", "raise", _one_of("raise", "skip"))
+    on_out_of_memory: str = _option("on_out_of_memory", "raise", _one_of("raise", "skip", "split"))
+    on_divergence: str = _option("on_divergence", "warn", _one_of("warn", "stop", "rollback"))
     on_bad_sample: str = _option("on_bad_sample", "raise", _one_of("raise", "skip"))
     max_consecutive_skips: int = _option("max_consecutive_skips", 10, _count)
     max_skip_rate: float = _option("max_skip_rate", 0.25, _share)
@@ -221,6 +225,7 @@ class Policy:
             on_bad_index: str = ...,
             on_bad_sample: str = ...,
             on_out_of_memory: str = ...,
+            on_divergence: str = ...,
             max_consecutive_skips: int = ...,
             max_skip_rate: float = ...,
             spike_factor: float | None = ...,

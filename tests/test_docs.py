@@ -17,7 +17,7 @@ from tests.harness.launchers import ROOT
 
 pytestmark = pytest.mark.tooling
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCKS = {
     f"{page.name}:{number}": textwrap.dedent(code)
     for page in PAGES
@@ -141,5 +141,5 @@ def every_patch():
 
 
 def test_every_patch_is_documented():
-    page = (ROOT / "docs" / "patches.md").read_text()
+    page = (ROOT / "docs" / "contributing" / "patches.md").read_text()
     assert [name for name in run_ranks(every_patch, world=1)[0] if f"`{name}`" not in page] == []

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from safestep.comm.timeouts import group_timeouts, set_timeout
     from safestep.errors import (
         BadIndexError,
+        DivergenceError,
         InvalidStepError,
         PolicyError,
         SafeStepError,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 # Written out, since type checkers and editors read it without running it.
 __all__ = [
     "BadIndexError",
+    "DivergenceError",
     "InvalidStepError",
     "Policy",
     "PolicyError",
@@ -59,6 +61,7 @@ _HOMES = {
     "Policy": "policy",
     "SafeStepError": "errors",
     "BadIndexError": "errors",
+    "DivergenceError": "errors",
     "InvalidStepError": "errors",
     "PolicyError": "errors",
     "SetupError": "errors",

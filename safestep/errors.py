@@ -47,6 +47,13 @@ class SkipBudgetError(SafeStepError):
     """
 
 
+class DivergenceError(SafeStepError):
+    """The loss has risen and stays up, and `on_divergence` ends the job. All ranks raise it.
+
+    The text names the last checkpoint from before the rise.
+    """
+
+
 def require_framework(module: str, *, extra: str, needed_by: str) -> None:
     """Raise an error that names the extra to install, if ``module`` is missing."""
     if importlib.util.find_spec(module) is None:

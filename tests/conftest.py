@@ -25,6 +25,7 @@ os.environ.setdefault("DS_ACCELERATOR", DEVICE)
 _scratch = tempfile.TemporaryDirectory()
 _SWALLOWED = Path(_scratch.name, "swallowed-errors")
 os.environ[SWALLOWED_ERRORS_VARIABLE] = str(_SWALLOWED)
+os.environ["XDG_STATE_HOME"] = _scratch.name  # keeps the tests' jobs out of `safestep status`
 if ON_STAND_IN:  # for the ranks only: this process has already loaded torch
     os.environ.update(stand_in.variables(_scratch.name))
 

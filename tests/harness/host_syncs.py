@@ -1,6 +1,7 @@
 """Counts the times that the host waits for a GPU, whoever asks for it."""
 
 import contextlib
+import sys
 import warnings
 from dataclasses import dataclass
 from unittest import mock
@@ -11,6 +12,12 @@ import torch
 @dataclass
 class HostSyncs:
     count: int = 0
+
+
+def _is_zero3_throttle(frame):
+    """ZeRO-3 waits for its oldest event if too many are unfinished, which depends on timing."""
+    module = frame.f_globals["__name__"]
+    return module.endswith((".zero.stage3", ".zero.partitioned_param_coordinator"))
 
 
 @contextlib.contextmanager
@@ -28,7 +35,7 @@ def counting_host_syncs():
         def synchronize(*args, original=owner.synchronize, **kwargs):
             before = syncs.count
             original(*args, **kwargs)
-            syncs.count = before + 1
+            syncs.count = before + (not _is_zero3_throttle(sys._getframe(1)))
 
         return mock.patch.object(owner, "synchronize", synchronize)
 

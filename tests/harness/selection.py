@@ -74,7 +74,7 @@ def _why_not_here(item):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     if config.option.markexpr == "cluster" and (missing := hosts.what_is_missing(*slurm.PROGRAMS)):
-        raise pytest.UsageError(f"a test cluster {missing}. See docs/testing.md.")
+        raise pytest.UsageError(f"a test cluster {missing}. See docs/contributing/testing.md.")
     for item in items:
         if reason := _why_not_here(item):
             item.add_marker(pytest.mark.skip(reason))

@@ -1,4 +1,4 @@
-"""A stand-in for the GPU's driver and NCCL's library. See docs/testing.md.
+"""A stand-in for the GPU's driver and NCCL's library. See docs/contributing/testing.md.
 
 All above those two is real: a CUDA build of torch with its ProcessGroupNCCL, and the frameworks.
 """

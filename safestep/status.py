@@ -33,6 +33,8 @@ class Status:
     shared: mmap.mmap | None = None
     # The last step whose loss was a zero from no parameter, and could not be made a skip.
     zero_loss_step: int | None = None
+    # Where the last out-of-memory error that reached the script was raised, in words.
+    out_of_memory: str = ""
 
     def reset(self) -> None:
         """In place, since other threads hold this object."""

@@ -12,8 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from safestep.backends.ddp import loss_after_unfinished_forward
 from safestep.backends.fsdp import is_sharded
 from safestep.backends.wrappers import wrappers_of
+from safestep.events import Event, emit, notices
+from safestep.policy import Policy
+from safestep.runtime import runtime
 from safestep.step.faults import Cause
 from safestep.step.guard import Adapter
+from safestep.step.memory_errors import Obstacles
 from safestep.step.model import GuardedModel
 
 
@@ -26,6 +30,15 @@ def obstacle(adapter: Adapter, module: nn.Module) -> str | None:
     if any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()):
         return "the other ranks would wait in SyncBatchNorm"
     return None
+
+
+def note_obstacle(adapter: Adapter, model: GuardedModel, policy: Policy) -> None:
+    """When training starts: say so if the option cannot keep its promise."""
+    why = "" if model.module is None else obstacle(adapter, model.module) or ""
+    runtime[Obstacles][model] = why
+    if why and policy.on_out_of_memory != "raise":
+        text = f'on_out_of_memory="{policy.on_out_of_memory}" has no effect here, as {why}.'
+        emit(Event(text, notices.UNGUARDED))
 
 
 def survive(

@@ -54,7 +54,10 @@ def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     backward = runtime[ThisThread].last_backward()
     if backward is None:
         return wrapped(*args, **kwargs)
-    return _listen(backward.norms_before_clipping, wrapped, args, kwargs)
+    total = _listen(backward.norms_before_clipping, wrapped, args, kwargs)
+    if backward.norm_before_clipping is None:
+        backward.norm_before_clipping = total
+    return total
 
 
 @torch._disable_dynamo

@@ -146,3 +146,5 @@ class BackwardPass:
     # The ranks with which it reduced the gradients of the last optimizer that it reached.
     reduced_over: Voters | None = None
     norms_before_clipping: Measured = field(default_factory=dict)
+    # The total that the first clipping after it found.
+    norm_before_clipping: Tensor | None = None

@@ -47,6 +47,8 @@ class Vote:
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
     norm: float = 0.0
     has_gradients: bool = False
+    # This rank's gradient norm, still on the device.
+    own_norm: Tensor | None = None
     # By time.perf_counter().
     ended_at: float = 0.0
     # Set by an alarm.
@@ -137,6 +139,7 @@ class Vote:
     def _norms(self) -> tuple[Tensor | None, Tensor | None]:
         """That of this optimizer's gradients, and that of the other optimizers' too."""
         own = None if self.gradients is None or self.gradients.is_spent else self.gradients.norm()
+        self.own_norm = own
         self.has_gradients = own is not None or self.step.last_backward is not None
         return own, self._with_others(own) if self.others else own
 

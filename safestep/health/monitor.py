@@ -17,10 +17,11 @@ from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
 from safestep.events import notices, records
 from safestep.events.incidents import run_dir
+from safestep.health.batches import SameBatches
 from safestep.health.check import NEVER, Check, Finding, Moment, Updates, report
 from safestep.health.divergence import Divergence, LossScale, NewLevel
 from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
-from safestep.health.replicas import PartedReplicas, SameBatches
+from safestep.health.replicas import PartedReplicas
 from safestep.health.slow_rank import SlowRank
 from safestep.health.tensors import addresses_in, weights_of
 from safestep.health.weights import NonFiniteWeights, RuinedWeights

@@ -13,12 +13,15 @@ from tests.contract.setups import older
 from tests.harness import launch, run_job
 from tests.harness.launchers import ROOT
 
+# A script's globals live until the process ends. Freeing DDP sooner can hang within torch.
+_globals = []
+
 
 def run_example(name, patched=False):
     if patched:
         safestep.patch_all()
     sys.argv = [name]
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    _globals.append(runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__"))
 
 
 def final_losses(output):

@@ -58,6 +58,17 @@ class Progress(NamedTuple):
     pending: bool = False  # stays set if that call failed
 
 
+class LastSum:
+    """A view of the tensor that gloo summed last, so that gloo's thread is not its last owner.
+
+    The last owner in C++ needs the GIL to let go, and DDP's destructor joins that thread while it
+    holds the GIL. A script that ends right after a step would then hang.
+    """
+
+    outlasts_reset = True
+    view: Tensor | None = None
+
+
 class PairwiseChannel:
     """To the watchdog, one all_reduce of ``ranks`` for each call, whatever the pairs do."""
 
@@ -75,6 +86,7 @@ class PairwiseChannel:
         options.timeout = timeout  # old gloo goes by the one that the pair was made with
         number = self.progress.issued + 1
         self.progress = Progress(number, pending=True)
+        runtime[LastSum].view = values.view(-1)
         for partner, contributes in self._exchanges:
             if not contributes:
                 values.zero_()

@@ -213,6 +213,7 @@ def _on_cpu(values: Tensor, group: Any, route: routes.Route) -> Tensor:
         if connection.channel:
             connection.channel.all_reduce(values, pairwise.timeout_for(group))
             return values
+    runtime[pairwise.LastSum].view = values.view(-1)
     dist.all_reduce(values, group=group)
     return values
 

@@ -1,203 +1,206 @@
-"""Runs that diverge: a rising loss, a rising gradient norm, or a collapsing float16 loss scale."""
+"""A run whose loss has risen for good: where it left its level, and one verdict for all ranks.
+
+Each rank follows its own losses. The first rank's verdict counts, and it reaches the others at a
+checkup, which that rank asks for in the next vote.
+"""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import math
-import statistics
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from safestep.events import notices
-from safestep.health.check import NEVER, Check, Finding, Moment, Updates
+from safestep.diagnostics import quietly
+from safestep.errors import DivergenceError
+from safestep.events import Event, emit, notices
+from safestep.health.check import Check, Finding, Measurements, Moment, Updates, report
 from safestep.health.tensors import read
-from safestep.step.decision import Action
-from safestep.step.faults import Cause, Fault
+from safestep.health.trend import FACTOR_WITH_LABELS, FACTOR_WITHOUT, LEVEL_STEPS, Rise, Trend
+from safestep.health.weights import RuinedWeights
+from safestep.runtime import log_dir_for, runtime
+from safestep.step.faults import Cause
 
-_READ_EVERY = 32
+__all__ = ["Course", "Divergence", "Rise"]
+
+READ_EVERY = 32
 _MOST_MICRO_BATCHES = 256
-# A level is the median loss of so many steps. The spans below are counted in levels.
-_LEVEL_STEPS = 8
-_BEST_SPAN, _LASTING_SPAN, _RUNAWAY_SPAN = 4, 8, 2
-_RUNAWAY_FACTOR = 1000
-# After so long this far above the first level, what was learnt is lost, even if the loss falls.
-_LOST_FACTOR = 4
-# A loss that starts below this, as a KL term does, is expected to rise.
-_NEARLY_ZERO = 1e-3
-# Without labels it may be reinforcement learning, or a term whose weight is being raised.
-_FACTOR_WITH_LABELS, _FACTOR_WITHOUT = 2, 10
-
-_STEPS_IN_A_ROW = 5
-# A loss that is a sum may settle at a scale below 1, but not this far below.
-_COLLAPSED_SCALE = 2.0**-10
-_FIX = "Train in bfloat16 or float32."
+_OVERFLOWS_IN_A_ROW = 3
+_ADVICE = (
+    "Unless the data or the objective has changed, go back to a checkpoint from before the rise, "
+    "with a lower learning rate or with gradient clipping."
+)
 
 
-class Trend:
-    """From the steps' losses to a verdict. It knows nothing of tensors or ranks."""
+class Course:
+    """The loss of this process's training, for those who save checkpoints. Free of collectives."""
 
     def __init__(self) -> None:
-        self._first: float | None = None
-        self._best = math.inf
-        self._levels: collections.deque[float] = collections.deque(
-            maxlen=_BEST_SPAN + _LASTING_SPAN
-        )
+        # Rises whenever the checks must begin again.
+        self.generation = 0
+        self.reset()
 
-    def add(self, losses: list[float]) -> None:
-        for start in range(0, len(losses), _LEVEL_STEPS):
-            level = statistics.median(losses[start : start + _LEVEL_STEPS])
-            self._first = level if self._first is None else self._first
-            self._levels.append(level)
-            if len(self._levels) == self._levels.maxlen:
-                self._best = min(self._best, max(list(self._levels)[:_BEST_SPAN]))
+    def reset(self) -> None:
+        """For the start and the end of a run."""
+        # Whether a Run acts on the verdict and tells of it.
+        self.is_handled = False
+        # Given a verdict's good step, a sentence that names the checkpoint to go back to.
+        self.advice: Callable[[int], str] = lambda _: ""
+        self._begin_again(None)
 
-    def departure(self, factor: float) -> tuple[float, float, int] | None:
-        """The earlier level, the present one, and for how many steps it has been too high."""
-        levels, first = list(self._levels), self._first
-        if first is None:
-            return None
-        if min(levels[-_RUNAWAY_SPAN:]) > _RUNAWAY_FACTOR * max(first, _NEARLY_ZERO):
-            return first, levels[-1], _RUNAWAY_SPAN * _LEVEL_STEPS
-        # It must also have lost half of what it had gained: near 0, any noise is a large factor.
-        limit = max(factor * self._best, (first + self._best) / 2)
-        lasting = levels[-_LASTING_SPAN:]
-        is_recovering = lasting[-1] < 0.8 * statistics.median(lasting[: _LASTING_SPAN // 2])
-        is_recovering &= min(lasting) <= _LOST_FACTOR * first
-        if min(lasting) > limit and first >= _NEARLY_ZERO and not is_recovering:
-            return self._best, levels[-1], _LASTING_SPAN * _LEVEL_STEPS
-        return None
+    def good_step(self) -> int | None:
+        """``None`` while this rank's loss is on its level. It reads from the device."""
+        if self.check is not None:
+            with quietly():
+                self.check.read()
+        trend = self._trend()
+        return trend.good_step if trend.is_off or runtime[RuinedWeights].are_in_use else None
+
+    def state(self) -> dict[str, Any]:
+        """A little JSON for a checkpoint, as of the last read."""
+        # Which of several adversaries a state is of could not be told later.
+        return (Trend() if self.check and self.check.has_rival else self._trend()).state()
+
+    def rewind(self, step: int, state: dict[str, Any] | None = None) -> None:
+        """Forget the verdict, and all after ``step``. After a restart, pass the saved state."""
+        trend = None
+        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):  # from a file
+            trend = Trend.at(step, state or self.state())
+        self._begin_again(trend)
+
+    def _trend(self) -> Trend:
+        return self.check.trend if self.check else self.kept or Trend()
+
+    def _begin_again(self, trend: Trend | None) -> None:
+        # Set on all voters in the same step.
+        self.verdict: Rise | None = None
+        # The last check that saw a loss, and what the next one starts from.
+        self.check: Divergence | None = None
+        self.kept = trend
+        self.generation += 1
 
 
 class Divergence(Check):
-    """A finite loss that has left its earlier level for good. It uses the reporting rank's losses.
-
-    They wait on the device, and are read together.
-    """
+    """The losses wait on the device, and are read together."""
 
     def __init__(self, updates: Updates) -> None:
         super().__init__(updates)
-        self.has_losses = False
-        self._unread: list[list[Tensor]] = []
-        self._trend = Trend()
-        self._micro_batches = 0
-        self._is_off = False
+        self.trend = Trend()
+        # Whether another optimizer's loss takes turns with this one, as in a GAN.
+        self.has_rival = False
+        # A verdict that the other voters have yet to hear, and the error that they all raise.
+        self.untold: Rise | None = None
+        self.error: DivergenceError | None = None
+        self._told: Rise | None = None
+        self._unread: list[tuple[int, list[Tensor]]] = []
+        self._generation = self._read_at = self._overflows = 0
+        self._micro_batches = self._other_sizes = 0
 
     def observe(self, moment: Moment) -> Finding | None:
-        losses = moment.vote.step.losses
-        if self._is_off:
-            self.due_at = NEVER
-        if self._is_off or not (losses and moment.is_reporter and moment.is_update):
-            return None
+        course = runtime[Course]
+        if not moment.is_update:
+            return self._observe_skip(moment) if course.check is self else None
         values = []
-        for loss in losses[:_MOST_MICRO_BATCHES]:
+        for loss in moment.vote.step.losses[:_MOST_MICRO_BATCHES]:
             if loss.value is not None and not loss.dropped:
                 values.append(loss.value)
         if not values:
             return None
-        self.has_losses = True
-        self._unread.append(values)
-        if len(self._unread) < _READ_EVERY:
-            return None
-        self._read()
-        factor: float = _FACTOR_WITH_LABELS if losses[0].batch.has_labels() else _FACTOR_WITHOUT
-        if any(each.has_losses for each in moment.siblings(self)):
-            factor = math.inf  # adversaries' losses rise and fall by design
-        if self._is_off or not (departure := self._trend.departure(factor)):
-            return None
-        self._is_off = True
-        earlier, now, steps = departure
-        text = (
-            f"the loss has left its earlier level of {earlier:.3g}: it is {now:.3g} at step "
-            f"{moment.step}, and has been far too high for {steps} steps or more.\n"
-            "  Unless the data or the objective has changed, go back to a checkpoint from before "
-            "the rise, with a lower learning rate or with gradient clipping."
-        )
-        return Finding(notices.DIVERGENCE, text, details={"earlier_loss": earlier, "loss": now})
+        if course.check is not self:
+            self._take_turn(course)
+        self._overflows = 0
+        self._unread.append((moment.step, values))
+        if moment.updates >= self._read_at:
+            self._follow(moment)
+        return None
 
-    def _read(self) -> None:
+    def read(self) -> None:
         steps, self._unread = self._unread, []
-        values = read({(i, j): v for i, step in enumerate(steps) for j, v in enumerate(step)})
-        totals = [sum(values[i, j] for j in range(len(step))) for i, step in enumerate(steps)]
-        totals = list(filter(math.isfinite, totals))  # an empty batch's is not
-        # Where a loss can be negative, its ratios mean nothing.
-        self._is_off = min(totals, default=0) < 0
-        micro_batches = statistics.mode(map(len, steps))
-        if micro_batches != self._micro_batches:
-            self._trend, self._micro_batches = Trend(), micro_batches
-        self._trend.add(totals)
+        values = read({(i, j): v for i, step in enumerate(steps) for j, v in enumerate(step[1])})
+        losses: list[tuple[int, float]] = []
+        for i, (step, parts) in enumerate(steps):
+            # Totals of different numbers of micro-batches may not be comparable.
+            self._other_sizes += 1
+            if self._other_sizes > LEVEL_STEPS:
+                self.trend, self._micro_batches, losses = Trend(self.trend.factor), 0, []
+            if self._micro_batches in (0, len(parts)):
+                self._micro_batches, self._other_sizes = len(parts), 0
+                total = sum([values[i, j] for j in range(len(parts))])
+                if math.isfinite(total):  # an empty batch's is not
+                    losses.append((step, total))
+        self.trend.add(losses)
 
+    def weights_are_ruined(self, text: str) -> None:
+        """Where a rollback will follow, any rank may give this verdict."""
+        self.read()
+        self.untold = Rise(self.trend.good_step, 0, text, {})
 
-class NewLevel(Check):
-    """With ``spike_factor``: gradient norms that were skipped as spikes, and stay high."""
+    def measure(self, moment: Moment) -> Any:
+        rise, self.untold = self.untold, None
+        return rise
 
-    def __init__(self, updates: Updates) -> None:
-        super().__init__(updates)
-        self._spikes = 0
-
-    def observe(self, moment: Moment) -> Finding | None:
-        self.due_at = NEVER if moment.is_update else 0  # the next update ends a row of skips
-        fault = moment.decision.fault
-        if fault is not None and fault.cause is Cause.SPIKE:
-            self._spikes += 1
-        if not (self._spikes and moment.is_update):
-            return None
-        spikes, self._spikes = self._spikes, 0
-        # The detector forgets its history when it accepts a new level.
-        norms = moment.guard.history.spikes.state()["norms"]
-        if len(norms) != 1:
-            return None
-        text = (
-            f"the gradient norm is still high at step {moment.step} ({norms[0]:.3g}), after "
-            f"{spikes} skipped as spikes. That is a new level, so steps are applied again.\n"
-            "  If the loss is rising too, the run is diverging."
-        )
-        return Finding(notices.NEW_LEVEL, text)
-
-
-class LossScale(Check):
-    """A float16 run that no loss scale can rescue."""
-
-    def __init__(self, updates: Updates) -> None:
-        super().__init__(updates)
-        self._bad_gradients = self._bad_losses = 0
-
-    def observe(self, moment: Moment) -> Finding | None:
-        self.due_at = NEVER if moment.is_update else 0  # the next update ends a row of skips
-        fault, gradients = moment.decision.fault, moment.vote.gradients
-        if moment.is_update:
-            self._bad_gradients = self._bad_losses = 0
-            return None
-        scale = None if gradients is None else gradients.loss_scale()
-        if scale is None:
-            return None
-        if fault is not None and fault.cause is Cause.LOSS and _has_sound_inputs(fault):
-            self._bad_losses += 1
-            if self._bad_losses < _STEPS_IN_A_ROW:
+    def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
+        course, policy = runtime[Course], moment.guard.policy
+        rise = Rise(*next(iter(measurements.values())))._replace(step=moment.step)
+        may_act = not moment.vote.is_isolated
+        if may_act:
+            course.verdict = rise
+            if course.is_handled:
                 return None
+        text = f"{rise.text} (step {rise.step})."
+        if moment.is_reporter and (checkpoint := course.advice(rise.good_step)):
+            text += f"\n  {checkpoint}"
+        text += f"\n  {_ADVICE}"
+        details = {"good_step": rise.good_step, **rise.details}
+        if policy.on_divergence == "warn" or not may_act:
+            return Finding(notices.DIVERGENCE, text, details=details)
+        if policy.on_divergence == "rollback":
+            text += "\n  safestep rolls back only under Trainer and Lightning, so it stops here."
+        self.error = DivergenceError(f"safestep: {text}")
+        course.rewind(rise.good_step)  # the script may load a checkpoint and go on
+        if moment.is_reporter:
+            finding = Finding(notices.DIVERGENCE, text, details=details)
+            report(finding, moment.step, log_dir_for(policy), is_raised=True)
+        return None
+
+    def _take_turn(self, course: Course) -> None:
+        if self._generation == course.generation:
+            self.has_rival = True
+        else:
+            self.trend, course.kept = course.kept or Trend(), None
+            self._generation, self._unread, self.untold = course.generation, [], None
+            self._read_at = self._micro_batches = self._other_sizes = 0
+        course.check = self
+
+    def _follow(self, moment: Moment) -> None:
+        has_labels = moment.vote.step.losses[0].batch.has_labels()
+        factor = FACTOR_WITH_LABELS if has_labels else FACTOR_WITHOUT
+        # Adversaries' losses rise and fall by design.
+        self.trend.set_factor(math.inf if self.has_rival else factor)
+        if self._read_at:  # the first step only settles the factor
+            self.read()
+        gap = LEVEL_STEPS if self.trend.is_off else READ_EVERY
+        self._read_at = moment.updates + gap - (not self._read_at)
+        self._ask_to_tell(moment)
+        if self.trend.is_negative and moment.guard.policy.on_divergence != "warn":
             text = (
-                f"the loss itself was not finite in {self._bad_losses} float16 steps in a row, "
-                "from finite inputs. That points to activations that overflow in the forward "
-                f"pass, where no loss scale can help (it is {scale:g}).\n  {_FIX}"
+                "on_divergence has no effect on this run: its loss has been negative, so a rise "
+                "cannot be measured against its level."
             )
-            return Finding(notices.LOSS_SCALE, text, details={"overflow": "activations"})
-        is_at_floor = fault is not None and fault.cause is Cause.GRADIENT
-        if not is_at_floor and moment.decision.action is not Action.OVERFLOW:
-            return None
-        self._bad_gradients += 1
-        is_stuck = is_at_floor and self._bad_gradients >= _STEPS_IN_A_ROW
-        if not is_stuck and scale > _COLLAPSED_SCALE:
-            return None
-        state = f"is {scale:g} and can go no lower" if is_stuck else f"has collapsed to {scale:g}"
-        text = (
-            f"the float16 loss scale {state}, and gradients are still not finite at step "
-            f"{moment.step}. The loss is finite, so only gradients overflow.\n  {_FIX} If they are "
-            "not finite there either, the backward pass itself makes a NaN."
-        )
-        return Finding(notices.LOSS_SCALE, text, details={"overflow": "gradients"})
+            emit(Event(text, notices.UNGUARDED))
 
+    def _observe_skip(self, moment: Moment) -> None:
+        fault = moment.decision.fault
+        if fault is not None and fault.cause in (Cause.LOSS, Cause.GRADIENT):
+            self._overflows += 1
+            if self._overflows == _OVERFLOWS_IN_A_ROW:
+                self.read()
+                self.trend.add_overflow(moment.step)
+                self._ask_to_tell(moment)
 
-def _has_sound_inputs(fault: Fault) -> bool:
-    losses = fault.details.get("losses")
-    return bool(losses) and not any(
-        loss["non_finite_rows"] or loss["unsupervised_rows"] for loss in losses or ()
-    )
+    def _ask_to_tell(self, moment: Moment) -> None:
+        rise = self.trend.rise
+        if moment.is_reporter and rise is not None and rise is not self._told:
+            self.untold = self._told = rise

@@ -19,13 +19,15 @@ from safestep.events import notices, records
 from safestep.events.incidents import run_dir
 from safestep.health.batches import SameBatches
 from safestep.health.check import NEVER, Check, Finding, Moment, Updates, report
-from safestep.health.divergence import Divergence, LossScale, NewLevel
+from safestep.health.divergence import Course, Divergence
+from safestep.health.gradients import LossScale, NewLevel
 from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
 from safestep.health.replicas import PartedReplicas
 from safestep.health.slow_rank import SlowRank
 from safestep.health.tensors import addresses_in, weights_of
 from safestep.health.weights import NonFiniteWeights, RuinedWeights
 from safestep.runtime import log_dir_for, runtime
+from safestep.step import phase
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
 from safestep.step.guard import Guard, Guards, Observer
@@ -55,6 +57,7 @@ class Monitor(Observer):
         self._updates = Updates()
         self.checks: dict[type[Check], Any] = {kind: kind(self._updates) for kind in _CHECKS}
         self.weights: NonFiniteWeights = self.checks[NonFiniteWeights]
+        self.divergence: Divergence = self.checks[Divergence]
         self._next_checkup = FIRST_CHECKUP
         self.has_raised = self._goes_on_ruined = runtime[RuinedWeights].are_in_use = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
@@ -65,7 +68,7 @@ class Monitor(Observer):
         if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
             vote.asks_for_checkup = self.is_checkup_due
             if not self._goes_on_ruined:
-                vote.find_ruined_weights = functools.partial(self.reason_to_stop, guard)
+                vote.find_ruined_weights = functools.partial(self._reason_to_stop_in_vote, guard)
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         is_update, fault = decision.action in (Action.APPLY, Action.DROP), decision.fault
@@ -92,13 +95,20 @@ class Monitor(Observer):
                     note_swallowed_error()
         if decision.tolerated is not None and decision.tolerated.has_sound_gradients:
             findings.append(_frequent_non_finite_loss(decision.tolerated, step))
-        if vote.is_checkup and is_update:
-            findings += self._hold_checkup(moment)
-        self.is_checkup_due = count + 1 >= self._next_checkup
+        if vote.is_checkup:
+            checks = list(self.checks.values()) if is_update else [self.divergence]
+            findings += self._hold_checkup(moment, checks)
+        self.is_checkup_due = count + 1 >= self._next_checkup or self.divergence.untold is not None
         # The first update changes the weights that checks start from, and any may clear gradients.
         self.can_wait_for_update = count > 0 and self.checks[NoGradient].due_at == NEVER
         for finding in filter(None, findings) if is_reporter else ():
             report(finding, step, log_dir_for(guard.policy))
+        if self.divergence.error is not None:
+            error, self.divergence.error, self.has_raised = self.divergence.error, None, True
+            if not decision.discards and vote.gradients is not None:
+                vote.gradients.discard()
+            phase.enter("between steps")
+            raise error
 
     def before_save(self, guard: Guard) -> None:
         if text := self.reason_to_stop(guard):
@@ -130,19 +140,26 @@ class Monitor(Observer):
             report(finding, runtime.status.step, log_dir_for(guard.policy))
         return None
 
-    def _hold_checkup(self, moment: Moment) -> list[Finding | None]:
+    def _reason_to_stop_in_vote(self, guard: Guard) -> str | None:
+        if not (runtime[Course].is_handled and guard.policy.on_divergence == "rollback"):
+            return self.reason_to_stop(guard)
+        if text := self.weights.find(guard):
+            self.divergence.weights_are_ruined(text.partition("\n")[0].removesuffix("."))
+        return None
+
+    def _hold_checkup(self, moment: Moment, checks: list[Check]) -> list[Finding | None]:
         """Every voter must call this."""
-        if moment.updates >= self._next_checkup:
+        if moment.is_update and moment.updates >= self._next_checkup:
             self._next_checkup += min(self._next_checkup, LONGEST_GAP)
-        mine: list[Any] = [None] * len(self.checks)
-        for place, check in enumerate(self.checks.values()):
+        mine: list[Any] = [None] * len(checks)
+        for place, check in enumerate(checks):
             with quietly():
                 mine[place] = check.measure(moment)
         voters = moment.vote.voters
         everyone = voters.all_gather_json(mine, moment.vote.device)
         by_rank = sorted(zip(voters.ranks, everyone, strict=True), key=lambda pair: pair[0])
         findings = []
-        for place, check in enumerate(self.checks.values()):
+        for place, check in enumerate(checks):
             told = {rank: each[place] for rank, each in by_rank if each[place] is not None}
             if told := check.follow_up(moment, told):
                 with quietly():

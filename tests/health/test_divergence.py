@@ -1,6 +1,7 @@
 """A loss that rises for good, a new level of the gradient norm, and a collapsing loss scale."""
 
 import itertools
+import json
 import math
 import random
 
@@ -9,10 +10,12 @@ import torch
 from torch import nn
 
 import safestep
-from safestep.health.divergence import Trend
-from tests.harm.entry_points import Loop, X, sgd
+from safestep.health.divergence import Course
+from safestep.health.trend import Trend
+from safestep.runtime import runtime
+from tests.harm.entry_points import Loop, X, sgd, snapshot
 from tests.harness import cpu_shims
-from tests.health.support import findings, mlp, on_ranks, rows
+from tests.health.support import findings, mlp, on_ranks, rank, rows
 
 
 def run_away(loop, sign=1):
@@ -25,7 +28,53 @@ def run_away(loop, sign=1):
 def test_a_loss_that_runs_away_is_told_of_once(entry_point):
     run_away(Loop(entry_point))
     assert list(findings()) == ["divergence"]
-    assert "at step 64" in findings()["divergence"]
+    assert "after step 9, and has stayed high (step 57)" in findings()["divergence"]
+
+
+def ruin_one_ranks_loss(entry_point, ruined_rank):
+    loop, model = Loop(entry_point, on_divergence="stop"), nn.Linear(2, 1)
+    wrapped, optimizer = loop.set_up(model, sgd(model, 1e-9))
+    for step in range(1, 81):
+        scale = 1e5 if step > 40 and rank() == ruined_rank else 1
+        try:
+            loop.step(scale * wrapped(X).square().mean(), optimizer)
+        except safestep.DivergenceError as error:
+            return step, str(error)
+    return None, ""
+
+
+@pytest.mark.parametrize("entry_point", ["protect", "patch_all"])
+def test_all_ranks_stop_in_one_step_with_one_text(entry_point):
+    job, found = on_ranks(ruin_one_ranks_loss, entry_point, 0)
+    (step, text), other = job.results
+    assert (step, text) == tuple(other)
+    assert step == 64 and "after step 39" in text
+    assert list(found) == ["divergence"]
+
+
+def test_a_loop_may_catch_the_error_load_good_weights_and_go_on():
+    loop, model = Loop("protect", on_divergence="rollback"), nn.Linear(2, 1)
+    _, optimizer = loop.set_up(model, sgd(model, 0.01))
+    good, errors = snapshot(model), []
+    for step in range(1, 200):
+        optimizer.param_groups[0]["lr"] = 0.06 if step > 40 and not errors else 0.01
+        try:
+            loop.step(model(X).square().mean() + 0.1, optimizer)
+        except safestep.DivergenceError as error:
+            errors.append(str(error))
+            model.load_state_dict(good)
+            optimizer.zero_grad()
+    assert len(errors) == 1 and "rolls back only under Trainer and Lightning" in errors[0]
+    assert runtime[Course].good_step() is None
+
+
+def test_a_saved_state_brings_back_the_level_after_a_restart():
+    before = Trend(2)
+    before.add([(step, learning(step)) for step in range(1, 301)])
+    after = Trend.at(300, json.loads(json.dumps(before.state())))
+    after.set_factor(2)
+    after.add([(step, 9.0) for step in range(301, 400)])
+    assert after.rise.good_step == 300
 
 
 def test_a_negative_loss_may_grow():
@@ -52,11 +101,12 @@ CURVES = {
 
 @pytest.mark.parametrize("name", CURVES)
 def test_only_a_lasting_departure_counts(name):
-    (curve, departs), noise, trend, verdicts = CURVES[name], random.Random(0), Trend(), []
-    for start in range(0, 1024, 32):
-        trend.add([curve(step) * noise.lognormvariate(0, 0.1) for step in range(start, start + 32)])
-        verdicts.append(trend.departure(2))
-    assert any(verdicts) == departs
+    (curve, departs), noise, trend, verdicts = CURVES[name], random.Random(0), Trend(2), []
+    for step in range(1, 1025):
+        trend.add([(step, curve(step) * noise.lognormvariate(0, 0.1))])
+        verdicts.append(trend.rise)
+    assert any(verdicts) == trend.is_off == departs
+    assert not departs or trend.good_step == 498
 
 
 HEALTHY_RATES = {

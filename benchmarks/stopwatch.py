@@ -49,13 +49,12 @@ class Stopwatch:
     def watch_safestep(self):
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
         from safestep import patches
-        from safestep.backends import reductions, updates
+        from safestep.backends import closures, deepspeed_engine, reductions, updates
         from safestep.comm.voters import Voters
         from safestep.health.monitor import Monitor
         from safestep.integrations.lightning.fit import GuardedFit
         from safestep.step import forward, schedulers, vote
         from safestep.step.gradients import Gradients
-        from safestep.step.guard import Guard
 
         def around(wrapper):
             part = _PART_OF_MODULE.get(wrapper.__module__, REST)
@@ -91,6 +90,7 @@ class Stopwatch:
             (Monitor, "after_vote", HEALTH),
             (vote, "ballot", BALLOT),
             (reductions, "ballot", BALLOT),
-            (Guard, "vote", REST),
+            # These votes come from within the framework's own code.
+            *((each, "vote_on_step", REST) for each in (updates, closures, deepspeed_engine)),
         ]:
             setattr(owner, name, self.timed(getattr(owner, name), part))

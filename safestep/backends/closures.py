@@ -13,6 +13,7 @@ from safestep.backends.optimizers import OptimizerBackend
 from safestep.runtime import runtime
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.decision import Action
+from safestep.step.ending import vote_on_step
 from safestep.step.faults import Cause
 from safestep.step.gradients import Skipped, total_norm
 from safestep.step.guard import Guard
@@ -86,7 +87,7 @@ class ClosureStep:
         gradients.is_spent = not looks_at_gradients
         is_kept = False
         try:
-            is_kept = self._guard.vote(gradients, is_final) is not Action.SKIP
+            is_kept = vote_on_step(self._guard, gradients, is_final) is not Action.SKIP
         finally:
             if not is_kept and self._undo is not None and self._backend.moves_weights_early:
                 self._undo()

@@ -26,6 +26,7 @@ from safestep.runtime import runtime
 from safestep.step import history, phase
 from safestep.step.backward import check_loss
 from safestep.step.decision import Action
+from safestep.step.ending import vote_on_step
 from safestep.step.gradients import Gradients
 from safestep.step.guard import Guard, Guards
 from safestep.step.model import ThisThread
@@ -176,7 +177,7 @@ def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any
 @torch._disable_dynamo
 def _vote(guard: Guard, gradients: Gradients) -> Action:
     guard.update_plan()
-    return guard.vote(gradients)
+    return vote_on_step(guard, gradients)
 
 
 def _save(

@@ -21,6 +21,7 @@ from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.decision import Action
 from safestep.step.early_exit import StepAbandoned
+from safestep.step.ending import vote_on_step
 from safestep.step.gradients import Skipped
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guard, Guards
@@ -233,7 +234,8 @@ def _vote(
     if update is not None and backend.survived_trials is not None:
         trial = gradients.trial = OptimizerTrial(backend, optimizer, update, watch_steps)
     # One of torch's own optimizers leaves the gradients in place for the health checks.
-    is_skipped = guard.vote(gradients, may_wait=update is not None and trial is None) is Action.SKIP
+    may_wait = update is not None and trial is None
+    is_skipped = vote_on_step(guard, gradients, may_wait=may_wait) is Action.SKIP
     return is_skipped or (trial is not None and trial.has_run), trial
 
 
@@ -247,7 +249,7 @@ def _closure_step(guard: Guard, closure: Any) -> ClosureStep:
 def _skips_scaled(guard: Guard, scaler: Any, stepped: Any) -> bool:
     gradients = ScaledGradients(stepped, scaler, guard.policy.spike_factor is not None)
     try:
-        action = guard.vote(gradients)
+        action = vote_on_step(guard, gradients)
     except StepAbandoned:
         scaler.update(scaler.get_scale())  # or the next step would count as unscaled already
         raise

@@ -1,41 +1,39 @@
-"""``Guard`` decides the steps of one optimizer. ``Adapter`` connects guards to one entry point."""
+"""``Guard`` follows the steps of one optimizer. ``Adapter`` connects guards to one entry point.
+
+``ending.py`` ends a guard's step with a vote.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import operator
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safestep import job
-from safestep.comm.voters import ALONE, Voters, key_of
+from safestep.comm.voters import ALONE, Voters
 from safestep.events import Event, emit, notices
 from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.runtime import effective_policy, runtime
-from safestep.step import diagnosis, early_exit, forward, history, phase
-from safestep.step.announce import announce
+from safestep.step import forward, history
 from safestep.step.decision import APPLY, Action, Decision
 from safestep.step.diagnosis import RandomState
 from safestep.step.early_vote import EarlyVote
 from safestep.step.evidence import ForwardPass, MicroBatch
 from safestep.step.faults import Cause
-from safestep.step.gradients import Gradients
 from safestep.step.history import History
 from safestep.step.left_out import LeftOutSteps
 from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.step.plan import Backend, Plan
 from safestep.step.schedulers import StepCounts
 from safestep.step.step import Step
-from safestep.step.stop_requests import StopRequests
 from safestep.step.vote import Vote
 from safestep.step.weak import ByIdentity, WeakList
 
@@ -123,11 +121,6 @@ class Adapter:
     def note(self, cause: Cause, what_happened: str) -> None:
         """Record a fault that this rank saw on the host. The step will be skipped."""
         self.models[0].open_forward().notes.append((cause, what_happened))
-
-    def abort(self, voters: Voters) -> None:
-        """End every optimizer's step for a fault that some rank has noted. A collective."""
-        first, *others = self.guards
-        first.abort(voters, others)
 
     def before_save(self) -> None:
         """Raise if an update has made this rank's weights non-finite. Free of collectives."""
@@ -219,8 +212,8 @@ class Guard:
         self.inherited_voters: Voters | None = None
         # A quiet vote and its step's number, until the update has been launched.
         self.unobserved: tuple[Vote, int] | None = None
-        self._left_out: LeftOutSteps | None = None
-        self._made_at = self._voted_at = time.monotonic()
+        self.left_out: LeftOutSteps | None = None
+        self.made_at = self.voted_at = time.monotonic()
 
     def join(self, adapter: Adapter, history: History, voters: Voters | None) -> None:
         """Without ``voters``, each step is decided by the ranks that reduced its gradients."""
@@ -311,12 +304,17 @@ class Guard:
             return not may_not_train and self.plan.device.type != "cpu"
         return True
 
+    def begin(self) -> None:
+        """Call it when the first step begins."""
+        self.has_begun = True
+        self.on_first_step(self)
+
     def forward_begins(self) -> None:
         if self.thread is None:
             return
         self.thread = threading.get_ident()
         if not self.has_begun:
-            self._begin()
+            self.begin()
         if self.step.backwards:
             self.abandon_if_cleared()
         if self.step.inherits_skip:
@@ -350,69 +348,11 @@ class Guard:
         for model in self.models:
             model.current = None
 
-    def vote(self, gradients: Gradients, is_final: bool = True, may_wait: bool = False) -> Action:
-        """End the step, on every voter. After a skip or a raise, nothing of it is left.
-
-        Unless ``is_final``, another vote follows, and a good step is not counted yet. With
-        ``may_wait``, the caller calls :meth:`update_was_launched` afterwards. The caller has
-        updated the plan, and keeps dynamo out.
-        """
-        self.thread = threading.get_ident()
-        if not self.has_begun:  # compiled code may not have told of its forward pass
-            self._begin()
-        voters, policy, step, early = self.voters(), self.policy, self.step, self.early_vote
-        if early is not None and early.voters is voters and step.is_in_early_vote:
-            key: tuple[str, ...] | None = early.key
-        else:
-            key = None if voters is None else () if self.plan.is_alone else voters.key
-        if key and runtime[early_exit.RunningStep].exits is not None:
-            early_exit.attend(voters)
-        phase.enter("vote", number := self.step_number())
-        step.seal(self.forwards())
-        peers = self._peers(key) if step.is_shared() else []
-        others: Sequence[Gradients] = ()
-        if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
-            others = list(filter(None, (peer.backend.gradients() for peer in peers)))
-
-        quiet_vote = None
-        if key and not self.plan.all_ranks_call_step:
-            voters, quiet_vote = self._read_early_vote(gradients, peers, others)
-            key = None if voters is None or early is None else early.key
-        # Delay start-up until there are gradients or voters.
-        is_new = quiet_vote is None and (key, policy) not in self.started
-        if is_new and (voters is not None or gradients.by_parameter()):
-            self.on_start(self, voters)
-        vote = quiet_vote or self._prepare(gradients, voters, key, peers, others)
-        vote.is_final = is_final
-        self.observer.before_vote(self, vote, is_final)
-        if is_final and (requests := runtime[StopRequests]).polls:
-            vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
-        decision = vote.hold() if quiet_vote is None else APPLY
-        action = self._conclude(vote, decision, peers, number, may_wait)
-        phase.enter("optimizer")
-        return action
-
     def update_was_launched(self) -> None:
         """The health checks run now, while the device is busy."""
         if self.unobserved is not None:
             (vote, number), self.unobserved = self.unobserved, None
             self.observer.after_vote(self, vote, APPLY, number)
-
-    @torch._disable_dynamo
-    def abort(self, voters: Voters, peers: Iterable[Guard] = ()) -> None:
-        """End the step without an update. All voters must call this, and one must have a note."""
-        self.update_plan()
-        phase.enter("vote", number := self.step_number())
-        self.step.seal(self.forwards())
-        self.step.inherits_skip = False
-        is_open = bool(self.step.backwards)
-        vote = self._prepare(self.backend.gradients(), voters, voters.key, peers := list(peers))
-        self.observer.before_vote(self, vote, is_final=True)
-        self._conclude(vote, vote.compare_reports(), peers, number)
-        # The script may go on to step(). An engine's gradients can be cleared only there.
-        self.step.inherits_skip = is_open or self.backend.can_clear_gradients
-        self.inherited_voters = vote.step.reduced_over
-        phase.enter("between steps")
 
     def abandon_if_cleared(self) -> None:
         if not (step := self.step).gradients_were_cleared(self.backend.parameters):
@@ -420,9 +360,9 @@ class Guard:
         try:
             # Another optimizer may have taken over, as LBFGS often does from Adam.
             if not (step.is_shared() and runtime[ThisThread].votes):
-                if self._left_out is None:
-                    self._left_out = LeftOutSteps(self.models[0].name, self.backend.name)
-                self._left_out.count(step, self.has_voted, self.policy, self.plan.device)
+                if self.left_out is None:
+                    self.left_out = LeftOutSteps(self.models[0].name, self.backend.name)
+                self.left_out.count(step, self.has_voted, self.policy, self.plan.device)
         finally:
             self.abandon()
 
@@ -474,178 +414,9 @@ class Guard:
             step_listeners=[each.on_step for each in self.adapters if _overrides(each, "on_step")],
         )
 
-    def _read_early_vote(
-        self, gradients: Gradients, peers: list[Guard], others: Sequence[Gradients]
-    ) -> tuple[Voters | None, Vote | None]:
-        """Returns the ranks that can be asked now, and the vote if there is nothing to ask."""
-        if (early := self.early_vote) is None:
-            return None, None
-        early.steps += 1
-        if self.policy in map(_second, self.started):
-            vote = self._prepare(gradients, early.voters, early.key, peers, others)
-            if vote.is_quiet(early.total):
-                return early.voters, vote
-        if early.have_all_called_step():
-            return early.voters, None
-        emit(
-            Event(
-                f"not every rank has called {self.backend.name}.step() after the same backward "
-                "pass. In such a step, each rank skips only if its own gradients are not finite.",
-                notices.UNGUARDED,
-            )
-        )
-        return None, None
-
-    def _begin(self) -> None:
-        self.has_begun = True
-        self.on_first_step(self)
-
-    def _peers(self, voters_key: object) -> list[Guard]:
-        """The other optimizers that have seen nothing but this step's losses."""
-        evidence = {*self.step.backwards, *self.step.losses}
-        return [
-            guard
-            for guard in runtime[Guards].here()
-            if guard is not self
-            and guard.step.is_part_of(evidence)
-            and (guard.step.losses or guard.step.is_pipelined or guard.models[0] in self.models)
-            and guard._voters_key() == voters_key
-            and (guard.policy is self.policy or guard.policy == self.policy)
-        ]
-
-    def _voters_key(self) -> object:
-        return () if self.update_plan().is_alone else key_of(self.voters())
-
-    def _prepare(
-        self,
-        gradients: Gradients | None,
-        voters: Voters | None,
-        key: tuple[str, ...] | None,
-        peers: list[Guard],
-        others: Sequence[Gradients] = (),
-    ) -> Vote:
-        step = self.step
-        for peer in peers:
-            step.add_forwards(peer.step.forwards)
-        if voters is None:
-            step.losses = []  # no rank may act on what the others cannot know
-        name_first_of = functools.partial(_name_first_of, [self, *peers])
-        return Vote(
-            step,
-            gradients,
-            voters or ALONE,
-            key or (),
-            self.plan.device,
-            self.policy,
-            self.history,
-            name_first_of,
-            others,
-            is_isolated=voters is None,
-        )
-
-    def _conclude(
-        self,
-        vote: Vote,
-        decision: Decision,
-        peers: list[Guard],
-        number: int,
-        may_wait: bool = False,
-    ) -> Action:
-        vote.ended_at = time.perf_counter()
-        policy, history, discards = vote.policy, vote.history, decision.discards
-        is_counted = vote.is_final or decision.action is not Action.APPLY
-        if decision.history is not None and is_counted:
-            history.adopt(decision.history)
-        elif is_counted:
-            history.count_update(vote.norm, policy)
-        if is_counted:
-            # Ranks that do not step together have no use for one history.
-            steps_apart = vote.is_isolated and self.early_vote is not None
-            history.shared_with = None if steps_apart else vote.voters_key
-        try:
-            if discards:
-                self._discard(vote, decision, peers)
-            if decision.fault is not None:
-                diagnosis.examine(decision.fault, vote, number, self.models[0], self.is_sharded())
-        finally:
-            self._end(vote, decision, peers)
-        if not vote.is_final:
-            self.inherited_voters = vote.step.reduced_over
-        self.counts.taken += is_counted and vote.has_gradients and not discards
-        self.counts.skipped += discards
-        if may_wait and decision is APPLY and self.observer.can_wait_for_update:
-            self.unobserved = vote, number
-        else:
-            self.observer.after_vote(self, vote, decision, number)
-        if decision.fault is not None and (
-            error := announce(decision, number, policy, vote.voters, self._label(peers))
-        ):
-            phase.enter("between steps")
-            raise error
-        for on_step in self.plan.step_listeners:
-            on_step(self.backend.optimizer, decision.action)
-        return decision.action
-
-    def _discard(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
-        if vote.gradients is not None:
-            vote.gradients.discard()
-        if decision.fault is None:
-            return  # the optimizer that met the fault has put everything back
-        for gradients in filter(None, (peer.backend.gradients() for peer in peers)):
-            gradients.discard()
-        for guard in (self, *peers):
-            if guard.step.restore_reduction_state is not None:
-                guard.step.restore_reduction_state()
-        own = _models_of([self, *peers])
-        # A model that took no gradient, such as a frozen critic, may have met the NaN too.
-        for model in _models_of([self, *runtime[Guards].here()]):
-            if model in own or model.window_is_open:
-                model.buffers.restore(only_non_finite=model not in own)
-
-    def _end(self, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
-        """The one clean-up after a vote or an abort."""
-        runtime[ThisThread].votes += 1
-        self.has_voted, self._voted_at = True, time.monotonic()
-        self.step, self.inherited_voters, self._left_out = Step(), None, None
-        for peer in peers:
-            peer.inherited_voters = peer.step.reduced_over
-            peer.step, peer._left_out = Step(), None
-            peer.step.inherits_skip = decision.discards
-            # Its own vote still needs the norms from before clipping.
-            peer.step.last_backward = vote.step.last_backward
-        if decision.fault is not None and "index" in decision.fault.details:
-            for each in vote.step.forwards:
-                each.indices.clear()
-        ended = set(vote.step.forwards)
-        for model in _models_of([self, *peers]) if peers else self.models:
-            if model.current in ended:
-                model.current = None
-            if model.window_is_open or vote.step.backwards or vote.step.losses:
-                model.close_window()
-
-    def _label(self, peers: list[Guard]) -> str | None:
-        """How messages name this optimizer, if there are several."""
-        # A sweep's earlier optimizers may not have been freed yet.
-        guards = [each for each in runtime[Guards].here() if not each._rests_since(self._made_at)]
-        others = (each for each in guards if each is not self)
-        if not peers and not any(each.has_voted or each.is_in_a_step() for each in others):
-            return None
-        return f"number {guards.index(self) + 1}, {self.describe()}"
-
-    def _rests_since(self, moment: float) -> bool:
-        return self.has_voted and self._voted_at < moment and not self.is_in_a_step()
-
-
-def _models_of(guards: list[Guard]) -> list[GuardedModel]:
-    return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))
-
 
 def _overrides(adapter: Adapter, method: str) -> bool:
     return getattr(type(adapter), method) is not getattr(Adapter, method)
-
-
-def _name_first_of(guards: list[Guard], parameters: list[Tensor]) -> tuple[int, str] | None:
-    return next(filter(None, (model.first_of(parameters) for model in _models_of(guards))), None)
 
 
 class Guards:

@@ -12,6 +12,7 @@ from safestep.comm.voters import Voters
 from safestep.runtime import effective_policy, runtime
 from safestep.step import early_exit
 from safestep.step.announce import announce
+from safestep.step.ending import abort_step
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values
@@ -48,9 +49,9 @@ def agree_to_skip(value: Any, voters: Voters) -> bool:
         return True
     request = ForwardPass(IndexRecords(), votes_before=0, notes=notes)
     if guards:
-        first, *peers = _concerned(guards, value)
-        first.step.forwards.append(request)
-        first.abort(voters, peers)
+        concerned = _concerned(guards, value)
+        concerned[0].step.forwards.append(request)
+        abort_step(concerned, voters)
     else:
         _skip_without_a_guard(request, voters, objects.device)
     return True

@@ -28,6 +28,7 @@ from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.step import early_exit
 from safestep.step.decision import Action
+from safestep.step.ending import abort_step
 from safestep.step.faults import Cause
 from safestep.step.guard import Adapter, Facts
 from safestep.trees import has_type, value_in
@@ -185,7 +186,7 @@ class GuardedFit(Adapter):
         """Do what the rest of the user's step would have done, with the update left out."""
         self._untoggle()
         if self._engine is None:
-            self.abort(self._voters)
+            abort_step(self.guards, self._voters)
         elif not self._updates:
             if not self._backward_passes:
                 self._engine.backward(self._stand_in_loss())

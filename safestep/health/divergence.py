@@ -101,7 +101,9 @@ class Divergence(Check):
     def observe(self, moment: Moment) -> Finding | None:
         course = runtime[Course]
         if not moment.is_update:
-            return self._observe_skip(moment) if course.check is self else None
+            if course.check is self:
+                self._observe_skip(moment)
+            return None
         values = []
         for loss in moment.vote.step.losses[:_MOST_MICRO_BATCHES]:
             if loss.value is not None and not loss.dropped:

@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its lists are whole."""
 
+import builtins
 import dataclasses
 import inspect
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import safestep
+from safestep import cli
 from safestep.integrations.pytorch import Protection
 from safestep.patches import applied_patches
 from tests import tiny_models
@@ -98,7 +100,7 @@ def test_every_page_is_in_the_sites_navigation():
     assert sorted(ROOT / name for name in listed) == PAGES
 
 
-def test_every_option_and_public_name_is_documented():
+def test_every_option_is_documented():
     options, policy = (ROOT / "docs" / "options.md").read_text(), safestep.Policy.__doc__
     assert [
         f.name for f in dataclasses.fields(safestep.Policy) if f"| `{f.name}` |" not in options
@@ -106,12 +108,40 @@ def test_every_option_and_public_name_is_documented():
     assert [
         f.name for f in dataclasses.fields(safestep.Policy) if f" {f.name}: " not in policy
     ] == []
-    api = (ROOT / "docs" / "api.md").read_text()
-    assert sorted(re.findall(r"^::: safestep\.(\w+)$", api, re.MULTILINE)) == safestep.__all__
+
+
+def api_as_it_is():
+    """Each public name with its parameters, as docs/api.md writes them."""
+    things = {name: getattr(safestep, name) for name in safestep.__all__}
+    things |= {f"guard.{name}": f for name, f in vars(Protection).items() if name[0] != "_"}
+    entries = []
+    for name, thing in things.items():
+        if name == "Policy" or name.endswith("Error"):  # options.md has the policy's parameters
+            entries.append(name)
+            continue
+        parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
+        plain = [
+            parameter.replace(annotation=parameter.empty)
+            for parameter in parameters.parameters.values()
+            if parameter.name != "self"
+        ]
+        entries.append(f"{name}{inspect.Signature(plain)}")
+    return sorted(entries)
+
+
+def test_the_api_page_has_every_public_name_with_its_parameters():
+    page = (ROOT / "docs" / "api.md").read_text()
+    entries = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
+    commands = [entry.split()[1] for entry in entries if entry.startswith("safestep ")]
+    assert sorted(commands) == sorted(cli._COMMANDS)
+    names = sorted(entry for entry in entries if not entry.startswith("safestep "))
+    assert [names] == run_ranks(api_as_it_is, world=1, backend=None)
+    for name, base in re.findall(r"^\| `(\w+Error)` \| `(\w+)` \|", page, re.MULTILINE):
+        assert issubclass(getattr(safestep, name), getattr(builtins, base))
 
 
 def undocumented_parts():
-    """What each public function's docstring lacks. The site's build only warns of that."""
+    """What each public function's docstring lacks."""
     functions = [getattr(safestep, name) for name in safestep.__all__]
     functions += [Protection.check, Protection.state_dict, Protection.load_state_dict]
     lacking = []

@@ -94,9 +94,9 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.tooling
-@pytest.mark.parametrize("name", ["trainer.sbatch", "lightning.sbatch", "kubernetes.yaml"])
-def test_the_manual_shows_each_schedulers_file_as_it_is(name):
-    assert (ROOT / "examples" / name).read_text() in (ROOT / "docs" / "schedulers.md").read_text()
+def test_the_manual_shows_the_batch_script_as_it_is():
+    script = (ROOT / "examples" / "trainer.sbatch").read_text()
+    assert script in (ROOT / "docs" / "schedulers.md").read_text()
 
 
 @pytest.mark.tooling

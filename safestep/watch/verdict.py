@@ -1,6 +1,7 @@
 """The verdict: a pure function of the snapshots, in time linear in their number.
 
-docs/hangs.md lists the premises of each proof. Where one may not hold, the verdict is a wait.
+docs/contributing/watchdog.md lists the premises of each proof. Where one may not hold, the verdict
+is a wait.
 """
 
 from __future__ import annotations

@@ -35,7 +35,10 @@ _SUPPORT = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     config = parser.add_mutually_exclusive_group()
     config.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a DeepSpeed config, or any Accelerate config"
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="a DeepSpeed config, an Accelerate config, or a YAML file of Trainer's arguments",
     )
     config.add_argument("--deepspeed", metavar="CONFIG", help="the same")
     parser.add_argument(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Iterator
 
-from safestep.doctor import host, layerdrop, tables, versions, zero
+from safestep.doctor import deepspeed_keys, host, layerdrop, tables, versions, zero
 from safestep.doctor.findings import NAMES, Finding
 from safestep.doctor.job_setup import Setup
 from safestep.events import notices
@@ -26,6 +26,8 @@ def check_silenced_names(setup: Setup) -> Iterator[Finding]:
 
 
 CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
+    deepspeed_keys.check_batch_size,
+    deepspeed_keys.check_ignored_keys,
     zero.check_optimizer_buffer,
     tables.check_tokenizer_size,
     tables.check_special_tokens,

@@ -1,8 +1,10 @@
-"""Reads a DeepSpeed config or an Accelerate config, as those libraries do."""
+"""Reads a DeepSpeed config, an Accelerate config or a file of Trainer's arguments,."""
 
 from __future__ import annotations
 
+import functools
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safestep.doctor.deepspeed_keys import ACCUMULATION, MICRO_BATCH
 from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import MAX_RANKS, ZeroSettings
 from safestep.doctor.zero import zero_settings
@@ -21,9 +24,15 @@ _MAX_DEPTH = 32
 _MAX_YAML_ALIASES = 8
 
 _ACCELERATE_KEYS = ("compute_environment", "distributed_type", "deepspeed_config", "num_processes")
-_ACCELERATE_KEY = re.compile(
-    rf"""^\ufeff?[ \t{{]*["']?({"|".join(_ACCELERATE_KEYS)})["']?\s*:""", re.M
+# The files of LLaMA-Factory, TRL and Axolotl, and any that HfArgumentParser reads.
+_TRAINER_KEYS = ("deepspeed", "model_name_or_path", "base_model", "output_dir")
+_LAUNCH_KEY = re.compile(
+    rf"""^\ufeff?[ \t{{]*["']?({"|".join(_ACCELERATE_KEYS)}|deepspeed)["']?\s*:"""
+    r"""|[{,]\s*"deepspeed"\s*:""",
+    re.M,
 )
+# DeepSpeed's keys, and the arguments from which Trainer fills in their "auto".
+_FILLED_IN = {MICRO_BATCH: "per_device_train_batch_size", ACCUMULATION: ACCUMULATION}
 # Accelerate adds a MULTI_ type for each new accelerator. The last two are SageMaker's.
 _DISTRIBUTED_TYPE = re.compile(
     r"NO|MULTI_[A-Z]+|DEEPSPEED|FSDP|MEGATRON_LM|TP|XLA|TPU|MPS|DATA_PARALLEL|MODEL_PARALLEL"
@@ -40,12 +49,14 @@ class ConfigError(SetupError):
 
 @dataclass(frozen=True)
 class ConfigFile:
-    # None in an Accelerate config without DeepSpeed.
+    # None in a job without DeepSpeed.
     zero: ZeroSettings | None
     # The stage is "auto", for the launcher to fill in.
     stage_unknown: bool = False
     findings: tuple[Finding, ...] = ()
-    # Only an Accelerate config knows the rest.
+    # DeepSpeed's config as it was written, if there is one.
+    deepspeed: dict[str, Any] | None = None
+    # A DeepSpeed config does not know the rest.
     ranks: int | None = None
     nodes: int | None = None
     fsdp: bool = False
@@ -55,8 +66,8 @@ class ConfigFile:
 def read_config(path: Path) -> ConfigFile:
     """Raises :class:`ConfigError`, with the line where there is one."""
     text = _read_text(path)
-    if path.suffix.lower() in (".yaml", ".yml") or _ACCELERATE_KEY.search(text):
-        return _read_accelerate(path, text)
+    if path.suffix.lower() in (".yaml", ".yml") or _LAUNCH_KEY.search(text):
+        return _read_launch(path, text)
     return _read_deepspeed(path, text, through_accelerate=False)
 
 
@@ -77,11 +88,14 @@ def _read_text(path: Path) -> str:
 
 def _read_deepspeed(path: Path, text: str, through_accelerate: bool) -> ConfigFile:
     _require_deepspeed()
-    config = _parse_hjson(path, text)
-    findings = tuple(_check_strict_json(path, text, through_accelerate))
-    zero = _interpret(path, text, config)
+    config = _from_deepspeed(path, text, _parse_hjson(path, text))
+    return replace(config, findings=tuple(_check_strict_json(path, text, through_accelerate)))
+
+
+def _from_deepspeed(path: Path, text: str, config: dict[str, Any]) -> ConfigFile:
     section = config.get("zero_optimization")
-    return ConfigFile(zero, isinstance(section, dict) and section.get("stage") == "auto", findings)
+    stage_unknown = isinstance(section, dict) and section.get("stage") == "auto"
+    return ConfigFile(_interpret(path, text, config), stage_unknown, deepspeed=config)
 
 
 def _require_deepspeed() -> None:
@@ -187,12 +201,39 @@ def _require(path: Path, text: str, value: Any, keys: Sequence[str], kind: Any, 
         raise ConfigError(path, cause, _line_of(text, keys))
 
 
-def _read_accelerate(path: Path, text: str) -> ConfigFile:
-    # Accelerate too goes by the file's name.
+def _read_launch(path: Path, text: str) -> ConfigFile:
+    # Accelerate and LLaMA-Factory too go by the file's name.
     launch = _parse_json(path, text) if path.suffix == ".json" else _parse_yaml(path, text)
-    if not isinstance(launch, dict) or not launch.keys() & set(_ACCELERATE_KEYS):
-        cause = "it is read as an Accelerate config, and has no such key as distributed_type"
-        raise ConfigError(path, cause)
+    if isinstance(launch, dict) and launch.keys() & set(_ACCELERATE_KEYS):
+        return _read_accelerate(path, text, launch)
+    if isinstance(launch, dict) and launch.keys() & set(_TRAINER_KEYS):
+        return _read_trainer_arguments(path, text, launch)
+    raise ConfigError(
+        path,
+        "it has no such key as distributed_type, for an Accelerate config, "
+        "or deepspeed, for Trainer's arguments",
+    )
+
+
+def _read_trainer_arguments(path: Path, text: str, arguments: dict[str, Any]) -> ConfigFile:
+    nccl = arguments.get("use_cpu") is not True and arguments.get("ddp_backend") != "gloo"
+    if not (named := arguments.get("deepspeed")):
+        return ConfigFile(None, fsdp=bool(arguments.get("fsdp")), nccl=nccl)
+    _require_deepspeed()
+    if isinstance(named, dict):
+        config = _from_deepspeed(path, text, named)
+    else:
+        config = _read_named(path, text, arguments, ["deepspeed"])
+    written = config.deepspeed or {}
+    filled = {
+        key: arguments[argument]
+        for key, argument in _FILLED_IN.items()
+        if written.get(key) == "auto" and argument in arguments
+    }
+    return replace(config, deepspeed=written | filled, nccl=nccl)
+
+
+def _read_accelerate(path: Path, text: str, launch: dict[str, Any]) -> ConfigFile:
     kind = _distributed_type(path, text, launch)
     ranks, nodes = (_count(path, text, launch, key) for key in ("num_processes", "num_machines"))
     config = _deepspeed_section(path, text, launch) if kind == "DEEPSPEED" else ConfigFile(None)
@@ -231,12 +272,16 @@ def _deepspeed_section(path: Path, text: str, launch: dict[str, Any]) -> ConfigF
     _require_deepspeed()
     _require(path, text, launch, ["deepspeed_config"], dict | None, "a section")
     section = launch.get("deepspeed_config") or {}
-    named = section.get("deepspeed_config_file")
-    if named in (None, "none"):
+    if section.get("deepspeed_config_file") in (None, "none"):
         return ConfigFile(_interpret(path, text, _inline_config(section), inline=True))
-    pointer = ["deepspeed_config", "deepspeed_config_file"]
+    return _read_named(path, text, launch, ["deepspeed_config", "deepspeed_config_file"])
+
+
+def _read_named(path: Path, text: str, launch: dict[str, Any], pointer: list[str]) -> ConfigFile:
+    """The DeepSpeed config whose path is under these keys."""
     _require(path, text, launch, pointer, str, "a path")
-    # Accelerate looks in the working directory, which may not be this one yet.
+    named: Any = functools.reduce(operator.getitem, pointer, launch)
+    # The job looks in the working directory, which may not be this one yet.
     target = next(filter(os.path.isfile, (Path(named), path.parent / named)), None)
     if target is None:
         raise ConfigError(path, f"there is no file {named}", _line_of(text, pointer))
@@ -259,7 +304,7 @@ def _parse_json(path: Path, text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise ConfigError(
-            path, f"Accelerate reads strict JSON: {error.msg}", error.lineno
+            path, f"Accelerate and Trainer read strict JSON: {error.msg}", error.lineno
         ) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(path, str(error)) from None

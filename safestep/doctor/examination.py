@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safestep.doctor import tables, versions, zero
 from safestep.doctor.checks import CHECKS
 from safestep.doctor.config_file import ConfigError, ConfigFile, read_config
+from safestep.doctor.deepspeed_keys import TOTAL
 from safestep.doctor.findings import Finding
 from safestep.doctor.job_setup import Setup
 from safestep.policy import Policy
@@ -48,13 +49,16 @@ def examine(
     report = Report(libraries=_libraries())
     config = None if config_path is None else _config(config_path, report)
     report.timeouts = _timeouts(policy, uses_deepspeed=bool(config and config.zero))
-    ranks, local_ranks = _ranks(ranks, config)
+    stated_ranks = ranks or (config.ranks if config else None)
+    ranks, local_ranks = _ranks(stated_ranks, config)
     structure = None if model is None else _model(model, report)
     setup = Setup(
         model=structure,
         tokenizer=_tokenizer(tokenizer, None if structure is None else model, report),
         zero=None if config is None or config.stage_unknown else config.zero,
+        deepspeed_config=None if config is None else config.deepspeed,
         ranks=ranks,
+        stated_ranks=stated_ranks,
         local_ranks=local_ranks,
         fsdp=config is not None and config.fsdp,
         nccl=config is None or config.nccl,
@@ -116,12 +120,12 @@ def _unreadable(kind: str, source: str, files: str, error: Exception) -> Finding
     )
 
 
-def _ranks(asked: int | None, config: ConfigFile | None) -> tuple[int | None, int]:
+def _ranks(stated: int | None, config: ConfigFile | None) -> tuple[int | None, int]:
     """The job's ranks, and those on one node."""
     import torch
 
     gpus = torch.cuda.device_count()
-    ranks = asked or (config and config.ranks) or gpus or None
+    ranks = stated or gpus or None
     if ranks is None:
         return None, 1
     if config and config.nodes and ranks == config.ranks:
@@ -163,12 +167,14 @@ def _gaps(setup: Setup, config: ConfigFile | None) -> list[str]:
     tokens = needs("token ids and positions", model=setup.model, tokenizer=setup.tokenizer)
     if config is not None and config.zero is None:
         return tokens + (needs("LayerDrop under FSDP", model=setup.model) if config.fsdp else [])
+    has_batch_size = type((setup.deepspeed_config or {}).get(TOTAL)) is int
     return [
         *tokens,
         *needs(
             "ZeRO's buffers and offload", deepspeed=config, model=setup.model, ranks=setup.ranks
         ),
         *needs("LayerDrop under ZeRO", deepspeed=config, model=setup.model),
+        *(needs(TOTAL, ranks=setup.stated_ranks) if has_batch_size else []),
         *(['ZeRO: the stage is "auto"'] if config and config.stage_unknown else []),
     ]
 

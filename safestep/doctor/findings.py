@@ -9,6 +9,8 @@ Severity = Literal["error", "warning"]
 
 # Users silence findings by these names, so they never change. docs/doctor.md explains each.
 NAMES = (
+    "batch-size-mismatch",
+    "config-key-ignored",
     "optimizer-buffer-too-large",
     "tokenizer-past-embedding",
     "special-token-past-embedding",

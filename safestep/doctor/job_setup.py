@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +30,12 @@ class Setup:
     model: nn.Module | None = None
     tokenizer: Any = None
     zero: ZeroSettings | None = None
+    deepspeed_config: Mapping[str, Any] | None = None
     transformers_knows_zero3: bool = True
     fsdp: bool = False
     ranks: int | None = None
+    # The same, if the user or a config has said so, and it is not just this machine's GPUs.
+    stated_ranks: int | None = None
     local_ranks: int = 1
     # The size of the world group, in a job that is running.
     world_size: int | None = None

@@ -65,6 +65,7 @@ def run_preflight(
             model=model,
             tokenizer=tokenizer,
             zero=_or_none(zero_settings, deepspeed_config) if deepspeed_config else None,
+            deepspeed_config=deepspeed_config,
             transformers_knows_zero3=bool(_or_none(_transformers_knows_zero3)),
             fsdp=sharded,
             ranks=len(hosts),

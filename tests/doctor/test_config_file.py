@@ -105,6 +105,36 @@ def test_an_accelerate_config_needs_no_deepspeed(tmp_path, monkeypatch, lines, e
     assert (config.zero, (config.ranks, config.fsdp, config.nccl)) == (None, expected)
 
 
+FACTORY = """### model
+model_name_or_path: Qwen/Qwen2.5-7B
+### method
+stage: sft
+deepspeed: {}  # or ds_z2_config.json
+per_device_train_batch_size: 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("sft.yaml", FACTORY.format("ds.json")),
+        ("sft", "\ufeff" + FACTORY.format("'ds.json'").replace("\n", "\r\n")),
+        ("sft.yaml", FACTORY.format(json.dumps(json.loads(PLAIN)))),
+        ("sft.json", json.dumps(yaml.safe_load(FACTORY.format("ds.json")))),
+        ("sft.json", json.dumps(yaml.safe_load(FACTORY.format("ds.json")), indent=2)),
+    ],
+)
+def test_trainers_arguments_lead_to_their_deepspeed_config(tmp_path, name, content):
+    read(tmp_path, PLAIN)
+    assert essentials(read(tmp_path, content, name)) == (3, 10**12, "cpu")
+
+
+@pytest.mark.parametrize(("line", "fsdp"), [("", False), ("fsdp: full_shard auto_wrap", True)])
+def test_trainers_arguments_need_no_deepspeed(tmp_path, line, fsdp):
+    config = read(tmp_path, FACTORY.format("null") + line, "sft.yaml")
+    assert (config.zero, config.fsdp) == (None, fsdp)
+
+
 BROKEN = {
     "unclosed": (PLAIN.replace('"cpu"', '"cpu'), "ds.json", "line 6: a string lacks its closing"),
     "twice": (PLAIN.replace("1e12,", '1e12,\n"stage": 2,'), "ds.json", "line 6: 'stage' is given"),
@@ -133,6 +163,8 @@ BROKEN = {
     "long path": (LAUNCH.format("x" * 5000), "a.yaml", "there is no file"),
     "loose json": ('{"distributed_type": "NO",\n}', "a.json", "strict JSON"),
     "dangling": (LAUNCH.format("gone.json"), "a.yaml", "line 3: there is no file gone.json"),
+    "no such file": ("stage: sft\ndeepspeed: gone.json", "a.yaml", "line 2: there is no file"),
+    "no path": ("deepspeed: [ds.json]", "a.yaml", "line 1: deepspeed must be a path"),
     "inline stage": ("deepspeed_config:\n  zero_stage: 7", "a.yaml", "line 2: .*stage"),
 }
 

@@ -77,6 +77,8 @@ def _fail(backward: Backward | None, error: BaseException) -> None:
         return
     backward.remove_hooks()
     if isinstance(error, Exception):
+        for guard in runtime[Guards].here():
+            guard.observer.after_error(guard, error, backward.roots)
         for forward in {each for guard in runtime[Guards].here() for each in guard.forwards()}:
             explain(error, forward.indices)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from safestep.events import Event, Show, emit
 from safestep.step.decision import Decision
 from safestep.step.guard import Guard
@@ -75,6 +77,10 @@ class Check:
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         """Called on every voter with the same ``measurements``, if there are any."""
+        return None
+
+    def explain(self, guard: Guard, error: Exception, roots: Sequence[Tensor]) -> Finding | None:
+        """A forward pass, or a backward pass from ``roots``, has failed. The error goes on."""
         return None
 
 

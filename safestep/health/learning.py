@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from safestep.health.check import (
     list_names,
     report,
 )
-from safestep.health.replicas import learning_rates
+from safestep.health.schedules import learning_rates
 from safestep.health.tensors import (
     checksums,
     local_part,
@@ -41,6 +41,8 @@ from safestep.step.vote import may_end_the_job
 _UPDATES_WITHOUT_GRADIENT = 32
 # For one of several alternatives, as under LayerDrop or with a head for each task.
 _UPDATES_FOR_A_BRANCH = 1024
+# Of its parent module's weights. A pooler has 0.5% of BERT's, and 5% of ALBERT's.
+_LARGEST_SHARE_OF_A_HEAD = 0.2
 
 _UPDATES_WITHOUT_CHANGE = 16
 
@@ -109,7 +111,7 @@ class NoGradient(Check):
             return None
         if not self._has_seen_any:
             return None  # its turn may not have come, as for a discriminator that starts late
-        waiting = self._waiting
+        waiting = self._waiting - _unused_heads(moment.guard, self._waiting)
         if moment.updates < _UPDATES_FOR_A_BRANCH:
             waiting = waiting - _untaken_branches(moment.guard, waiting)
         return [
@@ -133,19 +135,51 @@ class NoGradient(Check):
         return Finding(notices.NO_GRADIENT, text, details={"parameter": names[0]})
 
 
+def _modules_of(guard: Guard) -> Iterator[nn.Module]:
+    for model in guard.models:
+        yield from () if (module := model.module) is None else module.modules()
+
+
 def _untaken_branches(guard: Guard, waiting: set[int]) -> set[int]:
     """The parameters of those members of a list or dict of modules that have never been used."""
     found: set[int] = set()
-    for module in filter(lambda each: each is not None, (m.module for m in guard.models)):
-        for holder in module.modules():  # type: ignore[union-attr]
-            if isinstance(holder, nn.ModuleList | nn.ModuleDict):
-                members = [
-                    {id(p) for p in each.parameters() if p.requires_grad}
-                    for each in holder.children()
-                ]
-                if any(member - waiting for member in members):
-                    found.update(*(member for member in members if member <= waiting))
+    for holder in _modules_of(guard):
+        if isinstance(holder, nn.ModuleList | nn.ModuleDict):
+            members = [
+                {id(p) for p in each.parameters() if p.requires_grad} for each in holder.children()
+            ]
+            if any(member - waiting for member in members):
+                found.update(*(member for member in members if member <= waiting))
     return found
+
+
+def _unused_heads(guard: Guard, waiting: set[int]) -> set[int]:
+    """The parameters of each small layer that comes last in a module, such as a backbone's pooler.
+
+    A cut in the graph takes the gradients from the layers before it, and not from the last one.
+    """
+    found: set[int] = set()
+    for holder in _modules_of(guard):
+        layers = [each for each in holder.children() if next(each.parameters(), None) is not None]
+        if len(layers) < 2 or isinstance(holder, nn.ModuleList | nn.ModuleDict):
+            continue
+        head = {id(p) for p in layers[-1].parameters() if p.requires_grad}
+        if not head or not head <= waiting:
+            continue
+        is_small = _size(layers[-1]) <= _LARGEST_SHARE_OF_A_HEAD * _size(holder)
+        if is_small and _works_before(layers[:-1], waiting):
+            found |= head
+    return found
+
+
+def _works_before(layers: list[nn.Module], waiting: set[int]) -> bool:
+    """Whether some of them get gradients, or all are frozen."""
+    trainable = {id(p) for each in layers for p in each.parameters() if p.requires_grad}
+    return not trainable or bool(trainable - waiting)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(getattr(each, "ds_numel", each.numel()) for each in module.parameters())
 
 
 class _LastLooks(weakref.WeakKeyDictionary[GuardedModel, int]):

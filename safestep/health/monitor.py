@@ -7,23 +7,30 @@ whatever their own counts say.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from safestep import exits, job
 from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
-from safestep.events import notices, records
+from safestep.events import is_silenced, notices, records
 from safestep.events.incidents import run_dir
 from safestep.health.batches import SameBatches
 from safestep.health.check import NEVER, Check, Finding, Moment, Updates, report
+from safestep.health.ddp_errors import ReadyTwice, UnusedParameters
 from safestep.health.divergence import Course, Divergence
+from safestep.health.evaluation_mode import EvaluationMode
 from safestep.health.gradients import LossScale, NewLevel
 from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
+from safestep.health.loads import UnloadedWeights
 from safestep.health.replicas import PartedReplicas
+from safestep.health.schedules import PartialResume, ZeroLearningRate
 from safestep.health.slow_rank import SlowRank
+from safestep.health.stopping import NoShouldStop
+from safestep.health.summed_loss import SummedLoss
 from safestep.health.tensors import addresses_in, weights_of
 from safestep.health.weights import NonFiniteWeights, RuinedWeights
 from safestep.runtime import log_dir_for, runtime
@@ -45,6 +52,14 @@ _CHECKS: tuple[type[Check], ...] = (
     NoGradient,
     NoOptimizer,
     StillWeights,
+    ZeroLearningRate,
+    EvaluationMode,
+    UnloadedWeights,
+    PartialResume,
+    SummedLoss,
+    NoShouldStop,
+    UnusedParameters,
+    ReadyTwice,
     SameBatches,
     Divergence,
     NewLevel,
@@ -109,6 +124,17 @@ class Monitor(Observer):
                 vote.gradients.discard()
             phase.enter("between steps")
             raise error
+
+    def after_error(self, guard: Guard, error: Exception, roots: Sequence[Tensor] = ()) -> None:
+        """Any number of ranks may get here, so the first one speaks."""
+        log_dir = log_dir_for(guard.policy)
+        for check in self.checks.values():
+            with quietly():
+                finding = check.explain(guard, error, roots)
+                if finding is None or is_silenced(finding.name):
+                    continue
+                if records.claim(run_dir(log_dir), finding.name):
+                    report(finding, runtime.status.step, log_dir)
 
     def before_save(self, guard: Guard) -> None:
         if text := self.reason_to_stop(guard):

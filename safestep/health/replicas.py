@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from safestep.backends.deepspeed_engine import engine_of, is_replicated, replica
 from safestep.diagnostics import quietly
 from safestep.events import notices
 from safestep.health.check import Check, Finding, Measurements, Moment, Updates, list_names
+from safestep.health.schedules import learning_rates
 from safestep.health.tensors import checksums, local_part, trained_parameters
 from safestep.step.guard import Guard
 from safestep.step.names import plain_name
@@ -25,6 +27,9 @@ from safestep.step.names import plain_name
 _MOST_RANKS_COMPARED = 4
 _MOST_PARAMETERS_SAMPLED = 16
 _SAMPLE_SIZE = 32
+# Each round of the search for an element that differs compares the checksums of so many blocks.
+_BLOCKS = 64
+_MOST_PARAMETERS_SEARCHED = 4
 # Unlike devices, or stochastic rounding, may leave replicas this far apart, relative to a value.
 _LEAST_GAP, _LEAST_GAP_IN_EPSILONS = 1e-5, 8
 _UPDATES_WITHOUT_A_VOTE = 8
@@ -33,6 +38,19 @@ _BYPASS = (
     "That happens when the forward pass goes past the wrapper, as through model.module or "
     "unwrap_model(). Call the wrapped model."
 )
+
+
+# Gathers what the function says of the replicated weights, from the ranks that are compared.
+_Gather = Callable[[Callable[[dict[str, Tensor]], Any]], dict[int, Any]]
+
+
+class _Element(NamedTuple):
+    """The first element of a parameter in which the replicas differ."""
+
+    name: str
+    place: int
+    by_rank: dict[int, float]
+    is_only_one: bool
 
 
 class PartedReplicas(Check):
@@ -102,25 +120,37 @@ class PartedReplicas(Check):
         first_with = {each["digest"]: rank for rank, each in reversed(members.items())}
         shown = [first_with[digest] for digest, _ in digests.most_common(_MOST_RANKS_COMPARED)]
 
-        def gather(describe: Any) -> list[dict[str, Any]]:
+        def gather(describe: Callable[[dict[str, Tensor]], Any]) -> dict[int, Any]:
             mine = None
             with quietly():
                 mine = describe(_replicated(moment.guard)) if job.rank() in shown else None
-            return list(filter(None, moment.vote.voters.all_gather_json(mine, moment.vote.device)))
+            voters = moment.vote.voters
+            told = zip(voters.ranks, voters.all_gather_json(mine, moment.vote.device), strict=True)
+            return {rank: each for rank, each in told if each}
 
-        sums = gather(checksums)
+        sums = list(gather(checksums).values())
         common = [name for name in (sums[0] if sums else ()) if all(name in s for s in sums)]
         names = [name for name in common if len({each[name] for each in sums}) > 1]
         sampled = names[:: -(-len(names) // _MOST_PARAMETERS_SAMPLED) or 1]
         samples = gather(lambda weights: {name: _sample(weights[name]) for name in sampled})
-        evidence = {"names": names, "samples": samples, "reference": shown[0]}
+        # Samples would miss a change to a few elements.
+        searched = names if len(names) <= _MOST_PARAMETERS_SEARCHED else []
+        evidence = {
+            "names": names,
+            "samples": list(samples.values()),
+            "elements": [found for name in searched if (found := _find_element(gather, name))],
+            "reference": shown[0],
+        }
         return {rank: each | evidence for rank, each in members.items()}
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         first = next(iter(measurements.values()))
         names, reference = first["names"], first["reference"]
         unreduced = max(each["unreduced"] for each in measurements.values())
-        if not names or not (unreduced or _is_beyond_rounding(first["samples"])):
+        samples, elements = first["samples"], first["elements"]
+        # Rounding does not stop at one element of a whole model, so there any gap counts.
+        lone = elements[0] if len(names) == len(elements) == 1 and elements[0].is_only_one else None
+        if not names or not (unreduced or lone or _is_beyond_rounding(samples, elements)):
             return None
         self._is_off = True
         usual = measurements[reference]
@@ -138,6 +168,13 @@ class PartedReplicas(Check):
                 f"\n  The learning rates are {usual['rates']} on rank {reference} and "
                 f"{measurements[other]['rates']} on rank {other}. Step the scheduler alike on all."
             )
+        elif lone is not None:
+            values = ", ".join(f"{each!r} on rank {rank}" for rank, each in lone.by_rank.items())
+            text += (
+                f"\n  Only its element {lone.place} differs: {values}. Unless the script wrote to "
+                "it, a bit has flipped: test the memory of those ranks' devices. Training does "
+                "not repair it, but a restart from a checkpoint makes the replicas equal."
+            )
         return Finding(notices.PARTED_REPLICAS, text, ranks, {"parameter": names[0]})
 
 
@@ -145,13 +182,6 @@ def ddp_wrappers(guard: Guard) -> list[DistributedDataParallel]:
     layout = guard.plan.layout
     wrappers = layout.wrappers() if isinstance(layout, DataParallelLayout) else []
     return [each for each in wrappers if each.process_group.size() > 1]
-
-
-def learning_rates(guard: Guard) -> list[float]:
-    engine = engine_of(guard)
-    optimizer = getattr(guard.backend if engine is None else engine, "optimizer", None)
-    groups = getattr(optimizer, "param_groups", ())
-    return list(dict.fromkeys(float(g["lr"]) for g in groups if g.get("lr") is not None))
 
 
 def _was_told_not_to_reduce(ddp: Any) -> bool:
@@ -206,9 +236,39 @@ def _sample(values: Tensor) -> dict[str, Any]:
     }
 
 
-def _is_beyond_rounding(samples: list[dict[str, Any]]) -> bool:
+def _find_element(gather: _Gather, name: str) -> _Element | None:
+    """Narrows down block by block. Every voter gets the same answers, so all take each round."""
+    sizes = set(gather(lambda weights: weights[name].numel()).values())
+    if len(sizes) != 1 or (length := sizes.pop()) < 2:
+        return None
+    start, is_only_one = 0, True
+    while length > 1:
+        width = -(-length // _BLOCKS)
+        sums = gather(functools.partial(_checksums_of_blocks, name, start, length, width))
+        columns = enumerate(zip(*sums.values(), strict=True))
+        if not (differing := [place for place, column in columns if len(set(column)) > 1]):
+            return None
+        is_only_one &= len(differing) == 1
+        offset = differing[0] * width
+        start, length = start + offset, min(width, length - offset)
+    # As text, since a flipped bit may give a NaN.
+    values = gather(lambda weights: repr(weights[name].flatten()[start].item()))
+    return _Element(name, start, {rank: float(each) for rank, each in values.items()}, is_only_one)
+
+
+def _checksums_of_blocks(
+    name: str, start: int, length: int, width: int, weights: dict[str, Tensor]
+) -> list[int]:
+    blocks = weights[name].flatten()[start : start + length].split(width)
+    return list(checksums(dict(enumerate(blocks))).values())
+
+
+def _is_beyond_rounding(samples: list[dict[str, Any]], elements: list[_Element]) -> bool:
     for name, own in samples[0].items() if samples else ():
         allowed = own["rounding"] * max(map(abs, own["values"]))
+        for values in (each.by_rank.values() for each in elements if each.name == name):
+            if values and max(values) - min(values) > allowed:
+                return True
         for other in samples[1:]:
             pairs = zip(own["values"], other[name]["values"], strict=True)
             if any(abs(a - b) > allowed for a, b in pairs):

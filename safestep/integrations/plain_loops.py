@@ -17,6 +17,7 @@ from safestep.backends import autograd, ddp, pipelining, updates
 from safestep.backends.optimizers import OptimizerBackend, parameters_of
 from safestep.backends.wrappers import guarded_model, holds_any, models_holding, wrapper_chain
 from safestep.events import Event, emit, notices
+from safestep.health import loads
 from safestep.integrations import attach
 from safestep.patches import on_removal, patch
 from safestep.runtime import runtime
@@ -40,6 +41,7 @@ def watch_optimizers(and_existing: bool = False) -> None:
     # A rank that has no optimizer takes part in the votes that backward passes begin.
     for each in (_new_optimizer, *autograd.PATCHES, *ddp.PATCHES, *pipelining.PATCHES):
         each.apply()
+    loads.load_state_dict.apply()
     runtime[Guards].adopt_optimizer = _adopt_at_step
     on_removal(lambda: setattr(runtime[Guards], "adopt_optimizer", None))
     for kind in _subclasses_of(torch.optim.Optimizer):

@@ -95,7 +95,7 @@ class Backward:
         """``loss`` is the root, free of loss scaling, if there is just one and it is a scalar."""
         self._is_only_one = len(guards) == 1
         self._candidates = list(map(_Candidate, guards))
-        self._roots_loss = loss
+        self.roots, self._roots_loss = roots, loss
         self._own: Loss | None = None
         # Those that replace a dropped micro-batch's gradients.
         self.hooks: list[RemovableHandle] = []

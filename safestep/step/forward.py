@@ -93,7 +93,7 @@ def _call(call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
             model.returned_at = time.perf_counter()
         return output
     except Exception as error:
-        _explain(error, outer)
+        _explain(error, outer, model)
         raise
     finally:
         here.model = outer
@@ -129,7 +129,9 @@ def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
 
 
 @torch._disable_dynamo
-def _explain(error: Exception, outer: GuardedModel | None) -> None:
+def _explain(error: Exception, outer: GuardedModel | None, called: GuardedModel | None) -> None:
+    for guard in () if called is None else called.guards:
+        guard.observer.after_error(guard, error)
     model = runtime[ThisThread].model
     if model is not None and model is not outer and model.current is not None:
         explain(error, model.current.indices)

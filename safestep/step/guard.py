@@ -10,7 +10,7 @@ import functools
 import operator
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,8 @@ class Facts:
     tokenizer: Any = None
     loader: Any = None
     deepspeed_config: Mapping[str, Any] | None = None
+    # The learning rate, as the run that this one resumes has last logged it.
+    last_logged_rate: float | None = None
 
 
 class Adapter:
@@ -168,6 +170,9 @@ class Observer:
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         """Called on every voter. Collectives need ``vote.is_checkup``."""
+
+    def after_error(self, guard: Guard, error: Exception, roots: Sequence[Tensor] = ()) -> None:
+        """A forward pass, or a backward pass from ``roots``, has failed. Free of collectives."""
 
     def before_save(self, guard: Guard) -> None:
         """Raises if the weights must not be saved. Free of collectives."""

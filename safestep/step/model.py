@@ -39,6 +39,7 @@ class ModelGuard(Protocol):
     """What a model needs of ``Guard``, which imports this module."""
 
     policy: Policy
+    observer: Any
 
     def step_number(self) -> int: ...
 
@@ -69,6 +70,8 @@ class GuardedModel:
         self.is_freed = self.window_is_open = False
         # Whether buffers are copied after each micro-batch too, for on_invalid="drop".
         self.drops_micro_batches = False
+        # How many of its forward passes with gradients began in training mode.
+        self.training_passes = 0
         # When its last call with gradients returned.
         self.returned_at = 0.0
         # Set while a framework says that it is running one.
@@ -118,6 +121,8 @@ class GuardedModel:
     def begin_forward(self, batch: Any, replay: Callable[[], Tensor] | None = None) -> ForwardPass:
         """The model is about to be called with gradients enabled, or a framework says so."""
         runtime.status.forward_passes += 1
+        if (module := self._module()) is not None and module.training:
+            self.training_passes += 1
         guards = list(self.guards)
         for guard in guards:
             guard.forward_begins()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModel
 
 import safestep
 from tests import tiny_models
@@ -54,6 +55,47 @@ def test_unless_they_are_frozen_or_it_is_silenced(how):
     model.encoder.requires_grad_(how != "frozen")
     fit(loop, *loop.set_up(model, sgd(model)), 33)
     assert findings() == {}
+
+
+class Encoder(nn.Module):
+    """It uses a backbone's hidden states, and not its pooler."""
+
+    def __init__(self, family, cuts):
+        super().__init__()
+        sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+        config = AutoConfig.for_model(family, vocab_size=16, num_hidden_layers=1, **sizes)
+        self.backbone, self.head, self.cuts = AutoModel.from_config(config), nn.Linear(8, 1), cuts
+
+    def forward(self, x):
+        hidden = self.backbone((x > 0).long() + 5).last_hidden_state
+        return self.head(hidden.detach() if self.cuts else hidden)
+
+
+@pytest.mark.parametrize(
+    ("family", "how"), [("bert", "whole"), ("roberta", "frozen"), ("bert", "cut")]
+)
+def test_a_backbones_unused_head_is_left_alone_but_a_cut_is_not(family, how):
+    loop, model = Loop("patch_all"), Encoder(family, cuts=how == "cut")
+    for part in (model.backbone.embeddings, model.backbone.encoder):
+        part.requires_grad_(how != "frozen")
+    fit(loop, *loop.set_up(model, sgd(model, 0.01)), 33)
+    assert model.backbone.pooler.dense.weight.grad is None
+    assert list(findings()) == ["no-gradient"] * (how == "cut")
+
+
+@pytest.mark.parametrize(("width", "is_named"), [(1, False), (64, True)])
+def test_an_unused_last_layer_is_named_if_it_is_too_large_for_a_head(width, is_named):
+    class Spare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.spare = mlp(), nn.Linear(2, width)
+
+        def forward(self, x):
+            return self.body(x)
+
+    loop, model = Loop("patch_all"), Spare()
+    fit(loop, *loop.set_up(model, sgd(model)), 33)
+    assert ["spare.weight" in text for text in findings().values()] == [True] * is_named
 
 
 def test_a_head_that_was_replaced_after_the_optimizer_was_made_is_named(entry_point):

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import safestep
@@ -78,6 +79,39 @@ def test_unlike_learning_rates_are_named():
 
 def test_a_gap_of_rounding_is_left_alone():
     assert on_ranks(one_rank_differs, "rounding")[1] == {}
+
+
+def flip(bits, dtype=torch.float32):
+    """`bits` has the bit to flip on rank 1, by element. Returns those elements."""
+    loop = Loop("patch_all")
+    model = nn.Sequential(nn.Linear(2, 2500), nn.Tanh(), nn.Linear(2500, 1)).to(dtype)
+    # The other layer learns, so these values are the same at the checkup and at the end.
+    groups = [{"params": model[0].parameters(), "lr": 0}, {"params": model[2].parameters()}]
+    wrapped, optimizer = loop.set_up(model, torch.optim.SGD(groups, 1e-4))
+    weights = model[0].weight.data.view(-1)
+    for step in range(16):
+        for place, bit in bits.items() if step == 11 and rank() == 1 else ():
+            weights.view(torch.int32 if dtype is torch.float32 else torch.int16)[place] ^= 1 << bit
+        loop.step(wrapped(rows(step).to(dtype)).square().mean(), optimizer)
+    return weights[list(bits)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("place", "bit", "dtype"),
+    [(777, 22, torch.float32), (4999, 0, torch.float32), (1, 0, torch.bfloat16)],
+)
+def test_one_flipped_bit_is_found(place, bit, dtype):
+    job, found = on_ranks(flip, {place: bit}, dtype)
+    (first,), (second,) = job.results
+    assert "by step 16: rank 0 differs from rank 1 in 0.weight." in found["parted-replicas"]
+    values = f"{first} on rank 0, {second} on rank 1"
+    assert f"Only its element {place} differs: {values}." in found["parted-replicas"]
+
+
+def test_a_few_elements_count_if_they_differ_by_more_than_rounding():
+    text = on_ranks(flip, {777: 22, 3001: 21})[1]["parted-replicas"]
+    assert text.endswith("rank 0 differs from rank 1 in 0.weight.")
+    assert on_ranks(flip, {777: 0, 3001: 1})[1] == {}
 
 
 def differ_by_design(how):

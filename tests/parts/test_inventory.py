@@ -33,6 +33,7 @@ HARMLESS = {
         "only written, or a fix for a function that only some releases have",
     ),
     "integrations.lightning.callback": (["_results"], "its caller is quiet"),
+    "health.ddp_errors": (["_get_ddp_logging_data"], "its caller is quiet"),
     "step.random_states": (["_sampler"], "read with a default"),
     "recovery.stopping.loader_workers": (["_popen", "_forkserver", "_preload_modules"], "Python's"),
     "comm.part_agreement": (

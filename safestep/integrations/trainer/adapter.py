@@ -30,6 +30,7 @@ from safestep.integrations.trainer.control import (
     jit_callback_of,
     share_decisions,
 )
+from safestep.integrations.trainer.first_losses import weigh_first_losses
 from safestep.integrations.trainer.identity import resumed
 from safestep.integrations.trainer.loop import TrainerLoop
 from safestep.integrations.unguarded import unguarded
@@ -106,7 +107,9 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
     def facts(self) -> Facts:
         trainer = self._trainer
         loader = trainer.callback_handler.train_dataloader
-        return Facts(_tokenizer_of(trainer), loader, super().facts().deepspeed_config)
+        rates = (entry.get("learning_rate") for entry in reversed(trainer.state.log_history))
+        rate = next((each for each in rates if isinstance(each, float)), None)
+        return Facts(_tokenizer_of(trainer), loader, super().facts().deepspeed_config, rate)
 
     def step_number(self) -> int:
         return self._trainer.state.global_step + 1
@@ -149,6 +152,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         self._shared = share_decisions(trainer, self, voters) if voters.size > 1 else None
         self._loop = loop = TrainerLoop(trainer, run, self) if run.policy.recover else None
         self._wrap_steps()
+        weigh_first_losses(trainer, self)
         if loop is None:
             return method(*args, **kwargs)
         run.begin(loop, self)

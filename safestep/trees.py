@@ -16,7 +16,7 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 _SCALARS = (int, float, str, bytes, PurePath)
-_SCALAR_TYPES = frozenset({int, float, bool, str, bytes, type(None)})
+_SCALAR_TYPES: frozenset[type] = frozenset({int, float, bool, str, bytes, type(None)})
 _VALUES_THAT_SHOW_A_COLUMN = 16
 _FEWEST_NODES_PER_CONTAINER = 16
 _DEPTH = 5
@@ -38,12 +38,13 @@ class _Container(NamedTuple):
     length: int
 
 
-def leaves_of(tree: Any, most_nodes: int) -> list[Leaf]:
+def leaves_of(tree: Any, most_nodes: int, with_floats: bool = False) -> list[Leaf]:
     """Reads at most ``most_nodes`` values. A large part does not use up its siblings' share."""
+    ignored = _SCALAR_TYPES - {float} if with_floats else _SCALAR_TYPES
     root, leaves = Leaf("", "", tree, 1.0), list[Leaf]()
     if (container := _open(tree)) is None:
         return [root]
-    _walk(root, container, most_nodes, _DEPTH, leaves)
+    _walk(root, container, most_nodes, _DEPTH, leaves, ignored)
     return leaves
 
 
@@ -68,14 +69,21 @@ def has_type(value: Any, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
-def _walk(parent: Leaf, container: _Container, room: int, depth: int, leaves: list[Leaf]) -> int:
+def _walk(
+    parent: Leaf,
+    container: _Container,
+    room: int,
+    depth: int,
+    leaves: list[Leaf],
+    ignored: frozenset[type],
+) -> int:
     """Adds to ``leaves``, and returns what is left of ``room``."""
     items = list(itertools.islice(container.items, room // 2))
     room -= len(items)
     weight = parent.weight * container.length / max(len(items), 1)
     prefix, inner = parent.path and f"{parent.path}.", []
     for place, (key, value) in enumerate(items):
-        if (kind := type(value)) not in _SCALAR_TYPES:
+        if (kind := type(value)) not in ignored:
             name = key if type(key) is str else _name_of(key, place)
             node = Leaf(prefix + name, name, value, weight)
             # torch's own classes, such as Tensor, are no containers.
@@ -86,7 +94,7 @@ def _walk(parent: Leaf, container: _Container, room: int, depth: int, leaves: li
     count = min(len(inner), room // _FEWEST_NODES_PER_CONTAINER)
     for place, (node, opened) in enumerate(inner[:count]):
         share, node = room // (count - place), node._replace(weight=weight * len(inner) / count)
-        room -= share - _walk(node, opened, share, depth - 1, leaves)
+        room -= share - _walk(node, opened, share, depth - 1, leaves, ignored)
     return room
 
 

@@ -67,9 +67,12 @@ SAMPLES = Part(
     "following the samples of data loaders",
     homes=("samples",),
     names=(
-        *_of(_ITERATOR, "_next_index()", "_auto_collation", "_dataset", "_collate_fn"),
+        *_of(
+            _ITERATOR, "_next_index()", "_auto_collation", "_dataset", "_collate_fn", "_num_workers"
+        ),
         *_of(_WORKERS, "_send_idx", "_task_info"),
         "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
+        "torch._utils:ExceptionWrapper.reraise",
         "torch:_C._functorch.is_functorch_wrapped_tensor",
     ),
     requires=(BASE,),

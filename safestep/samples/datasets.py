@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -47,18 +48,29 @@ _ORDERLY_COLLATORS = {
         "DataCollatorForTokenClassification",
     },
     "trl.trainer.sft_trainer": {"DataCollatorForLanguageModeling"},
+    # Its module before and after the library was split by kind of model.
+    "sentence_transformers.data_collator": {"SentenceTransformerDataCollator"},
+    "sentence_transformers.sentence_transformer.data_collator": {"SentenceTransformerDataCollator"},
+    "sentence_transformers.cross_encoder.data_collator": {"CrossEncoderDataCollator"},
+    "sentence_transformers.sparse_encoder.data_collator": {"SparseEncoderDataCollator"},
 }
 
 
 def keeps_order(iterator: Any) -> bool:
     """Any other collate function may sort its samples, as by length, or drop some."""
-    dataset, collate = _under_subsets(iterator._dataset), iterator._collate_fn
-    if hasattr(type(dataset), "__getitems__") and not is_arrow(dataset):
+    if not loads_in_order(iterator._dataset):
         return False
+    collate = iterator._collate_fn
     if _name_of(collate) == ("transformers.trainer_utils", "RemoveColumnsCollator"):
         collate = collate.data_collator
     module, name = _name_of(collate)
     return iterator._auto_collation and name in _ORDERLY_COLLATORS.get(module, ())
+
+
+def loads_in_order(dataset: Any) -> bool:
+    """A ``__getitems__`` of the user's may sort or drop samples too."""
+    dataset = _under_subsets(dataset)
+    return is_arrow(dataset) or not hasattr(type(dataset), "__getitems__")
 
 
 def is_arrow(dataset: Any) -> bool:
@@ -101,6 +113,14 @@ def own_row(dataset: Any, key: int | str | None) -> tuple[Any, int | str | None]
     if isinstance(key, str):  # such as a person's name, so it is shown as the field `index` is
         return dataset, key[-LONGEST_TEXT:] if is_shown("index") else None
     return dataset, key
+
+
+def lasting_name(dataset: Any, key: int | str) -> tuple[str, int | str]:
+    """The dataset's class and the row. It is the same on every rank and after a restart."""
+    inner, row = own_row(dataset, key)
+    if isinstance(key, str):  # it goes into checkpoints, and may be a person's name
+        row = hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+    return type(inner).__name__, key if row is None else row
 
 
 def fields_of(dataset: Any, row: int | str | None) -> dict[str, int | str]:

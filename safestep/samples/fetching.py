@@ -1,19 +1,23 @@
-"""Puts another sample in the place of one whose loading raises. This runs in loaders' workers.
+"""Records which sample of a batch raised. This also runs in loaders' workers.
 
-A batch keeps its size, since ranks may gather or concatenate their batches.
+It does not import torch, since ``patch_all()`` may apply its patches before the script has.
 """
 
 from __future__ import annotations
 
 import itertools
-import json
+import operator
+import sys
+import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from safestep.patches import patch
+from safestep.diagnostics import quietly
+from safestep.patches import keep_out_of_dynamo, patch
+from safestep.runtime import runtime
 from safestep.text import one_line
 
-_MOST_ATTEMPTS = 4
 _LONGEST_ERROR = 500
 
 
@@ -21,6 +25,12 @@ class Failure(NamedTuple):
     kind: str
     text: str
     place: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename}:{frame.lineno}"
+        return cls(type(error).__name__, str(error)[:_LONGEST_ERROR], place)
 
     def in_full(self) -> str:
         """For this rank's own output, where the error would have been printed without safestep."""
@@ -31,71 +41,51 @@ class Failure(NamedTuple):
         return one_line(f"{self.kind} ({self.place})")
 
 
-class Repaired(NamedTuple):
-    """A worker's answer after a failure. Pinning memory leaves a named tuple and a text whole."""
+class Culprit(NamedTuple):
+    """The sample whose error is being raised."""
 
-    # Empty if no sample could stand in.
-    batch: list[Any]
-    # As JSON: `errors`, by place in the request, and the whole batch's last error, as `passing`.
-    report: str
-
-
-class TolerantCollate:
-    """Marks an iterator's fetchers. It travels to spawned workers, and patches torch there."""
-
-    def __init__(self, collate: Any) -> None:
-        _fetch.apply()
-        self.collate = collate
-        self.was_reached = False
-
-    def __reduce__(self) -> Any:
-        return type(self), (self.collate,)
-
-    def __call__(self, samples: Any) -> Any:
-        self.was_reached = True
-        return self.collate(samples)
+    # In the sampler's request. None if the worker has no safestep, as a spawned one may not.
+    place: int | None
+    failure: Failure
 
 
-@patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", "Goes on past a bad sample.")
-def _fetch(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
-    collate = fetcher.collate_fn
-    if not isinstance(collate, TolerantCollate):
-        return wrapped(*args, **kwargs)
-    index = args[0] if args else kwargs["possibly_batched_index"]
-    if fetcher.auto_collation and not hasattr(index, "__len__"):
-        index = list(index)
-    asked = list(index) if fetcher.auto_collation else [index]
-    keys, errors, passing = asked, dict[int, Failure](), None
-    for attempt in range(1, _MOST_ATTEMPTS + 1):
-        collate.was_reached = False
-        try:
-            batch = wrapped(index)
-        except Exception as error:
-            if collate.was_reached or attempt == _MOST_ATTEMPTS or _is_not_the_samples(error):
-                raise
-            passing = _describe(error)
-        else:
-            fetcher.safestep_good_keys = keys
-            return batch if attempt == 1 else _repaired([batch], errors, passing)
-        # A batch's error does not say which of its samples raised.
-        for place, key in enumerate(asked):
-            if place not in errors and (failure := _error_of(fetcher, key)):
-                errors[place] = failure
-        good = [key for place, key in enumerate(asked) if place not in errors]
-        # Never a row that the sampler has not chosen: it may be held out.
-        spares = itertools.cycle(good or getattr(fetcher, "safestep_good_keys", []))
-        keys = [next(spares, None) if n in errors else key for n, key in enumerate(asked)]
-        if any(key is None for key in keys):
-            break
-        index = keys if fetcher.auto_collation else keys[0]
-    return _repaired([], errors, passing)
+class _LastError(threading.local):
+    # The error's id, so that its frames are not kept alive.
+    error_id = 0
+    culprit: Culprit | None = None
 
 
-def _repaired(batch: list[Any], errors: dict[int, Failure], passing: Failure | None) -> Repaired:
-    return Repaired(batch, json.dumps({"errors": sorted(errors.items()), "passing": passing}))
+class Repairer:
+    """A collate function that takes over its fetcher's work. See ``repairs.py``."""
+
+    def fetch(self, fetch: Any, fetcher: Any, index: Any) -> Any:
+        raise NotImplementedError
 
 
-def _error_of(fetcher: Any, key: Any) -> Failure | None:
+class _CountedKeys(list[Any]):
+    """The sampler's keys, which know how far the fetcher has read them."""
+
+    _unread: Iterator[Any]
+    _until_the_end: list[None] | None = None
+
+    @keep_out_of_dynamo
+    def __iter__(self) -> Iterator[Any]:
+        self._unread, self._until_the_end = list.__iter__(self), [None]
+        # The second part yields nothing, and empties its list when the last sample has loaded.
+        return itertools.chain(self._unread, iter(self._until_the_end.pop, None))
+
+    def place_being_loaded(self) -> int | None:
+        return len(self) - operator.length_hint(self._unread) - 1 if self._until_the_end else None
+
+
+def take_culprit(error: BaseException | None) -> Culprit | None:
+    last = runtime[_LastError]
+    culprit, last.culprit = last.culprit, None
+    return culprit if last.error_id == id(error) else None
+
+
+def error_of(fetcher: Any, key: Any) -> Failure | None:
+    """Loads one sample alone."""
     dataset = fetcher.dataset
     try:
         if fetcher.auto_collation and getattr(dataset, "__getitems__", None):
@@ -103,13 +93,13 @@ def _error_of(fetcher: Any, key: Any) -> Failure | None:
         else:
             dataset[key]
     except Exception as error:
-        if _is_not_the_samples(error):
+        if is_not_the_samples(error):
             raise
-        return _describe(error)
+        return Failure.of(error)
     return None
 
 
-def _is_not_the_samples(error: Exception) -> bool:
+def is_not_the_samples(error: Exception) -> bool:
     """Memory has run out, the dataset ends the epoch, or torch's handler tells of a dead worker."""
     return (
         isinstance(error, MemoryError | StopIteration)
@@ -118,7 +108,65 @@ def _is_not_the_samples(error: Exception) -> bool:
     )
 
 
-def _describe(error: Exception) -> Failure:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{frame.filename}:{frame.lineno}"
-    return Failure(type(error).__name__, str(error)[:_LONGEST_ERROR], place)
+@patch("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", "Sees a sample raise.", True)
+@keep_out_of_dynamo
+def watch_fetches(wrapped: Any, fetcher: Any, args: Any, kwargs: Any) -> Any:
+    index = args[0] if args else kwargs["possibly_batched_index"]
+    if issubclass(type(fetcher.collate_fn), Repairer):
+        return fetcher.collate_fn.fetch(wrapped, fetcher, index)
+    if (kind := type(fetcher.dataset)) is sys.modules["torch.utils.data.dataset"].Subset:
+        kind = type(fetcher.dataset.dataset)
+    # Only torch's own code gets these keys. It then loads the samples one by one.
+    may_load_batches = hasattr(kind, "__getitems__") or hasattr(kind, "__getattr__")
+    if type(index) is list and fetcher.auto_collation and not may_load_batches:
+        index = _CountedKeys(index)
+    try:
+        return wrapped(index)
+    except Exception as error:
+        with quietly():
+            if not is_not_the_samples(error):
+                _record(error, _find_culprit(fetcher, index, error))
+        raise
+
+
+def _find_culprit(fetcher: Any, index: Any, error: Exception) -> Culprit | None:
+    from torch.utils.data import default_convert
+
+    from safestep.step import random_states
+
+    if type(index) is _CountedKeys:
+        place = index.place_being_loaded()
+        return None if place is None else Culprit(place, Failure.of(error))
+    if not fetcher.auto_collation:
+        return Culprit(0, Failure.of(error)) if fetcher.collate_fn is default_convert else None
+    # A dataset that loads a whole batch at once does not say which sample raised.
+    before = random_states.capture()
+    try:
+        for place, key in enumerate(index if type(index) is list else ()):
+            if (failure := error_of(fetcher, key)) and failure.kind == type(error).__name__:
+                return Culprit(place, failure)
+    finally:
+        random_states.restore(before)
+    return None
+
+
+def _record(error: Exception, culprit: Culprit | None) -> None:
+    last = runtime[_LastError]
+    last.error_id, last.culprit = id(error), culprit
+
+
+@patch("torch._utils", "ExceptionWrapper.__init__", "Sends the sample with its error.", True)
+def send_culprits(wrapped: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    wrapper.safestep_culprit = take_culprit(sys.exc_info()[1])
+
+
+@patch("torch._utils", "ExceptionWrapper.reraise", "Gets the sample with its error.", True)
+def receive_culprits(wrapped: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
+    try:
+        wrapped(*args, **kwargs)
+    except Exception as error:
+        unknown = Culprit(None, Failure(type(error).__name__, "", ""))
+        if not is_not_the_samples(error):
+            _record(error, getattr(wrapper, "safestep_culprit", unknown))
+        raise

@@ -11,6 +11,7 @@ from safestep.trees import stored
 
 if TYPE_CHECKING:  # this module is imported before torch
     from safestep.samples.sketch import Sketch
+    from safestep.step.evidence import NonFiniteRow
 
 # Enough for Trainer, which loads a whole accumulation window ahead.
 _MOST_DELIVERIES = 256
@@ -25,10 +26,19 @@ class Source(NamedTuple):
     is_iterable: bool
     # Whether the n-th row of a batch is known to be the n-th sample that was asked for.
     keeps_order: bool
+    workers: int
 
     def dataset(self) -> Any:
         iterator, loader = self.iterator(), self.loader()
         return stored(loader, "dataset") if iterator is None else iterator._dataset
+
+
+class NonFinite(NamedTuple):
+    """What a loader has found in one batch, under ``on_bad_sample="skip"``."""
+
+    rows: list[NonFiniteRow]
+    # After collation: the places, by the tensor's name.
+    in_batch: dict[str, list[int]]
 
 
 class Delivery(NamedTuple):
@@ -36,6 +46,7 @@ class Delivery(NamedTuple):
     # What the sampler asked for, if that is known.
     keys: list[Any] | None
     sketch: Sketch
+    non_finite: NonFinite | None = None
 
 
 class Ledger:

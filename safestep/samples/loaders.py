@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import json
 import math
 import sys
 import weakref
@@ -21,10 +22,13 @@ from safestep.patches import keep_out_of_dynamo
 from safestep.runtime import job_options, runtime
 from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
-from safestep.samples.fetching import Repaired, TolerantCollate
-from safestep.samples.ledger import Delivery, Ledger, Source
+from safestep.samples.fetching import Culprit
+from safestep.samples.ledger import Delivery, Ledger, NonFinite, Source
+from safestep.samples.repairs import Answer, Report, Request, TolerantCollate
 from safestep.samples.sketch import MOST_ROWS, Sketch, bytes_of, plain_value, plain_values
+from safestep.step.bad_rows import BadRows
 from safestep.step.batches import is_readable
+from safestep.step.evidence import NonFiniteRow
 from safestep.trees import has_type
 
 _T = TypeVar("_T")
@@ -50,10 +54,12 @@ def _uncompiled(function: Callable[..., _T]) -> Callable[..., _T]:
 class Feed:
     """One pass over a loader, with the requests that have not been answered yet."""
 
-    def __init__(self, iterator: Any, loader: Any) -> None:
+    def __init__(self, iterator: Any, loader: Any, is_predicting: bool) -> None:
         is_iterable = has_type(iterator._dataset, IterableDataset)
         keeps_order = datasets.keeps_order(iterator)
-        self.source = Source(weakref.ref(loader), weakref.ref(iterator), is_iterable, keeps_order)
+        references = weakref.ref(loader), weakref.ref(iterator)
+        self.source = Source(*references, is_iterable, keeps_order, iterator._num_workers)
+        self.is_predicting = is_predicting
         self.has_keys = not is_iterable and type(iterator) in _TORCHS
         self.bad_samples: BadSamples | None = None
         # Copies of a batch, in place of earlier ones of which nothing could be loaded.
@@ -61,7 +67,8 @@ class Feed:
         self._asked: dict[int, _Keys] = {}
 
     @keep_out_of_dynamo
-    def note_request(self, iterator: Any, index: Any) -> None:
+    def note_request(self, iterator: Any, index: Any) -> Any:
+        """Returns what to send to the fetcher."""
         number = getattr(iterator, "_send_idx", 0)
         if not number:  # there are no workers, or persistent ones begin an epoch
             self._asked.clear()
@@ -72,6 +79,9 @@ class Feed:
             self._asked[number] = index.copy()  # a sampler may fill one list again
         else:
             self._asked[number] = _keys_in(index, iterator._auto_collation, most)
+        if self.bad_samples is not None and runtime[BadRows].flaws:
+            return _with_known_flaws(iterator, index, self._asked[number])
+        return index
 
     @keep_out_of_dynamo
     def take_answered(self, iterator: Any) -> _Keys:
@@ -81,53 +91,93 @@ class Feed:
         return answered[0] if len(answered) == 1 else None
 
     @_uncompiled
-    def note_delivery(self, keys: _Keys, batch: Any) -> None:
+    def note_error(self, iterator: Any, keys: _Keys, culprit: Culprit) -> None:
+        with quietly():
+            if keys and _are_samples(iterator, keys):
+                can_skip = self.bad_samples is None and not self.is_predicting
+                runtime[BadSamples].name_culprit(culprit, iterator._dataset, keys, can_skip)
+
+    @_uncompiled
+    def note_delivery(self, keys: _Keys, batch: Any, non_finite: NonFinite | None) -> None:
         try:
             sketch = Sketch.of(batch, is_routine=True)
             nbytes = sketch.kept_bytes + bytes_of(keys or [])
-            runtime[Ledger].add(Delivery(self.source, keys, sketch), nbytes)
+            runtime[Ledger].add(Delivery(self.source, keys, sketch, non_finite), nbytes)
         except Exception:
             note_swallowed_error()
 
     @_uncompiled
     def after_repairs(
         self, fetch: Any, iterator: Any, answer: Any, keys: _Keys
-    ) -> tuple[Any, _Keys]:
+    ) -> tuple[Any, _Keys, NonFinite | None]:
         """With ``on_bad_sample="skip"``: unpacks a worker's answer, and gives the batch's keys."""
-        bad_samples, missing = self.bad_samples, 0
+        bad_samples, missing, non_finite = self.bad_samples, 0, None
         assert bad_samples is not None
-        while type(answer) is Repaired:
-            keys = bad_samples.record(answer, iterator._dataset, keys)
+        while type(answer) is Answer:
+            report = Report(*json.loads(answer.report))
+            keys = bad_samples.record(report, bool(answer.batch), iterator._dataset, keys)
             if answer.batch:
-                (answer,) = answer.batch
+                (answer,), non_finite = answer.batch, _non_finite_in(report, iterator, keys)
                 break
             missing += 1
             try:
                 answer = fetch()
             except StopIteration:
                 raise SkipBudgetError(
-                    "safestep: no sample could stand in for the epoch's last batch, whose loading "
-                    f"raised {bad_samples.last_error.in_full()}."
+                    "safestep: no sample could stand in for the epoch's last batch, whose last "
+                    f"sample {bad_samples.why_last_was_lost(in_full=True)}."
                 ) from None
             finally:
                 keys = self.take_answered(iterator)
         else:
             bad_samples.count_good_batch()
         self.owed = [copy.deepcopy(answer) for _ in range(missing)]
-        return answer, keys
+        return answer, keys, non_finite
+
+
+def _are_samples(iterator: Any, keys: list[Any]) -> bool:
+    """Without a batch size, a list of keys asks for one item."""
+    return iterator._auto_collation or len(keys) == 1
+
+
+@_uncompiled
+def _with_known_flaws(iterator: Any, index: Any, keys: _Keys) -> Any:
+    # Without gradients this is no training, and a prediction must be its own sample's.
+    if not (keys and _are_samples(iterator, keys) and torch.is_grad_enabled()):
+        return index
+    known = runtime[BadRows].flaws
+    flaws = {
+        place: known[name]
+        for place, key in enumerate(keys)
+        if key is not None and (name := datasets.lasting_name(iterator._dataset, key)) in known
+    }
+    return Request(index, flaws) if flaws else index
+
+
+def _non_finite_in(report: Report, iterator: Any, keys: _Keys) -> NonFinite | None:
+    if not (report.non_finite and keys and _are_samples(iterator, keys)):
+        return None
+    rows = [
+        NonFiniteRow(*datasets.lasting_name(iterator._dataset, keys[place]), flaws)
+        for place, flaws in report.non_finite
+        if keys[place] is not None
+    ]
+    runtime[BadRows].were_loaded(rows)
+    return NonFinite(rows, report.non_finite_in_batch)
 
 
 @_uncompiled
 def feed_of(iterator: Any, loader: Any, is_predicting: bool) -> Feed | None:
     """Call it once the iterator is set up, and before its workers start."""
     with quietly():
-        feed = Feed(iterator, loader)
+        feed = Feed(iterator, loader, is_predicting)
         runtime[Ledger].has_seen_a_loader = True
         if job_options().on_bad_sample != "skip" or is_predicting:
             return feed
         if feed.has_keys:
             feed.bad_samples = runtime[BadSamples]
-            iterator._collate_fn = TolerantCollate(iterator._collate_fn)
+            loads_in_order = datasets.loads_in_order(iterator._dataset)
+            iterator._collate_fn = TolerantCollate(iterator._collate_fn, loads_in_order)
         else:
             kind = "an iterable dataset" if feed.source.is_iterable else type(loader).__name__
             emit(Event(f'on_bad_sample="skip" has no effect on {kind}.', UNGUARDED))

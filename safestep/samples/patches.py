@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from safestep.patches import Patch, keep_out_of_dynamo
 from safestep.runtime import runtime
+from safestep.samples.fetching import receive_culprits, send_culprits, take_culprit, watch_fetches
 from safestep.samples.ledger import Ledger
 from safestep.step.weak import ByIdentity
 
@@ -31,7 +32,7 @@ class _Loaders:
 
 
 def follow_loaders() -> None:
-    for each in _PATCHES:
+    for each in (*_PATCHES, watch_fetches, send_culprits, receive_culprits):
         each.apply()
 
 
@@ -49,9 +50,7 @@ def _begin(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
 def _ask(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
     index = wrapped(*args, **kwargs)
     feed = runtime[_Loaders].feeds.by_id.get(id(iterator))
-    if feed is not None and feed.has_keys:
-        feed.note_request(iterator, index)
-    return index
+    return feed.note_request(iterator, index) if feed is not None and feed.has_keys else index
 
 
 @keep_out_of_dynamo
@@ -63,11 +62,15 @@ def _deliver(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
         return feed.owed.pop()
     try:
         batch = wrapped()
-    finally:
+    except BaseException as error:
         keys = feed.take_answered(iterator)
+        if culprit := take_culprit(error):
+            feed.note_error(iterator, keys, culprit)
+        raise
+    keys, non_finite = feed.take_answered(iterator), None
     if feed.bad_samples is not None:
-        batch, keys = feed.after_repairs(wrapped, iterator, batch, keys)
-    feed.note_delivery(keys, batch)
+        batch, keys, non_finite = feed.after_repairs(wrapped, iterator, batch, keys)
+    feed.note_delivery(keys, batch, non_finite)
     return batch
 
 

@@ -37,6 +37,9 @@ class Probe(NamedTuple):
 
     row_size: int
     values: Tensor
+    # The tensor's shape, and the distance between the values in a flattened row.
+    shape: tuple[int, ...]
+    stride: int
 
     @classmethod
     def of(cls, tensor: Any, is_routine: bool) -> Probe | None:
@@ -51,7 +54,7 @@ class Probe(NamedTuple):
         wanted = max(_VALUES_PER_TENSOR // count, _FEWEST_VALUES_PER_ROW)
         # An odd stride does not keep to one column of an image.
         stride = -(-size // wanted) | 1
-        return cls(size, (rows if stride == 1 else rows[:, ::stride]).clone())
+        return cls(size, (rows if stride == 1 else rows[:, ::stride]).clone(), tensor.shape, stride)
 
     @property
     def is_whole(self) -> bool:
@@ -62,12 +65,15 @@ class Sketch(NamedTuple):
     probes: dict[str, Probe]
     # Those that `sample_fields` allows, with one value for each row.
     fields: dict[str, Any]
+    # The probed tensors themselves, unless this is to outlive the batch.
+    tensors: dict[str, Tensor]
     kept_bytes: int = 0
 
     @classmethod
     def of(cls, batch: Any, is_routine: bool = False) -> Sketch:
         """``is_routine`` leaves out what would cost a kernel or a large copy."""
         probes, fields, nbytes = dict[str, Probe](), dict[str, Any](), 0
+        tensors: dict[str, Tensor] = {}
         matches = _pattern_of(job_options().sample_fields).match
         most_nodes = batches.MOST_NODES_ROUTINELY if is_routine else batches.MOST_NODES
         for path, key, value, _ in leaves_of(batch, most_nodes):
@@ -78,11 +84,21 @@ class Sketch(NamedTuple):
                     fields[name] = plain_values(value)
                     nbytes += bytes_of(fields[name])
             elif len(probes) < _MOST_TENSORS and (probe := Probe.of(value, is_routine)):
-                probes[name] = probe
+                probes[name], tensors[name] = probe, value
                 nbytes += probe.values.nbytes
                 if is_wanted and probe.row_size == 1 and not value.is_floating_point():
                     fields[name] = probe.values
-        return cls(probes, fields, nbytes)
+        return cls(probes, fields, {} if is_routine else tensors, nbytes)
+
+    def on_cpu(self) -> Sketch:
+        probes = {name: p._replace(values=p.values.cpu()) for name, p in self.probes.items()}
+        fields = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in self.fields.items()}
+        return self._replace(probes=probes, fields=fields)
+
+    def non_finite_rows(self) -> dict[str, list[int]]:
+        """As far as the kept values show."""
+        flags = {name: ~probe.values.isfinite().all(1) for name, probe in self.probes.items()}
+        return {name: rows for name, each in flags.items() if (rows := batches.flagged(each))}
 
     def nbytes(self) -> int:
         return self.kept_bytes

@@ -9,7 +9,7 @@ from safestep.comm.voters import Voters
 from safestep.errors import BadIndexError, InvalidStepError, SafeStepError, SkipBudgetError
 from safestep.events import Event, Show, emit
 from safestep.policy import Policy
-from safestep.runtime import log_dir_for
+from safestep.runtime import job_options, log_dir_for
 from safestep.step.decision import Action, Decision
 from safestep.step.faults import Cause, Fault
 from safestep.step.index_messages import error_message
@@ -31,6 +31,7 @@ def announce(
             f"  The last cause: {fault.text}. No weights were changed in this step.\n"
             "  Find the cause with `safestep report "
             f"{log_dir_for(policy)}`, or raise the limit if this is expected."
+            f"{_advice_on_rows(fault)}"
         )
     elif decision.action is Action.RAISE:
         error = _error_for(fault, which, whose)
@@ -70,6 +71,17 @@ def announce(
         show = Show.WARNING if error is None else Show.NOWHERE
         emit(Event(message, show=show, incident=incident, log_dir=log_dir_for(policy)))
     return error
+
+
+def _advice_on_rows(fault: Fault) -> str:
+    batches = [*fault.details.get("losses", ()), *fault.details.get("batches", ())]
+    is_in_the_data = any(
+        "dataset_rows" in each and (each.get("non_finite_rows") or "non_finite_in_loader" in each)
+        for each in batches
+    )
+    if not is_in_the_data or job_options().on_bad_sample == "skip":
+        return ""
+    return '\n  With on_bad_sample="skip", a sample that holds a NaN costs only one step.'
 
 
 def _where(voters: Voters) -> str:

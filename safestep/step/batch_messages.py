@@ -37,11 +37,15 @@ def tell_origin(origin: dict[str, Any], batch: str = "that batch") -> str:
     if "dataset_rows_unknown" in origin:
         sentences.append(f"The dataset row is not known, as {origin['dataset_rows_unknown']}.")
     elif "dataset_rows" in origin and not (samples and all("dataset_row" in s for s in samples)):
-        rows = ", ".join(map(repr, origin["dataset_rows"][:_MOST_ROWS_TOLD]))
-        rows += _more(origin["batch_size"] - _MOST_ROWS_TOLD)
+        rows = tell_rows(origin["dataset_rows"], origin["batch_size"])
         doubt = ", in an order that is not known" if samples else ""
-        sentences.append(f"{batch[0].upper()}{batch[1:]} was made from dataset rows {rows}{doubt}.")
+        sentences.append(f"{batch[0].upper()}{batch[1:]} was made from {rows}{doubt}.")
     return " ".join(sentences)
+
+
+def tell_rows(first: list[Any], count: int) -> str:
+    listed = ", ".join(map(repr, first[:_MOST_ROWS_TOLD]))
+    return f"dataset rows {listed}{_more(count - _MOST_ROWS_TOLD)}"
 
 
 def tell_sample(sample: dict[str, Any]) -> str:

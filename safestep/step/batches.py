@@ -50,7 +50,7 @@ def rows_holding(batch: Any, fault: dict[str, Any]) -> dict[str, list[int]]:
     value, position = fault["value"], fault["position"]
     if fault["kind"] == "label":  # a loss gets them shifted and flattened
         labels = labels_of(batch)
-        rows = [] if labels is None else _flagged(~_all_in_row(labels != value))
+        rows = [] if labels is None else flagged(~_all_in_row(labels != value))
         return {"labels": rows} if rows else {}
     for name, ids in tensors_in(batch) if position else ():
         fits = ids.dim() == len(position) and all(map(operator.lt, position, ids.shape))
@@ -106,10 +106,10 @@ class RowFlags:
         return self.unsupervised is not None and bool(self.unsupervised.all())
 
     def read(self) -> dict[str, Any]:
-        non_finite = {name: _flagged(flags) for name, flags in self.non_finite.items()}
+        non_finite = {name: flagged(flags) for name, flags in self.non_finite.items()}
         return {
             "non_finite_rows": {name: rows for name, rows in non_finite.items() if rows},
-            "unsupervised_rows": [] if self.unsupervised is None else _flagged(self.unsupervised),
+            "unsupervised_rows": [] if self.unsupervised is None else flagged(self.unsupervised),
         }
 
 
@@ -123,7 +123,7 @@ def _all_in_row(flags: Tensor) -> Tensor:
     return flags.flatten(1).all(1) if flags.dim() > 1 else flags.reshape(-1)
 
 
-def _flagged(flags: Tensor) -> list[int]:
+def flagged(flags: Tensor) -> list[int]:
     return flags.nonzero().flatten()[:_MOST_ROWS_NAMED].tolist()
 
 

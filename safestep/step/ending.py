@@ -17,6 +17,7 @@ from safestep.events import Event, emit, notices
 from safestep.runtime import runtime
 from safestep.step import diagnosis, early_exit, phase
 from safestep.step.announce import announce
+from safestep.step.bad_rows import BadRows
 from safestep.step.decision import APPLY, Action, Decision
 from safestep.step.gradients import Gradients
 from safestep.step.guard import Guard, Guards
@@ -188,6 +189,9 @@ def _conclude(
         guard.inherited_voters = vote.step.reduced_over
     guard.counts.taken += is_counted and vote.has_gradients and not discards
     guard.counts.skipped += discards
+    is_clean = decision.action is Action.APPLY and not (decision.fault or decision.tolerated)
+    if is_clean and runtime[BadRows].steps_to_watch:
+        runtime[BadRows].step_was_applied(vote.step)
     if may_wait and decision is APPLY and guard.observer.can_wait_for_update:
         guard.unobserved = vote, number
     else:

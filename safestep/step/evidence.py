@@ -6,12 +6,13 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from safestep.comm.voters import Voters
+from safestep.diagnostics import quietly
 from safestep.runtime import runtime
 from safestep.step import batches
 from safestep.step.batches import RowFlags
@@ -20,15 +21,29 @@ from safestep.step.gradients import Measured, local_values
 from safestep.step.index_records import IndexRecords
 
 
+class NonFiniteRow(NamedTuple):
+    """A sample in which a loader has found a NaN or an infinity."""
+
+    # The name of its dataset's class.
+    dataset: str
+    row: int | str
+    # Such as "audio is NaN".
+    flaws: list[str]
+
+
 class BatchObserver:
     """What a step asks about its batches. ``samples/`` replaces ``runtime[BatchObserver]``."""
 
-    def sketch(self, batch: Any) -> Any:
-        """Something small by which ``origin`` can recognize the batch after it is freed."""
+    def sketch(self, batch: Any, is_kept: bool) -> Any:
+        """What ``origin`` recognizes the batch by. If ``is_kept``, it must be small."""
 
     def origin(self, sketch: Any, suspects: dict[str, list[int]]) -> dict[str, Any]:
         """The batch's samples, as JSON. ``suspects`` has the rows at fault, by the input's name."""
         return {}
+
+    def non_finite_rows(self, sketch: Any, non_finite: dict[str, list[int]]) -> list[NonFiniteRow]:
+        """Those that its loader has found. ``non_finite`` has such rows of the model's inputs."""
+        return []
 
     def check_evaluation(self, batch: Any, loss: Any) -> None:
         """Called with each batch of a hand-written evaluation loop."""
@@ -58,7 +73,7 @@ class Batch:
         return batches.labels_of(self.value) is not None
 
     def keep_only_flags(self) -> None:
-        flags, sketch = self.flags(), self._sketched()
+        flags, sketch = self.flags(), self._sketched(is_kept=True)
         self._flags, self._sketch, self.value = flags, sketch, None
         self._size = batches.size_of([flags.non_finite, flags.unsupervised])
         self._size += 0 if sketch is None else sketch.nbytes()
@@ -71,8 +86,15 @@ class Batch:
     def origin(self, suspects: dict[str, list[int]]) -> dict[str, Any]:
         return runtime[BatchObserver].origin(self._sketched(), suspects)
 
-    def _sketched(self) -> Any:
-        return self._sketch or runtime[BatchObserver].sketch(self.value)
+    def non_finite_rows(self) -> list[NonFiniteRow]:
+        """Reads from the device."""
+        with quietly():
+            in_inputs = self.flags().read()["non_finite_rows"]
+            return runtime[BatchObserver].non_finite_rows(self._sketched(), in_inputs)
+        return []
+
+    def _sketched(self, is_kept: bool = False) -> Any:
+        return self._sketch or runtime[BatchObserver].sketch(self.value, is_kept)
 
 
 @dataclass(eq=False)

@@ -8,6 +8,8 @@ from typing import Any
 
 from safestep.events import Event, emit
 from safestep.policy import Policy
+from safestep.runtime import runtime
+from safestep.step.bad_rows import BadRows
 
 STATE_VERSION = 1
 # Under this key, a framework's checkpoint holds the state.
@@ -194,11 +196,14 @@ class History:
 def saved_state(histories: list[History]) -> dict[str, Any]:
     """Several optimizers' totals stand at the top, where one optimizer has its own values."""
     states = [history.state() for history in histories or [History()]]
+    first = {"version": STATE_VERSION, **states[0]}
+    if bad_rows := runtime[BadRows].state:
+        first["bad_rows"] = bad_rows
     if len(states) == 1:
-        return {"version": STATE_VERSION, **states[0]}
+        return first
     totals = {key: sum(state[key] for state in states) for key in ("skipped", "dropped")}
     most = {key: max(state[key] for state in states) for key in ("steps", "in_a_row")}
-    return {"version": STATE_VERSION, **states[0], **totals, **most, "optimizers": states}
+    return {**first, **totals, **most, "optimizers": states}
 
 
 def load_state(histories: list[History], state: dict[str, Any]) -> None:
@@ -206,6 +211,7 @@ def load_state(histories: list[History], state: dict[str, Any]) -> None:
     try:
         if state["version"] != STATE_VERSION:
             raise ValueError(f"version {state['version']!r} needs a newer safestep")
+        runtime[BadRows].load(state)
         states = state.get("optimizers", [])
         if len(states) != len(histories):
             rest = History().state() | {"steps": state["steps"]}

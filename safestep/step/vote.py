@@ -14,6 +14,7 @@ from safestep import job
 from safestep.comm.voters import Voters, read
 from safestep.policy import Policy
 from safestep.runtime import has_asked, runtime
+from safestep.step.bad_rows import BadRows
 from safestep.step.decision import APPLY, Action, Decision, decide, overflow
 from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
@@ -119,7 +120,11 @@ class Vote:
             and not all(math.isfinite(report["norm"]) for report in reports)
             and all(report["can_try"] for report in reports)
         )
-        return self._try_update(decision, reports, may_raise) if is_worth_trying else decision
+        if is_worth_trying:
+            decision = self._try_update(decision, reports, may_raise)
+        is_lost = decision.discards or decision.action is Action.DROP
+        runtime[BadRows].agree(reports, decision.fault if is_lost else None)
+        return decision
 
     def _try_update(self, skip: Decision, reports: list[Report], may_raise: bool) -> Decision:
         """Let an optimizer show whether it deals with non-finite gradients by itself."""
@@ -176,8 +181,14 @@ class Vote:
         found = [each.non_finite_parameters(self._measured()) for each in every]
         self.step.forget_cleared_losses()
         trial = None if self.gradients is None or self.others else self.gradients.trial
+        # Only the first rank may have read the checkpoint.
+        has_loaded = self.history.shared_with not in (None, self.voters_key)
+        bad_rows = runtime[BadRows].report(
+            self.step, is_finite, has_loaded and self.voters.is_first
+        )
         return {
             "rank": job.rank(),
+            "bad_rows": bad_rows,
             **self.step.report(is_finite),
             "norm": norm,
             "parameter": self.name_first_of([p for bad, _ in found for p in bad]),

@@ -1,4 +1,4 @@
-"""on_bad_sample="skip" goes on past a sample whose loading raises."""
+"""A sample whose loading raises is named, and on_bad_sample="skip" goes on past it."""
 
 import pytest
 import torch
@@ -21,11 +21,6 @@ def skipping(entry_point="patch_all", **options):
 
 def rows_named():
     return [incident.get("dataset_row") for incident in incidents()]
-
-
-def test_by_default_the_error_is_raised():
-    with pytest.raises(OSError, match="truncated"):
-        train(Loop("patch_all"), DataLoader(clips(21), 4))
 
 
 def test_a_neighbour_stands_in_and_the_sample_is_named_once(entry_point, caplog):
@@ -129,3 +124,51 @@ def test_the_budget_stops_all_ranks_at_one_step():
     first, second = run_job(lose_rank_ones_data).results
     assert first == second
     assert "stopped at step 5: too many samples could not be loaded (3 batches in a row" in first
+
+
+def failing(kind):
+    if kind == "arrow":
+        rows = pytest.importorskip("datasets").Dataset.from_dict({"id": list(range(32))})
+        return rows.with_transform(lambda batch: {"x": [clips(23)[n] for n in batch["id"]]})
+    return Subset(clips(23), range(2, 32)) if kind == "subset" else clips(23)
+
+
+def error_of(loader):
+    with pytest.raises(OSError, match="truncated") as caught:
+        list(loader)
+    lines = str(caught.value).splitlines()
+    return caught.type, lines[0], lines[-1], vars(caught.value), torch.rand(1).item()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["plain", "subset", "arrow"])
+def test_by_default_the_sample_is_named_and_the_error_is_stocks(kind, workers, caplog):
+    def run(entry_point):
+        Loop(entry_point)
+        context = {"multiprocessing_context": "fork"} if workers else {}
+        return error_of(DataLoader(failing(kind), 4, num_workers=workers, **context))
+
+    assert run(None) == run("patch_all") and rows_named() == [23]
+    assert "loading dataset row 23 " in caplog.text and "on rank 0 raised OSError (" in caplog.text
+    assert 'on_bad_sample="skip" (SAFESTEP_ON_BAD_SAMPLE=skip) would leave it out' in caplog.text
+
+
+@pytest.mark.slow
+def test_of_a_spawned_worker_the_batch_is_named(caplog):
+    safestep.patch_all()
+    error_of(DataLoader(clips(1), 4, num_workers=1, multiprocessing_context="spawn"))
+    assert "the batch of dataset rows 0, 1, 2, 3 raised OSError on rank 0. on_bad" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_of_the_collate_function_is_blamed_on_no_sample(workers, caplog):
+    safestep.patch_all()
+    with pytest.raises(ZeroDivisionError):
+        list(DataLoader(clips(), 4, collate_fn=lambda _: 1 / 0, num_workers=workers))
+    assert incidents() == [] and "safestep" not in caplog.text
+
+
+def test_naming_a_sample_does_not_load_it_again():
+    safestep.patch_all()
+    error_of(DataLoader(Flaky(bad=(), unreadable=(0,)), 4))
+    assert rows_named() == [0]

@@ -176,3 +176,56 @@ def test_a_lightning_step_that_returns_early_names_and_saves_its_batch():
     assert "training_step returned early on rank" in message
     assert "audio was not finite in row" in message and message.endswith(NAMED)
     assert saved == 1
+
+
+@pytest.mark.parametrize("length", [6, 3001])
+@pytest.mark.parametrize("part", [slice(None, -1), slice(1, None), slice(1, -1)])
+def test_a_row_of_an_input_that_the_script_slices_is_named(part, length):
+    ids = torch.randint(30, (32, length), generator=torch.Generator().manual_seed(0))
+    ids[BAD, 2] = 30
+    loop, model = Loop("protect", on_bad_index="skip"), torch.nn.Embedding(30, 2)
+    wrapped, optimizer = loop.set_up(model, sgd(model))
+    for batch in DataLoader(ids, 4, shuffle=True):
+        loop.step(wrapped(batch[:, part].clone()).mean(), optimizer)
+    assert messages()[0].endswith(f"is dataset row {BAD}.")
+
+
+def test_a_slice_whose_rows_have_moved_is_not_named():
+    train(Loop("protect"), DataLoader(Clips(5), 4), lambda batch: batch["audio"][:, :-1].flip(0))
+    assert "The dataset row is not known" in messages()[0]
+
+
+class Labelled(programs.Listener):
+    def forward(self, audio, labels):
+        return super().forward(audio)
+
+
+CHANGES = {
+    "another input": (lambda audio: audio.repeat(1, 2), [BAD]),
+    "other values": (lambda audio: audio * 2, [BAD]),
+    "mixup": (lambda audio: audio + audio.flip(0), [None, None]),
+    "another order": (lambda audio: audio.flip(0).repeat(1, 2), [None]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_labels_show_the_order_of_an_input_that_the_script_has_made(change):
+    prepare, rows = CHANGES[change]
+    loop, model = Loop("protect"), Labelled(prepare(torch.ones(1, 4)).numel())
+    wrapped, optimizer = loop.set_up(model, sgd(model, 0.001))
+    for batch in DataLoader(Clips(), 4):
+        loop.step(wrapped(prepare(batch["audio"]), batch["number"]), optimizer)
+    assert [each.get("dataset_row") for each in incidents()[0]["losses"][0]["samples"]] == rows
+
+
+def test_a_token_that_the_script_has_spoilt_is_named():
+    trainer = programs.hf_trainer(programs.token_rows(2))
+    step = trainer.training_step
+
+    def spoil(model, batch, *args):
+        batch["input_ids"][1, 3] = 100_000
+        return step(model, batch, *args)
+
+    trainer.training_step = spoil
+    with pytest.raises(safestep.BadIndexError, match=r"Row 1 of that batch is dataset row \d \(id"):
+        trainer.train()

@@ -31,6 +31,7 @@ from safestep.policy import Policy, is_switched_off
 from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
+from safestep.step.bad_rows import BadRows
 from safestep.step.batches import RowFlags
 from safestep.step.history import STATE_KEY
 from safestep.step.stop_requests import StopRequests
@@ -97,6 +98,7 @@ class SafeStepCallback(_Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_state = checkpoint.get(STATE_KEY)
+        runtime[BadRows].load(self._saved_state)  # loader workers begin before on_train_start
         if self._boundaries and self._boundaries.loop:
             self._boundaries.loop.on_load(checkpoint)
 

@@ -30,6 +30,10 @@ class Timing:
     # For all ranks to say which parts they lack. A rank that runs without safestep never does.
     part_agreement_s: float = 120.0
 
+    # Between two writes of the status record, and at exit for the last of them.
+    status_s: float = 15.0
+    last_status_s: float = 2.0
+
     # For alert_command, after which it is killed.
     alert_command_s: float = 30.0
     # After a burst of alerts, the pause between two more.

@@ -15,7 +15,8 @@ _COMMANDS = {
     "demo": "show each failure on two CPU ranks, with and without safestep",
     "run": "run a script, a module or a command, unchanged, under patch_all()",
     "doctor": "find what would crash or hang a job, before it starts",
-    "report": "tell what happened in past runs, from their log_dir",
+    "status": "list your running and recent jobs",
+    "report": "tell how a job ended, what it lost and what to do next",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events import incidents, log
+from safestep.events import incidents, log, notices, progress
 from safestep.events.alerts.hooks import alert
 from safestep.events.notices import RULES, Once, Rule
 from safestep.runtime import job_options, runtime
@@ -56,6 +56,8 @@ class Event:
 def emit(event: Event) -> bool:
     """Returns False for a repeat that was left out. A silenced event still counts as told."""
     rule = _NO_RULE if event.name is None else RULES[event.name]
+    if event.name in (notices.GUARDING, notices.UNGUARDED, notices.PART_OFF):
+        progress.note_notice(event.name, event.message.removeprefix("safestep: "))
     key = _key_of(event, rule)
     if key is not None and not runtime[log.Told].is_new(key):
         return False
@@ -75,6 +77,7 @@ def emit(event: Event) -> bool:
         log_dir = event.log_dir or job_options().log_dir
         incident, folder = incidents.append(log_dir, {"message": event.message, **event.incident})
         with quietly():
+            progress.note_incident(incident)
             alert(incident, folder)
     return True
 

@@ -1,13 +1,15 @@
-"""The one reader and writer of the JSON records that safestep stores. docs/formats.md has them."""
+"""The one reader and writer of stored JSON records. docs/contributing/formats.md has them."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_MOST_LINE_BYTES = 2**22
 
 
 class OtherVersionError(ValueError):
@@ -51,11 +53,12 @@ class Format:
                 raise OtherVersionError(f"version {record[self.key]!r} needs a newer safestep")
         return record
 
-    def write(self, path: Path, record: Mapping[str, Any]) -> None:
+    def write(self, path: Path, record: Mapping[str, Any], opener: Any = None) -> None:
         """Through a temporary file, so that no reader sees half of the record."""
         draft = path.with_name(f".{path.name.lstrip('.')}.{os.urandom(4).hex()}")
         try:
-            draft.write_text(self.dumps(record), encoding="utf-8")
+            with open(draft, "w", encoding="utf-8", opener=opener) as file:
+                file.write(self.dumps(record))
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -63,6 +66,22 @@ class Format:
     def read(self, path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             return self.loads(file.read(self.most_bytes))
+
+    def read_lines(self, path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
+        """A record on each line. Adds what could not be read to ``unreadable``."""
+        damaged = 0
+        try:
+            if path.is_file():
+                with path.open("rb") as file:
+                    while line := file.readline(_MOST_LINE_BYTES):
+                        try:
+                            yield self.loads(line)
+                        except ValueError:
+                            damaged += not line.isspace()
+        except OSError as error:
+            unreadable.append(f"{path.name} ({error.strerror})")
+        if damaged:
+            unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
 
     def read_or_none(self, path: Path) -> dict[str, Any] | None:
         """``None`` for a file that is missing, damaged, or of another version."""

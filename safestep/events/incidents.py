@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safestep import exits, job
 from safestep.diagnostics import quietly
-from safestep.events import records
+from safestep.events import progress, records
 from safestep.events.alerts.hooks import alert, has_listeners
 from safestep.events.formats import Format
 from safestep.events.log import warn_once
@@ -22,7 +21,6 @@ from safestep.text import as_message
 FORMAT = Format(1)
 INCIDENT_FILE = "incidents.jsonl"
 MAX_INCIDENT_FILE_BYTES = 64 * 2**20
-_MAX_LINE_BYTES = 2**22
 
 
 class _RunFolders(set[Path]):
@@ -63,26 +61,10 @@ def append(log_dir: str, fields: Mapping[str, Any]) -> tuple[dict[str, Any], Pat
     return FORMAT.loads(line), folder
 
 
-def read(path: Path, unreadable: list[str]) -> Iterator[dict[str, Any]]:
-    """Adds a description of what could not be read to ``unreadable``."""
-    damaged = 0
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                while line := file.readline(_MAX_LINE_BYTES):
-                    try:
-                        yield FORMAT.loads(line)
-                    except ValueError:
-                        damaged += 1
-    except OSError as error:
-        unreadable.append(f"{path.name} ({error.strerror})")
-    if damaged:
-        unreadable.append(f"{damaged} {'line' if damaged == 1 else 'lines'} of {path.name}")
-
-
 def record_ending_in(folder: Path) -> None:
     """When the process exits, say how in this run's folder."""
     runtime[_RunFolders].add(folder)
+    progress.note_folder(folder)
     exits.at_exit(_record_ending)
 
 
@@ -97,15 +79,11 @@ def hear_of_hang(log_dir: str) -> None:
     """Call on a rank that did not record the hang. It may be the only one that has hooks."""
     with quietly():
         if has_listeners():
-            known = read(run_dir(log_dir) / INCIDENT_FILE, [])
+            known = FORMAT.read_lines(run_dir(log_dir) / INCIDENT_FILE, [])
             if hangs := [incident for incident in known if incident.get("kind") == "hang"]:
                 alert(hangs[-1], run_dir(log_dir), is_own=False)
 
 
 def _record_ending() -> None:
-    error = exits.fatal_error(sys.exc_info()[1])
-    ending = (
-        {"how": "exited"} if error is None else {"how": "raised", "cause": type(error).__name__}
-    )
     for folder in runtime[_RunFolders]:
-        records.write_ending(folder, {**ending, "step": runtime.status.step})
+        records.write_ending(folder, {**records.own_ending(), "step": runtime.status.step})

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from safestep import exits
 from safestep.events.formats import PLAIN_JSON, Format
 from safestep.text import printable
 
@@ -16,6 +18,7 @@ FORMAT = Format(1, most_bytes=2**20)
 FAILURE_FILES = "failure-rank-*.json"
 ENDING_FILE = "ending.json"
 RESTART_FILE = "restart.json"
+PROGRESS_FILE = "progress.json"
 FIRST_TO_FAIL = (
     'No earlier failure is known. Ranks that now see "Connection closed by peer" are its victims.'
 )
@@ -63,6 +66,12 @@ def as_incident(failure: Mapping[str, Any]) -> dict[str, Any]:
     return FORMAT.stamp({"time": time.time(), **failure, **common})
 
 
+def own_ending() -> dict[str, str]:
+    """Call it as this process exits."""
+    error = exits.fatal_error(sys.exc_info()[1])
+    return {"how": "exited"} if error is None else {"how": "raised", "cause": type(error).__name__}
+
+
 def write_ending(run_dir: Path, ending: Mapping[str, Any]) -> None:
     """Only into a folder that exists: a healthy run leaves nothing behind."""
     with contextlib.suppress(OSError):
@@ -76,8 +85,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any] | None:
     """``None`` for a file that is damaged, or of another version."""
     record = FORMAT.read_or_none(path) or {}
-    when = record.get("time")
-    return record if isinstance(when, int | float) and 0 <= when < 1e11 else None
+    return record if is_time(record.get("time")) else None
+
+
+def is_time(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 <= value < 1e11
 
 
 def read_failure(path: Path) -> dict[str, Any] | None:

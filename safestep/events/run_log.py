@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safestep.events import incidents, records
+from safestep.events import incidents, records, state_folder
+
+# A job that goes on for longer after a signal has not stopped for it.
+LONGEST_STOP_S = 600
 
 
 @dataclass
@@ -78,23 +81,28 @@ class LoggedRun:
     batches: list[str] = field(default_factory=list)
     command: str | None = None
     restart: Restart | None = None
+    # The last request to stop that each rank got, the earliest first.
+    signals: list[Entry] = field(default_factory=list)
 
     def learn_from(self, record: dict[str, Any]) -> None:
-        self.world_size = _integer(record.get("world_size")) or self.world_size
-        self.script = self.script or _text(record.get("script"))
-        self.command = self.command or _text(record.get("command"))
-        self.job_id = self.job_id or _text(record.get("job_id"))
-        self.host = self.host or _text(record.get("host"))
+        self.world_size = as_integer(record.get("world_size")) or self.world_size
+        self.script = self.script or as_text(record.get("script"))
+        self.command = self.command or as_text(record.get("command"))
+        self.job_id = self.job_id or as_text(record.get("job_id"))
+        self.host = self.host or as_text(record.get("host"))
 
 
 def read_runs(folder: Path) -> list[LoggedRun]:
     """``folder`` is a ``log_dir`` or one run's folder. The oldest run comes first."""
-    folders = [folder, *sorted(filter(Path.is_dir, folder.iterdir()))]
-    return [_read_run(each) for each in folders if _holds_a_run(each)]
+    return [read_folder(each) for each in run_folders(folder)]
+
+
+def run_folders(folder: Path) -> list[Path]:
+    return list(filter(_holds_a_run, [folder, *sorted(filter(Path.is_dir, folder.iterdir()))]))
 
 
 def read_run(folder: Path) -> LoggedRun | None:
-    return _read_run(folder) if _holds_a_run(folder) else None
+    return read_folder(folder) if _holds_a_run(folder) else None
 
 
 def _holds_a_run(folder: Path) -> bool:
@@ -109,12 +117,20 @@ def _failure_files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, folder.glob(records.FAILURE_FILES)))
 
 
-def _read_run(folder: Path) -> LoggedRun:
+def read_folder(folder: Path, state: Path | None = None) -> LoggedRun:
+    """``folder`` need not exist. A job passes no ``state`` folder, since a home may hang."""
     run = LoggedRun(folder.resolve().name)
+    signals = state_folder.read_signals(state, folder.resolve()).values()
+    run.signals = [
+        entry_of({**each, "kind": "signal", "ranks": [each["rank"]]}) for each in signals
+    ]
+    run.signals.sort(key=lambda entry: entry.time)
     steps: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     others: Counter[str] = Counter()
     failures = []
-    run.incidents = list(incidents.read(folder / incidents.INCIDENT_FILE, run.unreadable))
+    run.incidents = list(
+        incidents.FORMAT.read_lines(folder / incidents.INCIDENT_FILE, run.unreadable)
+    )
     for incident in run.incidents:
         run.learn_from(incident)
         entry = entry_of(incident)
@@ -138,28 +154,50 @@ def _read_run(folder: Path) -> LoggedRun:
         else:
             failures.append(entry_of(records.as_incident(failure)))
 
+    cut_off = [each for each in failures if _follows_a_signal(each, run.signals)]
+    failures = [each for each in failures if each not in cut_off]
     failures += _silent_hosts(run.incidents)
     run.victims.sort()
     run.steps = [_tally(*key, entries) for key, entries in steps.items()]
     run.other_incidents = dict(others)
     if failures:
         run.first_failure, *run.later_failures = sorted(failures, key=_causes_first)
-    run.end = _end(folder / records.ENDING_FILE, run)
+    run.end = _end(folder / records.ENDING_FILE, run, was_cut_off=bool(cut_off))
     run.restart = _restart(folder / records.RESTART_FILE, run)
     run.batches = sorted(path.name for path in folder.glob("batch-*.safetensors"))
     return run
 
 
-def _end(path: Path, run: LoggedRun) -> End:
+def _follows_a_signal(failure: Entry, signals: list[Entry]) -> bool:
+    """Whether it is the hang of ranks whose peers were asked to stop.
+
+    A launcher also sends SIGTERM to the survivors of a failure, but never to its culprit before it.
+    """
+    culprits = set(failure.ranks)
+    # Of a rank that a signal has killed, the sidecar can tell only afterwards.
+    late_s = LONGEST_STOP_S if failure.culprit_end == "killed" else 0
+    return failure.kind == "hang" and any(
+        -late_s <= failure.time - signal.time < LONGEST_STOP_S
+        for signal in signals
+        if not culprits or signal.ranks[0] in culprits
+    )
+
+
+def _end(path: Path, run: LoggedRun, was_cut_off: bool) -> End:
     end = End()
     if (ending := records.read_record(path)) is not None:
-        cause, step = _text(ending.get("cause")), _integer(ending.get("step"))
+        cause, step = as_text(ending.get("cause")), as_integer(ending.get("step"))
         end = End(str(ending.get("how")), cause, step, ending["time"])
     elif os.path.exists(path):
         run.unreadable.append(path.name)
     stops = [entry_of(each) for each in run.incidents if each.get("kind") == "stop"]
     if stops and end.how in ("exited", "unknown"):
         end = End("stopped", stops[-1].cause, stops[-1].step, stops[-1].time)
+    elif signal := next((each for each in run.signals if each.ranks[0] not in run.victims), None):
+        is_for_it = end.time is not None and end.time - signal.time < LONGEST_STOP_S
+        if was_cut_off or run.victims or (is_for_it and end.how != "raised"):
+            step = end.step if signal.step is None else signal.step
+            end = End("stopped", signal.cause, step, max(signal.time, end.time or 0))
     failures = [run.first_failure, *run.later_failures] if run.first_failure else []
     if end.how == "exited":  # so the script has caught whatever safestep raised
         failures = [failure for failure in failures if failure.kind in ("hang", "failure")]
@@ -193,12 +231,12 @@ def _silent_hosts(incidents: list[dict[str, Any]]) -> list[Entry]:
 
 def _restart(path: Path, run: LoggedRun) -> Restart | None:
     record = records.read_record(path) or {}
-    previous, first_step = _text(record.get("previous")), _integer(record.get("first_step"))
+    previous, first_step = as_text(record.get("previous")), as_integer(record.get("first_step"))
     if previous is None or first_step is None:
         run.unreadable += [path.name] if os.path.exists(path) else []
         return None
     run.learn_from(record)
-    resumed_from = _integer(record.get("resumed_from"))
+    resumed_from = as_integer(record.get("resumed_from"))
     return Restart(previous, first_step, resumed_from, record.get("counts_updates") is True)
 
 
@@ -219,24 +257,24 @@ def _tally(action: str, cause: str, entries: list[Entry]) -> Steps:
 
 def entry_of(fields: dict[str, Any]) -> Entry:
     when, ranks = fields.get("time"), fields.get("ranks")
-    kind, culprit_end = fields.get("kind"), _text(fields.get("culprit_end"))
+    kind, culprit_end = fields.get("kind"), as_text(fields.get("culprit_end"))
     hosts = [fields.get("host")] if kind == "failure" else fields.get("culprit_hosts")
     is_blame = isinstance(hosts, list) and (kind in ("failure", "host") or culprit_end is not None)
     return Entry(
-        time=when if isinstance(when, int | float) and 0 <= when < 1e11 else 0.0,
+        time=when if records.is_time(when) else 0.0,
         kind=str(kind),
         cause=str(fields.get("cause")),
         ranks=[rank for rank in ranks if type(rank) is int] if isinstance(ranks, list) else [],
-        step=_integer(fields.get("step")),
+        step=as_integer(fields.get("step")),
         message=str(fields.get("message", "")),
-        hosts=list(filter(None, map(_text, hosts or ()))) if is_blame else [],
+        hosts=list(filter(None, map(as_text, hosts or ()))) if is_blame else [],
         culprit_end=culprit_end,
     )
 
 
-def _integer(value: Any) -> int | None:
-    return value if type(value) is int else None
+def as_integer(value: Any) -> int | None:
+    return value if type(value) is int and abs(value) < 2**63 else None
 
 
-def _text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     return value if isinstance(value, str) else None

@@ -12,7 +12,6 @@ import functools
 import ipaddress
 import json
 import math
-import os
 import re
 import socket
 import threading
@@ -30,6 +29,7 @@ from safestep import job
 from safestep.comm import addresses
 from safestep.comm.store_client import CONNECT_S, StoreClient, StoreUnreachable
 from safestep.events import records
+from safestep.events.state_folder import fingerprint
 from safestep.timing import Timing
 from safestep.watch.snapshot import DIED, STOPPED, SilentHost, Snapshot, decode, encode, spans_of
 
@@ -372,7 +372,7 @@ def _agree_on_name(store: Any, key: str) -> str:
 
 def identity_of(rank: int, pid: int) -> Snapshot:
     """A first snapshot, by which a rank's neighbours find its process."""
-    return Snapshot(rank, -1, socket.gethostname(), pid, _fingerprint(pid))
+    return Snapshot(rank, -1, socket.gethostname(), pid, fingerprint(pid))
 
 
 class Neighbours:
@@ -390,7 +390,7 @@ class Neighbours:
     def note(self, identities: Mapping[int, Snapshot]) -> None:
         """Only a process that was once seen from here can be missed later."""
         for rank, identity in identities.items():
-            is_in_sight = identity.fingerprint == _fingerprint(identity.pid) != ""
+            is_in_sight = identity.fingerprint == fingerprint(identity.pid) != ""
             self._pids[rank] = identity.pid if is_in_sight else None
 
     def forget(self) -> None:
@@ -416,15 +416,6 @@ def with_silent_ranks(
         if failure.get("signal") and (known is None or known.ending in ("", DIED)):
             found[rank] = Snapshot(rank, ending=DIED, cause=str(failure["signal"]))
     return found
-
-
-def _fingerprint(pid: int) -> str:
-    """Hosts that are cloned from one image share a boot id, so the start time is part of it."""
-    with contextlib.suppress(OSError, IndexError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')} {started}"
-    return ""
 
 
 def _state_of(pid: int) -> str:

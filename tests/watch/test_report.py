@@ -53,15 +53,19 @@ def report(capsys, *words):
 
 
 def test_what_happened_in_each_run(two_runs, capsys):
-    crashed, mismatched = report(capsys, two_runs).split("\n\nRun ")
-    assert "Skipped for loss: 3 steps (2 to 5); 2 from rank 1, 1 from rank 0" in crashed
-    assert "awaiting rank 0" in crashed
+    crashed, mismatched = (report(capsys, run) for run in sorted(two_runs.iterdir()))
+    assert crashed.splitlines()[0].endswith(": failed: SIGBUS in step 8")
+    assert "Lost          8 steps since this start, 3 steps skipped" in crashed
+    assert "Skipped for loss: 3 times, in steps 2 to 5; 2 from rank 1, 1 from rank 0" in crashed
+    assert "Stall (wait)" in crashed
     first_failure = crashed.split("First failure")[1].splitlines()[1]
     assert "died of SIGBUS in step 8 (forward)" in first_failure
     assert place(read_truncated, "bus error") in first_failure
-    assert "Victims of another rank's end: rank 0" in crashed
+    assert "rank 0  a victim of another rank's end" in crashed
     assert "deadlock at collective 1" in mismatched.split("First failure")[1].splitlines()[1]
     assert "Skipped" not in mismatched
+    both = report(capsys, two_runs)
+    assert both.startswith(mismatched.splitlines()[0]) and crashed.splitlines()[0] in both
 
 
 def test_as_json_and_for_one_runs_folder(two_runs, capsys):
@@ -93,10 +97,10 @@ def skip_and_end(how):
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("return", "exited"),
-        ("caught", "exited"),
+        ("return", "finished"),
+        ("caught", "finished"),
         ("exception", "failed: KeyError"),
-        ("Ctrl-C", "raised KeyboardInterrupt"),
+        ("Ctrl-C", "stopped by Ctrl-C"),
         pytest.param("SIGTERM", "stopped by SIGTERM", marks=needs_exit_status),
     ],
 )
@@ -105,7 +109,7 @@ def test_whose_run_it_was_and_how_it_ended(tmp_path, capsys, how, words):
     run_watched(skip_and_end, how, world=1, cwd=tmp_path, env=variables)
     text = report(capsys, tmp_path / "safestep-logs")
     host = os.uname().nodename
-    assert f"  Script: -m my.train\n  Job: 40_2\n  Host: {host}\n  End: {words}" in text
+    assert text.startswith(f"-m my.train: {words}") and f"1 rank, host {host}, job 40_2" in text
     assert not any("hunter2" in path.read_text() for path in tmp_path.glob("*/*/*"))
 
 
@@ -121,8 +125,8 @@ def test_one_run_among_fifty(tmp_path, capsys):
     rows = [row.split() for row in table.splitlines()[1:]]
     assert len(rows) == 50
     assert rows[17] == ["20260101-000017-abcdef", "j17", "-", "9", "unknown", "s17.py"]
-    assert "Incidents, 5 of 9" in text and "skip 8" not in text
-    assert "skip 8\n      parameter: w8" in report(capsys, hint.split()[-1])
+    assert text.startswith("s49.py: unknown") and "... 6 more" in text and "skip 5" not in text
+    assert "skip 5" in report(capsys, hint.split()[-1])
 
 
 def test_half_written_files_and_missing_ranks(two_runs, tmp_path, capsys):
@@ -130,7 +134,7 @@ def test_half_written_files_and_missing_ranks(two_runs, tmp_path, capsys):
     for name in ("incidents.jsonl", "failure-rank-1.json"):
         (run / name).write_bytes((run / name).read_bytes()[:-20])
     text = report(capsys, run)
-    assert "Skipped for loss: 3 steps" in text
+    assert "Skipped for loss: 3 times" in text
     assert "No first failure is on record" in text
     assert "1 line of incidents.jsonl, failure-rank-1.json" in text
 
@@ -144,8 +148,8 @@ def test_text_from_files_stays_text(tmp_path, capsys):
     ]
     (tmp_path / "incidents.jsonl").write_text("".join(json.dumps(each) + "\n" for each in lines))
     text = report(capsys, tmp_path)
-    assert "[bold red]\\x1b[2J\\x1b]0;title\\x07\\r\\u202e\\ud800\n    Run forged" in text
-    assert "Incidents of kind from\\nthe future: 1" in text
+    assert "[bold red]\\x1b[2J\\x1b]0;title\\x07\\r\\u202e\\ud800\n      Run forged" in text
+    assert "From\\nthe future: 1 time" in text
     assert "1 line of incidents.jsonl" in text
 
 
@@ -155,9 +159,10 @@ values = st.recursive(
     max_leaves=4,
 )
 KEYS = ["time", "action", "cause", "ranks", "step", "message", "world_size", "signal", "victim"]
-KEYS += ["script", "job_id", "how", "losses"]
+KEYS += ["script", "job_id", "how", "losses", "checkpoint", "good_step", "stacks", "fields"]
+KINDS = ["step", "stall", "hang", "stop", "sample", "rollback"]
 odd_records = st.fixed_dictionaries(
-    {"version": st.just(1), "kind": st.sampled_from(["step", "stall", "hang"]), "rank": values},
+    {"version": st.just(1), "kind": st.sampled_from(KINDS), "rank": values},
     optional=dict.fromkeys(KEYS, values),
 )
 
@@ -168,11 +173,15 @@ def test_any_values_give_a_report(tmp_path, capsys, records):
     (tmp_path / "incidents.jsonl").write_text("\n".join(map(json.dumps, records)))
     (tmp_path / "failure-rank-0.json").write_text(json.dumps(records[0]))
     (tmp_path / "ending.json").write_text(json.dumps(records[-1]))
-    assert report(capsys, tmp_path).startswith("Run ")
+    (tmp_path / "signals.log").write_text(json.dumps(records[-1]))
+    assert "\n  Next  " in report(capsys, tmp_path)
     assert len(json.loads(report(capsys, tmp_path, "--json"))["runs"]) == 1
 
 
-def test_no_folder_and_an_empty_one(tmp_path, capsys):
+def test_no_folder_and_an_empty_one(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "`safestep status` lists" in report(capsys)
+    assert json.loads(report(capsys, "--json"))["runs"] == []
     assert main(["report", str(tmp_path / "nothing")]) == 2
     assert "A healthy run leaves no folder" in capsys.readouterr().err
     assert "No run has left a record" in report(capsys, tmp_path)

@@ -68,15 +68,19 @@ def test_each_restart_is_told_with_the_steps_that_it_lost(tmp_path, capsys, kind
     logs = tmp_path / "safestep-logs"
     assert histories(capsys, logs) == [[(None, 2), (3, 3), (6, None)]]
     text = report(capsys, logs)
-    assert "Steps lost in all: 5" in text
-    assert "exited" in text.partition("Steps lost in all")[0].splitlines()[-2]
+    assert text.splitlines()[0].endswith("finished at step 12, after 2 restarts")
+    assert "5 steps taken again after restarts, " in text
+    assert "failed: ZeroDivisionError in step 9 " in text
+    assert f"{tmp_path / 'last.pt'} (step 12, complete)" in text
 
 
 def test_steps_that_nothing_counts_are_not_guessed(tmp_path, capsys):
     run(tmp_path, 5, "SGD")
     run(tmp_path, None, "SGD", TORCHELASTIC_RESTART_COUNT="1")
     assert histories(capsys, tmp_path / "safestep-logs") == [[(None, None), (None, None)]]
-    assert "at least 0" in report(capsys, tmp_path / "safestep-logs")
+    text = report(capsys, tmp_path / "safestep-logs")
+    assert "finished at step 9 (counted from this start)" in text
+    assert "an unknown number of steps taken again" in text
 
 
 def test_another_job_and_a_fresh_start_are_no_restarts_and_leave_nothing(tmp_path):

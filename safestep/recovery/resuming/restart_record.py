@@ -10,9 +10,9 @@ from typing import Any
 
 from safestep import job
 from safestep.diagnostics import quietly
-from safestep.events import incidents, records
+from safestep.events import incidents, progress, records
 from safestep.events.run_log import LoggedRun, Restart, read_run
-from safestep.runtime import log_dir_for
+from safestep.runtime import log_dir_for, runtime
 from safestep.step.guard import Guard
 from safestep.watch.restarts import steps_ahead
 
@@ -32,11 +32,14 @@ def note_restart(guard: Guard, framework_counts: bool) -> None:
     with quietly(), contextlib.suppress(OSError):
         folder = incidents.run_dir(log_dir_for(guard.policy)).absolute()
         # A later model of the same process is no restart.
-        if not folder.parent.is_dir() or (folder / records.RESTART_FILE).exists():
-            return
+        may_be_restart = folder.parent.is_dir() and not (folder / records.RESTART_FILE).exists()
         first_step = guard.step_number()
         counts_updates = not framework_counts and first_step == 1
-        done = _updates_of(guard) if counts_updates else first_step - 1
+        done = _updates_of(guard, may_be_restart) if counts_updates else first_step - 1
+        if framework_counts or runtime[progress.Progress].first_step is None:
+            progress.note_first_step(first_step, done)
+        if not may_be_restart:
+            return
         previous = _previous_run(folder) if done or is_announced_restart() else None
         if previous is None:
             return
@@ -49,12 +52,13 @@ def note_restart(guard: Guard, framework_counts: bool) -> None:
         incidents.record_ending_in(folder)
 
 
-def _updates_of(guard: Guard) -> int | None:
+def _updates_of(guard: Guard, may_read_device: bool) -> int | None:
     """A hand-written loop need not load the guard's counters. Most optimizers have their own."""
     optimizer: Any = getattr(guard.backend, "optimizer", None)
     states = [each for each in getattr(optimizer, "state", {}).values() if isinstance(each, dict)]
     if steps := [state["step"] for state in states if "step" in state]:
-        return max(map(int, steps))
+        is_on_host = all(getattr(step, "is_cpu", True) for step in steps)
+        return max(map(int, steps)) if is_on_host or may_read_device else None
     is_like_adam = "betas" in getattr(optimizer, "defaults", ())
     return 0 if is_like_adam and not states else None
 

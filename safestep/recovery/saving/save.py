@@ -24,7 +24,7 @@ from safestep.checkpoints.listing import (
 from safestep.comm.store import Store, polls
 from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
-from safestep.events import Event, emit
+from safestep.events import Event, emit, progress
 from safestep.health.weights import RuinedWeights
 from safestep.recovery.saving import hosts
 from safestep.recovery.saving.hosts import veto_of
@@ -205,10 +205,11 @@ def saving(
     requests = runtime[StopRequests]
     place = Path(os.path.abspath(path))
     here = runtime[_InThisThread]
-    outer = here.save
+    outer, began = here.save, time.monotonic()
     if is_remote(path):
         with requests.saving():
             yield _RemoteSave(place, Writers.THIS_RANK)
+        progress.note_save(str(path), began, is_usable=not weights_are_ruined())
     elif outer is not None and place.is_relative_to(outer.path):
         if begin:
             outer.begin()
@@ -231,6 +232,7 @@ def saving(
                     save.wait_for_others()  # the script may copy the checkpoint next
             runtime[LastUse].save, here.last = place, save
             (here.ruined.add if weights_are_ruined() else here.ruined.discard)(place)
+            progress.note_save(str(place), began, is_usable=not weights_are_ruined())
         except BaseException as error:
             with quietly():
                 save.abandon()

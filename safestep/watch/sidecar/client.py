@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from safestep import job
+from safestep.events import state_folder
 from safestep.runtime import runtime
 from safestep.status import SHARED_STATUS
 from safestep.watch import source
@@ -61,6 +62,7 @@ class Sidecar:
         # faulthandler has one destination. If that may be a file of the user's, it stays.
         self._took_faulthandler = not self._had_faulthandler or _faulthandler_goes_to_stderr()
         self.tell(echo=self._had_faulthandler and self._took_faulthandler, **job.identity())
+        self.tell(state_folder=str(state_folder.path() or ""))
         if self._took_faulthandler:
             faulthandler.enable(self._faults, all_threads=True)
 

@@ -16,13 +16,14 @@ import signal
 import socket
 import struct
 import termios
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 from safestep.checkpoints.listing import describe_cut_save
 from safestep.diagnostics import note_swallowed_error
-from safestep.events import Event, Show, emit, records
+from safestep.events import Event, Show, emit, records, state_folder
 from safestep.events.alerts.hooks import alert_by_command
 from safestep.events.run_log import read_runs
 from safestep.status import SHARED_STATUS
@@ -34,7 +35,7 @@ _SAMPLING_CPU_SHARE = 0.01
 # An abort is held for the watchdog's first answer, and then for its verdict.
 _FIRST_ANSWER_S, _VERDICT_S = 3.0, 10.0
 _ALARM_S = 20
-_ALERT_PATIENCE_S = 2.0
+_ALERT_PATIENCE_S = _NOTE_PATIENCE_S = 2.0
 _MAX_DUMP_BYTES = 2**18
 _WIDE_PIPE_BYTES = 2**20
 _STACK_DEPTH = 12
@@ -82,6 +83,7 @@ class _Sidecar:
         self._alive = True
         self._asked_to_stop_at = float("-inf")
         self._stop_signal = 0
+        self._signal_note: threading.Thread | None = None
         # It stays in the rank's process group, and so gets the signals that the group gets.
         for number in _NOT_CRASHES:
             is_request = number in _REQUESTS_TO_STOP
@@ -120,6 +122,8 @@ class _Sidecar:
             self._read_dump()
         if not self._news.get("quit") and self._is_reporting():
             self._conclude(status)
+        if self._signal_note is not None:
+            self._signal_note.join(_NOTE_PATIENCE_S)
 
     def _is_reporting(self) -> bool:
         return self._news.get("rank") is not None
@@ -136,6 +140,19 @@ class _Sidecar:
 
     def _note_stop_signal(self, number: int, _: Any) -> None:
         self._asked_to_stop_at, self._stop_signal = time.monotonic(), number
+        if number == signal.SIGTERM:  # now, since the SIGKILL that follows may hit this process too
+            self._record_signal(number)
+
+    def _record_signal(self, number: int) -> None:
+        """On a thread, since the rank may be waiting for this process, and a home may hang."""
+        last = self._signal_note
+        if self._is_reporting() and not self._news.get("erred") and not (last and last.is_alive()):
+            note = {"time": time.time(), "rank": self._news["rank"]}
+            note |= {"cause": signal.Signals(number).name, "step": self._read_progress()[0]}
+            state = Path(self._news["state_folder"]) if self._news.get("state_folder") else None
+            arguments = state, Path(self._news["run_dir"]), note
+            self._signal_note = threading.Thread(target=state_folder.note_signal, args=arguments)
+            self._signal_note.start()
 
     def _listen(self) -> None:
         while _readable([self._socket.fileno()], 0):
@@ -256,6 +273,8 @@ class _Sidecar:
         number = os.WTERMSIG(status)
         if number == signal.SIGKILL:
             number = self._stop_signal
+        if number in _NOT_CRASHES and self._stop_signal != signal.SIGTERM:
+            self._record_signal(number)
         if self._news["rank"] == 0 and number in _NOT_CRASHES and not self._news.get("erred"):
             ending = {"how": "stopped", "cause": signal.Signals(number).name}
             step, _ = self._read_progress()

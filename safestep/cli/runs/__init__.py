@@ -1,0 +1,1 @@
+"""What ``status`` and ``report`` make of the records of runs. It imports no torch."""

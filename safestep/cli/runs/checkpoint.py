@@ -1,0 +1,96 @@
+"""Which checkpoint a job should go on from, by its recorded saves and by what is on the disk."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from safestep.checkpoints.flaws import flaw_of
+from safestep.checkpoints.listing import checkpoints_in, folder_of_checkpoints, written_at
+from safestep.cli.runs.record import Saved, saved_in
+from safestep.cli.runs.view import Job, RunView
+from safestep.events.run_log import as_integer
+
+# For the clocks of a host and its file server.
+_SKEW_S = 60
+
+
+class Choice(NamedTuple):
+    path: str
+    # The job's own, if it is known.
+    step: int | None
+    # Why it may not do. Empty if it is there and complete.
+    doubt: str = ""
+
+
+def saves_of(run: RunView) -> list[Saved]:
+    """With the job's own steps, the oldest first. Only an incident tells of a survivor's save."""
+    saves = list(run.record.saves) if run.record else []
+    for incident in run.log.incidents:
+        is_save = incident.get("kind") == "stop" or incident.get("cause") == "saved"
+        if is_save and (saved := saved_in(incident, path="checkpoint")):
+            # The incident's path may be relative to the job's working folder.
+            last = next((each for each in reversed(saves) if each.path.endswith(saved.path)), saved)
+            saves.append(saved._replace(path=last.path))
+    saves.sort(key=lambda saved: saved.time)
+    return [saved._replace(step=run.job_step(saved.step)) for saved in saves]
+
+
+def good_step(run: RunView) -> int | None:
+    """The last step before a rise of the loss that no rollback has undone."""
+    for incident in reversed(run.log.incidents):
+        if incident.get("kind") == "rollback":
+            break
+        if (step := as_integer(incident.get("good_step"))) is not None:
+            return run.job_step(step)
+    return None
+
+
+def choose(job: Job) -> Choice | None:
+    limit = good_step(job.runs[-1])
+    # A later save to one path replaces the earlier.
+    own = [saved for run in job.runs for saved in saves_of(run)]
+    by_path = {saved.path: saved for saved in _resumed_from(job) + own}
+    saves = sorted(by_path.values(), key=lambda saved: saved.time, reverse=True)
+    if limit is not None:
+        saves = [saved for saved in saves if saved.step is not None and saved.step <= limit]
+    best = None
+    for choice in _choices(saves, may_search=limit is None):
+        if not choice.doubt or "://" in choice.path:
+            return choice
+        best = best or choice
+    return best
+
+
+def _resumed_from(job: Job) -> list[Saved]:
+    """An earlier run's save of the step that the job went on from, if only one path has that."""
+    start = job.runs[0].steps_before
+    found = [saved for run in job.earlier for saved in saves_of(run) if saved.step == start]
+    return found[-1:] if len({saved.path for saved in found}) == 1 else []
+
+
+def _choices(saves: list[Saved], may_search: bool) -> Iterator[Choice]:
+    for saved in saves:
+        yield Choice(saved.path, saved.step, _doubt_about(saved))
+    # The script may have renamed what it saved.
+    for saved in saves[:1] if may_search else ():
+        with contextlib.suppress(OSError):
+            for path in checkpoints_in(folder_of_checkpoints(Path(saved.path))):
+                if not flaw_of(path) and abs(written_at(path) - saved.time) < _SKEW_S:
+                    yield Choice(str(path), None)
+
+
+def _doubt_about(saved: Saved) -> str:
+    if "://" in saved.path:
+        return "not checked"
+    path = Path(saved.path)
+    try:
+        if not path.exists():
+            return "not found from here"
+    except OSError as error:
+        return f"not readable from here: {error.strerror}"
+    if flaw := flaw_of(path):
+        return flaw.text
+    return "written again since" if written_at(path) > saved.time + _SKEW_S else ""

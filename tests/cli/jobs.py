@@ -30,7 +30,7 @@ class Rows(torch.utils.data.Dataset):
 
 
 def train(steps=12, bad=(), fault=None):
-    """Saves every fifth step, and goes on from there. ``fault`` is a step, a rank and a function."""
+    """Saves every fifth step, and goes on from there. ``fault``: a step, a rank, a function."""
     runtime.timing.last_status_s = 60
     sys.argv[1:] = ["--token=hunter2"]
     torch.manual_seed(0)
@@ -43,10 +43,10 @@ def train(steps=12, bad=(), fault=None):
         start, weights, moments = torch.load("last.pt")
         model.load_state_dict(weights)
         optimizer.load_state_dict(moments)
-    batches = []
+    loader, batches = torch.utils.data.DataLoader(Rows(bad), batch_size=2), []
     for step in range(start + 1, steps + 1):
         if (batch := next(iter(batches), None)) is None:
-            batch = next(batches := iter(torch.utils.data.DataLoader(Rows(bad), batch_size=2)))
+            batch = next(batches := iter(loader))
         guard.check(model(batch["x"]).square().mean()).backward()
         optimizer.step()
         optimizer.zero_grad()

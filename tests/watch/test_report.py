@@ -54,7 +54,7 @@ def report(capsys, *words):
 
 def test_what_happened_in_each_run(two_runs, capsys):
     crashed, mismatched = (report(capsys, run) for run in sorted(two_runs.iterdir()))
-    assert crashed.splitlines()[0].endswith(": failed: SIGBUS in step 8")
+    assert ": failed: SIGBUS in step 8 " in crashed.splitlines()[0]
     assert "Lost          8 steps since this start, 3 steps skipped" in crashed
     assert "Skipped for loss: 3 times, in steps 2 to 5; 2 from rank 1, 1 from rank 0" in crashed
     assert "Stall (wait)" in crashed

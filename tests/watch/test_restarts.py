@@ -69,7 +69,7 @@ def test_each_restart_is_told_with_the_steps_that_it_lost(tmp_path, capsys, kind
     assert histories(capsys, logs) == [[(None, 2), (3, 3), (6, None)]]
     text = report(capsys, logs)
     assert text.splitlines()[0].endswith("finished at step 12, after 2 restarts")
-    assert "5 steps taken again after restarts, " in text
+    assert "5 steps taken again after restarts" in text
     assert "failed: ZeroDivisionError in step 9 " in text
     assert f"{tmp_path / 'last.pt'} (step 12, complete)" in text
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import checkpoints_in, folder_of_checkpoints, written_at
@@ -38,14 +38,15 @@ def saves_of(run: RunView) -> list[Saved]:
     return [saved._replace(step=run.job_step(saved.step)) for saved in saves]
 
 
+def _last_rise(run: RunView) -> dict[str, Any]:
+    """The incident of a rise of the loss that no rollback has undone."""
+    rises = (each for each in reversed(run.log.incidents) if "good_step" in each)
+    last = next(rises, {})
+    return {} if last.get("kind") == "rollback" else last
+
+
 def good_step(run: RunView) -> int | None:
-    """The last step before a rise of the loss that no rollback has undone."""
-    for incident in reversed(run.log.incidents):
-        if incident.get("kind") == "rollback":
-            break
-        if (step := as_integer(incident.get("good_step"))) is not None:
-            return run.job_step(step)
-    return None
+    return run.job_step(as_integer(_last_rise(run).get("good_step")))
 
 
 def choose(job: Job) -> Choice | None:
@@ -56,6 +57,9 @@ def choose(job: Job) -> Choice | None:
     saves = sorted(by_path.values(), key=lambda saved: saved.time, reverse=True)
     if limit is not None:
         saves = [saved for saved in saves if saved.step is not None and saved.step <= limit]
+        # The job itself has also seen the checkpoints of runs that left no record.
+        if named := saved_in(_last_rise(job.runs[-1]), path="checkpoint", step="checkpoint_step"):
+            saves.insert(0, next((each for each in saves if each.path.endswith(named.path)), named))
     best = None
     for choice in _choices(saves, may_search=limit is None):
         if not choice.doubt or "://" in choice.path:

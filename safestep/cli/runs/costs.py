@@ -72,7 +72,7 @@ def _unsaved(run: RunView, checkpoint: Choice | None) -> Cost:
 def rollbacks_of(run: RunView) -> list[tuple[int, int]]:
     """The step that each left, and the step that it went back to."""
     found = (each for each in run.log.incidents if each.get("kind") == "rollback")
-    pairs = ((as_integer(each.get("step")), as_integer(each.get("to_step"))) for each in found)
+    pairs = (map(as_integer, (each.get("step"), each.get("checkpoint_step"))) for each in found)
     return [(left, target) for left, target in pairs if left is not None and target is not None]
 
 

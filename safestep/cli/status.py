@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     runs = recorded_runs()
-    ended = sorted((run for run in runs if run.is_over), key=lambda r: r.record and r.record.time)
+    ended = sorted((run for run in runs if run.is_over), key=_last_written)
     most = _MOST_ENDED_IN_JSON if arguments.json else _MOST_ENDED
     # Those that run come last, so that they are what stays on the screen.
     runs = ended[-most:] + [run for run in runs if not run.is_over]
@@ -45,6 +45,10 @@ def main(arguments: argparse.Namespace) -> int:
             "rank 0 can write to that folder. XDG_STATE_HOME moves it."
         )
     return 0
+
+
+def _last_written(run: RunView) -> float:
+    return run.record.time if run.record else 0.0
 
 
 def _facts(run: RunView) -> dict[str, Any]:

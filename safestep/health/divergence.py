@@ -17,17 +17,23 @@ from safestep.diagnostics import quietly
 from safestep.errors import DivergenceError
 from safestep.events import Event, emit, notices
 from safestep.health.check import Check, Finding, Measurements, Moment, Updates, report
+from safestep.health.gradients import HugeGradients, Norm
 from safestep.health.tensors import read
 from safestep.health.trend import FACTOR_WITH_LABELS, FACTOR_WITHOUT, LEVEL_STEPS, Rise, Trend
 from safestep.health.weights import RuinedWeights
+from safestep.policy import Policy
 from safestep.runtime import log_dir_for, runtime
+from safestep.step.decision import APPLY
 from safestep.step.faults import Cause
+from safestep.step.gradients import local_values
 
 __all__ = ["Course", "Divergence", "Rise"]
 
 READ_EVERY = 32
 _MOST_MICRO_BATCHES = 256
 _OVERFLOWS_IN_A_ROW = 3
+# The places of a step's gradient norms, beside those of its losses, when they are read.
+_APPLIED, _UNCLIPPED = -1, -2
 _ADVICE = (
     "Unless the data or the objective has changed, go back to a checkpoint from before the rise, "
     "with a lower learning rate or with gradient clipping."
@@ -52,11 +58,21 @@ class Course:
 
     def good_step(self) -> int | None:
         """``None`` while this rank's loss is on its level. It reads from the device."""
-        if self.check is not None:
-            with quietly():
-                self.check.read()
-        trend = self._trend()
+        trend = self._read_trend()
         return trend.good_step if trend.is_off or runtime[RuinedWeights].are_in_use else None
+
+    def is_high(self) -> bool:
+        """Whether the loss would get a verdict if it stayed here. It reads from the device."""
+        return self._read_trend().is_high()
+
+    def where_to_go_back(self) -> str:
+        """A sentence that names the last good checkpoint, or "". It reads from the device."""
+        with quietly():
+            return self.advice(self._read_trend().good_step)
+        return ""
+
+    def will_roll_back(self, policy: Policy) -> bool:
+        return self.is_handled and policy.on_divergence == "rollback"
 
     def state(self) -> dict[str, Any]:
         """A little JSON for a checkpoint, as of the last read."""
@@ -69,6 +85,12 @@ class Course:
         with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):  # from a file
             trend = Trend.at(step, state or self.state())
         self._begin_again(trend)
+
+    def _read_trend(self) -> Trend:
+        if self.check is not None:
+            with quietly():
+                self.check.read()
+        return self._trend()
 
     def _trend(self) -> Trend:
         return self.check.trend if self.check else self.kept or Trend()
@@ -83,7 +105,7 @@ class Course:
 
 
 class Divergence(Check):
-    """The losses wait on the device, and are read together."""
+    """The losses and gradient norms wait on the device, and are read together."""
 
     def __init__(self, updates: Updates) -> None:
         super().__init__(updates)
@@ -94,18 +116,18 @@ class Divergence(Check):
         self.untold: Rise | None = None
         self.error: DivergenceError | None = None
         self._told: Rise | None = None
-        self._unread: list[tuple[int, list[Tensor]]] = []
+        # Each step's losses, and its gradient norms after and before clipping.
+        self._unread: list[tuple[int, list[Tensor], list[Tensor | None]]] = []
+        self._huge_gradients = HugeGradients()
         self._generation = self._read_at = self._overflows = 0
         self._micro_batches = self._other_sizes = 0
 
     def observe(self, moment: Moment) -> Finding | None:
         course = runtime[Course]
         if not moment.is_update:
-            if course.check is self:
-                self._observe_skip(moment)
-            return None
-        values = []
-        for loss in moment.vote.step.losses[:_MOST_MICRO_BATCHES]:
+            return self._observe_skip(moment) if course.check is self else None
+        vote, values = moment.vote, []
+        for loss in vote.step.losses[:_MOST_MICRO_BATCHES]:
             if loss.value is not None and not loss.dropped:
                 values.append(loss.value)
         if not values:
@@ -113,14 +135,46 @@ class Divergence(Check):
         if course.check is not self:
             self._take_turn(course)
         self._overflows = 0
-        self._unread.append((moment.step, values))
-        if moment.updates >= self._read_at:
-            self._follow(moment)
-        return None
+        backward, norms = vote.step.last_backward, [vote.own_norm]
+        if backward is not None:
+            norms += [backward.norm_before_clipping]
+        if moment.decision is not APPLY and _has_faulty_gradients(moment):
+            norms = []
+        self._unread.append((moment.step, values, norms))
+        if moment.updates < self._read_at:
+            return None
+        self._follow(moment)
+        return self._huge_gradients.finding
+
+    def conclude(self) -> Finding | None:
+        """At the end of training, for the steps since the last read."""
+        with quietly():
+            self.read()
+        return self._huge_gradients.finding
 
     def read(self) -> None:
         steps, self._unread = self._unread, []
-        values = read({(i, j): v for i, step in enumerate(steps) for j, v in enumerate(step[1])})
+        scalars = {}
+        for i, (_, parts, norms) in enumerate(steps):
+            scalars.update({(i, j): part for j, part in enumerate(parts)})
+            for place, norm in zip((_APPLIED, _UNCLIPPED), norms, strict=False):
+                if norm is not None:
+                    scalars[i, place] = local_values(norm).detach()
+        values = read(scalars)
+        self._follow_norms([step[0] for step in steps], values)
+        self._follow_losses([step[:2] for step in steps], values)
+
+    def _follow_norms(self, steps: list[int], values: dict[tuple[int, int], float]) -> None:
+        norms = []
+        for i, step in enumerate(steps):
+            applied = values.get((i, _APPLIED), math.nan)
+            if not math.isnan(applied):
+                norms.append(Norm(step, max(applied, values.get((i, _UNCLIPPED), 0)), applied))
+        self._huge_gradients.add(norms)
+
+    def _follow_losses(
+        self, steps: list[tuple[int, list[Tensor]]], values: dict[tuple[int, int], float]
+    ) -> None:
         losses: list[tuple[int, float]] = []
         for i, (step, parts) in enumerate(steps):
             # Totals of different numbers of micro-batches may not be comparable.
@@ -134,9 +188,10 @@ class Divergence(Check):
                     losses.append((step, total))
         self.trend.add(losses)
 
-    def weights_are_ruined(self, text: str) -> None:
-        """Where a rollback will follow, any rank may give this verdict."""
-        self.read()
+    def give_up(self, text: str) -> None:
+        """Any rank may give this verdict, where a rollback can take the place of an error."""
+        with quietly():
+            self.read()
         self.untold = Rise(self.trend.good_step, 0, text, {})
 
     def measure(self, moment: Moment) -> Any:
@@ -193,16 +248,30 @@ class Divergence(Check):
             )
             emit(Event(text, notices.UNGUARDED))
 
-    def _observe_skip(self, moment: Moment) -> None:
-        fault = moment.decision.fault
-        if fault is not None and fault.cause in (Cause.LOSS, Cause.GRADIENT):
-            self._overflows += 1
-            if self._overflows == _OVERFLOWS_IN_A_ROW:
-                self.read()
-                self.trend.add_overflow(moment.step)
-                self._ask_to_tell(moment)
+    def _observe_skip(self, moment: Moment) -> Finding | None:
+        fault, policy = moment.decision.fault, moment.guard.policy
+        if fault is None or fault.cause not in (Cause.LOSS, Cause.GRADIENT):
+            return None
+        self._overflows += 1
+        if self._overflows == _OVERFLOWS_IN_A_ROW:
+            self.read()
+            self.trend.add_overflow(moment.step)
+            self._ask_to_tell(moment)
+        # A verdict needs one more vote, and the one after that would end the job.
+        skips = moment.guard.history.budget.state()["charged_in_a_row"]
+        is_last_chance = skips == max(policy.max_consecutive_skips - 1, _OVERFLOWS_IN_A_ROW)
+        if is_last_chance and runtime[Course].will_roll_back(policy) and moment.is_reporter:
+            self.give_up(f"{self._overflows} steps in a row were not finite")
+        return self._huge_gradients.finding
 
     def _ask_to_tell(self, moment: Moment) -> None:
         rise = self.trend.rise
         if moment.is_reporter and rise is not None and rise is not self._told:
             self.untold = self._told = rise
+
+
+def _has_faulty_gradients(moment: Moment) -> bool:
+    """Whether an update went ahead with gradients that are known not to be finite."""
+    decision, gradients = moment.decision, moment.vote.gradients
+    trial = None if gradients is None else gradients.trial
+    return bool(decision.overrun or decision.tolerated or (trial and trial.has_updated))

@@ -1,6 +1,10 @@
-"""Gradients that go wrong slowly or stay finite: their norm's level, and the float16 loss scale."""
+"""Trouble with gradients that no skip cures: a huge norm, a new level, the float16 loss scale."""
 
 from __future__ import annotations
+
+import collections
+import math
+from typing import NamedTuple
 
 from safestep.events import notices
 from safestep.health.check import NEVER, Check, Finding, Moment, Updates
@@ -11,6 +15,49 @@ _STEPS_IN_A_ROW = 5
 # A loss that is a sum may settle at a scale below 1, but not this far below.
 _COLLAPSED_SCALE = 2.0**-10
 _FIX = "Train in bfloat16 or float32."
+# In the runs of benchmarks/divergence.py, no healthy norm comes near this.
+HUGE_FACTOR = 1e6
+
+
+class Norm(NamedTuple):
+    step: int
+    unclipped: float
+    applied: float
+
+
+class HugeGradients:
+    """Finds a gradient norm that is finite, and out of all proportion to those around it."""
+
+    def __init__(self) -> None:
+        self.finding: Finding | None = None
+        self._recent: collections.deque[float] = collections.deque(maxlen=64)
+
+    def add(self, norms: list[Norm]) -> None:
+        if not norms or self.finding is not None:
+            return
+        self._recent.extend([each.unclipped for each in norms])
+        # The lowest quarter, since one huge update can make all later gradients huge.
+        usual = sorted(self._recent)[len(self._recent) // 4]
+        limit = HUGE_FACTOR * max(usual, 1)
+        for step, unclipped, applied in norms:
+            if unclipped > limit:
+                self.finding = _huge_gradient(step, unclipped, usual, applied <= limit)
+                return
+
+
+def _huge_gradient(step: int, norm: float, usual: float, was_clipped: bool) -> Finding:
+    size = f"{norm:.3g}" if norm < math.inf else "too large to compute"
+    text = f"the gradient norm was {size} in step {step}, where {usual:.3g} is usual.\n  "
+    if was_clipped:
+        text += "It was clipped and applied. Look at that step's batch."
+    else:
+        text += (
+            "Unless your optimizer clips it, such a step can ruin the weights, or inflate Adam's "
+            "second moment so that they stop moving."
+        )
+    text += " With spike_factor=10, such steps are skipped."
+    details = {"gradient_step": step, "norm": norm if norm < math.inf else None}
+    return Finding(notices.HUGE_GRADIENT, text, details=details)
 
 
 class NewLevel(Check):

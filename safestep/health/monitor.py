@@ -142,6 +142,7 @@ class Monitor(Observer):
             raise InvalidStepError(f"safestep: {text}")
 
     def training_ends(self, guard: Guard) -> None:
+        self.read_last_steps(guard)
         self.before_save(guard)
         if finding := self.checks[AllSkipped].conclude():
             if not may_end_the_job():
@@ -150,27 +151,34 @@ class Monitor(Observer):
             raise SkipBudgetError(f"safestep: {finding.text}")
         return None
 
+    def read_last_steps(self, guard: Guard) -> None:
+        if job.rank() == 0 and (finding := self.divergence.conclude()):
+            report(finding, runtime.status.step, log_dir_for(guard.policy))
+
     def reason_to_stop(self, guard: Guard) -> str | None:
         """Say which weights are ruined, if that must end the job. It reads from the device."""
         text = self.weights.find(guard)
         if text is not None and may_end_the_job():
-            return f"{text}\n  These weights are not saved. Go on from the last checkpoint."
+            advice = runtime[Course].where_to_go_back() or "Go on from the last checkpoint."
+            return f"{text}\n  These weights are not saved. {advice}"
         self._goes_on_ruined = text is not None
         if text is not None or runtime[RuinedWeights].are_in_use:
             guards: list[Any] = list(guard.models[0].guards)
             monitors = [self, *(each.observer for each in guards)]
             runtime[RuinedWeights].are_in_use = any(each._goes_on_ruined for each in monitors)
         if text is not None:
-            text += "\n  Training and saves go on. Rotation spares the last good checkpoint."
+            advice = runtime[Course].where_to_go_back()
+            text += "\n  Training and saves go on. "
+            text += advice or "Rotation spares the last good checkpoint."
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
             report(finding, runtime.status.step, log_dir_for(guard.policy))
         return None
 
     def _reason_to_stop_in_vote(self, guard: Guard) -> str | None:
-        if not (runtime[Course].is_handled and guard.policy.on_divergence == "rollback"):
+        if not runtime[Course].will_roll_back(guard.policy):
             return self.reason_to_stop(guard)
         if text := self.weights.find(guard):
-            self.divergence.weights_are_ruined(text.partition("\n")[0].removesuffix("."))
+            self.divergence.give_up(text.partition("\n")[0].removesuffix("."))
         return None
 
     def _hold_checkup(self, moment: Moment, checks: list[Check]) -> list[Finding | None]:
@@ -248,6 +256,7 @@ def _check_weights_at_exit() -> None:
         monitor = guard.observer
         if not isinstance(monitor, Monitor) or monitor.has_raised:
             continue
+        monitor.read_last_steps(guard)
         if text := monitor.weights.find(guard):
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
             report(finding, runtime.status.step, log_dir_for(guard.policy))

@@ -20,6 +20,8 @@ _LOST_FACTOR = 4
 _NEARLY_ZERO = 1e-3
 # Without labels it may be reinforcement learning, or a term whose weight is being raised.
 FACTOR_WITH_LABELS, FACTOR_WITHOUT = 2, 10
+# With labels it is taken for a cross-entropy. A cyclic learning rate can add almost this much.
+_LEAST_NATS = 0.4
 
 
 class Rise(NamedTuple):
@@ -52,6 +54,15 @@ class Trend:
         self._losses: collections.deque[float] = collections.deque(maxlen=LEVEL_STEPS)
         self._calm: collections.deque[float] = collections.deque(maxlen=_BEST_SPAN * LEVEL_STEPS)
         self._count = 0
+        self._was_high = False
+        # The highest level since the loss left its usual one.
+        self._peak = 0.0
+
+    def is_high(self) -> bool:
+        """Whether the last losses are above the limit, for however short a time."""
+        if not (self.is_off and self._marks and self._losses):
+            return self.is_off and self._was_high
+        return statistics.median(self._losses) > self._limit()
 
     def add(self, losses: list[tuple[int, float]]) -> None:
         """Steps and their finite losses. The result is the same however they are grouped."""
@@ -62,7 +73,10 @@ class Trend:
             self._losses.append(loss)
             is_high = loss > self._off_above
             if is_high or self.is_off:
-                is_outlier = is_high and loss > 1.5 * max(self._calm, default=0)
+                calm = max(self._calm, default=0)
+                is_outlier = is_high and loss > 1.5 * calm
+                # A ruined model may still get a small batch right, so one low loss clears nothing.
+                is_outlier |= max(self._losses) > max(10 * calm, self._off_above)
                 self.is_off = is_outlier or statistics.median(self._losses) > self._off_above
             if not self.is_off:
                 self._calm.append(loss)
@@ -78,7 +92,8 @@ class Trend:
             self.rise = self._rise(step, self._losses[-1], "and then steps were not finite")
 
     def state(self) -> dict[str, Any]:
-        return {"marks": self._marks[:], "good_step": self.good_step if self.is_off else None}
+        good_step = self.good_step if self.is_off else None
+        return {"marks": self._marks[:], "good_step": good_step, "is_high": self.is_high()}
 
     @classmethod
     def at(cls, step: int, state: dict[str, Any]) -> Trend:
@@ -87,7 +102,7 @@ class Trend:
         marks = [(int(when), float(level)) for when, level in state["marks"]]
         trend._marks = marks[:1] + [mark for mark in marks[1:] if mark[0] <= step]
         trend.good_step = step if good_step is None else min(step, int(good_step))
-        trend.is_off = trend.good_step < step
+        trend.is_off, trend._was_high = trend.good_step < step, bool(state.get("is_high"))
         if trend._marks:
             trend._best = trend._marks[-1][1]
         return trend
@@ -96,10 +111,13 @@ class Trend:
         self.factor = factor
         if self._marks:
             # A loss that has settled somewhat higher, as on other data, is on a new level.
-            is_settled = len(self._levels) == _USUAL_SPAN
+            is_settled = len(self._levels) == _USUAL_SPAN and not self._has_not_come_back()
             usual = max(self._best, min(self._levels)) if is_settled else self._best
             limit = self._limit()
-            self._off_above = min(limit, usual + (limit - self._best) / 4)
+            margin = (limit - self._best) / 4
+            if factor == FACTOR_WITHOUT and self._marks[0][1] >= _NEARLY_ZERO:
+                margin = min(margin, max(self._best, self._marks[0][1] / 8))
+            self._off_above = min(limit, usual + margin)
 
     def _add_level(self, step: int, level: float) -> None:
         self._levels.append(level)
@@ -110,6 +128,7 @@ class Trend:
             self._best = min(self._best, max(levels[-_BEST_SPAN:]))
         if self._best < 0.9 * self._marks[-1][1]:
             self._marks.append((step, self._best))
+        self._peak = max(self._peak, level) if self.is_off else 0.0
         self.set_factor(self.factor)
         if not self.is_off:
             self.rise = None
@@ -123,17 +142,32 @@ class Trend:
         first = self._marks[0][1]
         if first < _NEARLY_ZERO or self.factor == math.inf:
             return self._runaway()
-        # It must also have lost half of what it had gained: near 0, any noise is a large factor.
-        return max(self.factor * self._best, (first + self._best) / 2)
+        # It must also have lost much of what it had gained: near 0, any noise is a large factor.
+        gain = first - self._best
+        rise = max(gain / 2, _LEAST_NATS) if self.factor == FACTOR_WITH_LABELS else gain * 3 / 4
+        return max(self.factor * self._best, self._best + rise)
+
+    def _has_not_come_back(self) -> bool:
+        """Whether it has passed the limit, and has been at least part of the way there since."""
+        limit = self._limit()
+        floor = self._best + (limit - self._best) / 3
+        return len(self._levels) == _USUAL_SPAN and self._peak > limit and min(self._levels) > floor
 
     def _has_left(self, levels: list[float]) -> bool:
         if len(levels) >= _RUNAWAY_SPAN and min(levels[-_RUNAWAY_SPAN:]) > self._runaway():
             return True
         lasting = levels[-_LASTING_SPAN:]
-        if len(lasting) < _LASTING_SPAN or min(lasting) <= self._limit():
+        if len(lasting) < _LASTING_SPAN:
             return False
-        is_falling = lasting[-1] < 0.8 * statistics.median(lasting[: _LASTING_SPAN // 2])
-        return not is_falling or min(lasting) > _LOST_FACTOR * self._marks[0][1]
+        if min(lasting) > self._limit():
+            is_falling = lasting[-1] < 0.8 * statistics.median(lasting[: _LASTING_SPAN // 2])
+            return not is_falling or min(lasting) > _LOST_FACTOR * self._marks[0][1]
+        if not self._has_not_come_back():
+            return False
+        # A language model that has collapsed comes back part of the way, since it soon learns
+        # again how common each token is. Then it stops falling.
+        before, now = statistics.median(levels[:-_LASTING_SPAN]), statistics.median(lasting)
+        return now - self._best > 0.8 * (before - self._best)
 
     def _rise(self, step: int, loss: float, sequel: str) -> Rise:
         text = (

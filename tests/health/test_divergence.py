@@ -13,9 +13,10 @@ import safestep
 from safestep.health.divergence import Course
 from safestep.health.trend import Trend
 from safestep.runtime import runtime
-from tests.harm.entry_points import Loop, X, sgd, snapshot
+from tests import tiny_models
+from tests.harm.entry_points import NAN, Loop, X, sgd, snapshot, values_of
 from tests.harness import cpu_shims
-from tests.health.support import findings, mlp, on_ranks, rank, rows
+from tests.health.support import findings, mlp, on_ranks, rank, rows, trainer_for
 
 
 def run_away(loop, sign=1):
@@ -27,8 +28,7 @@ def run_away(loop, sign=1):
 
 def test_a_loss_that_runs_away_is_told_of_once(entry_point):
     run_away(Loop(entry_point))
-    assert list(findings()) == ["divergence"]
-    assert "after step 9, and has stayed high (step 57)" in findings()["divergence"]
+    assert "after step 7, and has stayed high (step 57)" in findings()["divergence"]
 
 
 def ruin_one_ranks_loss(entry_point, ruined_rank):
@@ -72,14 +72,57 @@ def test_a_saved_state_brings_back_the_level_after_a_restart():
     before = Trend(2)
     before.add([(step, learning(step)) for step in range(1, 301)])
     after = Trend.at(300, json.loads(json.dumps(before.state())))
+    assert not after.is_high()
     after.set_factor(2)
     after.add([(step, 9.0) for step in range(301, 400)])
     assert after.rise.good_step == 300
+    assert Trend.at(399, after.state()).is_high() and not Trend.at(300, after.state()).is_high()
 
 
 def test_a_negative_loss_may_grow():
     run_away(Loop("patch_all"), sign=-1)
     assert findings() == {}
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize(
+    ("factor", "size"), [(1e3, None), (1e18, "e+18"), (1e30, "too large to compute")]
+)
+def test_a_huge_gradient_is_told_of_and_applied_as_in_stock(factor, size, clips):
+    def train(entry_point):
+        loop, model = Loop(entry_point), nn.Linear(2, 1)
+        _, optimizer = loop.set_up(model, torch.optim.Adam(model.parameters()))
+        for step in range(1, 33):
+            loop.backward(model(rows(step)).square().mean())
+            model.weight.grad *= factor if step == 20 else 1
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return values_of(model)
+
+    assert train(None) == train("patch_all")
+    assert list(findings()) == ["huge-gradient"] * bool(size)
+    if size:
+        text = findings()["huge-gradient"]
+        assert f"{size} in step 20" in text and ("It was clipped" in text) == clips
+
+
+def test_a_huge_gradient_in_the_last_steps_is_told_of_at_the_end():
+    model, factors = tiny_models.gpt2(), iter([1, 1, 1, 1e18, 1, 1])
+    next(model.parameters()).register_hook(lambda gradient: gradient * next(factors))
+    safestep.patch_all()
+    trainer_for(model, max_steps=6).train()
+    assert "in step 4" in findings()["huge-gradient"]
+
+
+def test_a_rollback_gets_its_verdict_before_the_skip_budget_ends_the_job():
+    loop, model = Loop("protect", on_divergence="rollback"), nn.Linear(2, 1)
+    _, optimizer = loop.set_up(model, sgd(model, 0.01))
+    runtime[Course].is_handled = True
+    for step in range(1, 31):
+        loop.step(model(X if step <= 20 else NAN).square().mean(), optimizer)
+    assert runtime[Course].verdict[:3] == (19, 30, "9 steps in a row were not finite")
 
 
 def learning(step):

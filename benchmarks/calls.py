@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import safestep
+from benchmarks.figures import print_head, print_row
 from tests.harness import run_ranks
 
 # After the first update, and between two checkups.
@@ -83,6 +84,12 @@ def in_a_step(front):
     rows = [{"ids": each, "labels": each} for each in torch.randint(50, (120,))]
     {"plain": plain, "trainer": trainer}[front](rows, step_ended)
     return calls
+
+
+def report():
+    print_head("one healthy step under", "safestep's Python calls")
+    for front, name in (("plain", "A plain DDP loop"), ("trainer", "Trainer")):
+        print_row(name, str(run_ranks(in_a_step, front)[0].total()))
 
 
 def main():

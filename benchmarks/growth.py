@@ -13,6 +13,7 @@ VARIANTS = ("stock", "hand-written", "safestep")
 SHAPES = {
     "python_lists": ("Python lists of {:,} numbers in each of 4 micro-batches", 65536, 99, 99),
     "tables": ("{:,} embedding tables", 1000, 11, 3),
+    "clamped_tables": ("{:,} embedding tables, clamped", 1000, 11, 3),
     "compiled_tables": ("{:,} embedding tables, compiled", 240, 19, 4),
     "accumulated_tables": ("{:,} tables and 32 micro-batches", 130, 7, 3),
     "optimizers": ("{:,} optimizers on one loss", 300, 11, 3),

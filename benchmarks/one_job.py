@@ -1,7 +1,12 @@
 """One job whose guard is switched from step to step, so that all variants share its luck."""
 
+import json
+import os
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
 
@@ -9,12 +14,19 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.figures import print_head, print_row, with_interval
-from benchmarks.stopwatch import PARTS, Stopwatch
+from benchmarks.stopwatch import PARTS, REST, Stopwatch
 from tests.harness import run_ranks
 
 VARIANTS = ("off", "off again", "safestep", "hand-written")
 ROUNDS = {"small": 30, "distilgpt2": 12}
 WARM_UP_STEPS = 8
+# Another checkout is measured by its own copy of this file, since a stopwatch knows private names.
+_IN_CHECKOUT = """
+import json, pathlib, sys
+from benchmarks.one_job import measure
+_, own = measure(*json.loads(sys.argv[1]))
+pathlib.Path(sys.argv[2]).write_text(json.dumps(own["safestep"]))
+"""
 
 
 def on_rank(front, model, order, device, is_busy):
@@ -54,8 +66,17 @@ def measure(front, model, rounds, device, is_busy):
     return steps, own
 
 
-def report(cases, device, effort, is_busy):
-    guards, profiles = VARIANTS[2:], {}
+def measure_in(checkout, *args):
+    """For each round, the seconds of that checkout's safestep, by part."""
+    with tempfile.NamedTemporaryFile("r") as result:
+        command = sys.executable, "-c", _IN_CHECKOUT, json.dumps(args), result.name
+        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        subprocess.run(command, cwd=checkout, env=environment, check=True)
+        return list(map(Counter, json.load(result)))
+
+
+def report(cases, device, effort, is_busy, other_checkout=None):
+    guards, profiles, other_profiles = VARIANTS[2:], {}, {}
     own_code = (f"own code: {name}" for name in guards)
     print_head("framework", "step", *own_code, *(f"step: {name}" for name in VARIANTS[1:]))
     for front, model in cases:
@@ -74,7 +95,25 @@ def report(cases, device, effort, is_busy):
             *(with_interval(shares, statistics.median) for shares in added),
         )
         profiles[case] = own["safestep"]
+        if other_checkout:
+            other_profiles[case] = measure_in(other_checkout, front, model, rounds, device, is_busy)
     print_head("safestep's own code", *PARTS)
     for case, profile in profiles.items():
         medians = (statistics.median(each[part] for each in profile) for part in PARTS)
         print_row(case, *(f"{1e6 * seconds:.0f} µs" for seconds in medians))
+    if other_profiles:
+        _compare(profiles, other_profiles, other_checkout.name)
+
+
+def _compare(profiles, other_profiles, name):
+    columns = f"in {name}", "ratio"
+    print_head("framework", "bookkeeping", *columns, "own code", *columns)
+    for case in profiles:
+        cells = []
+        for seconds_of in (lambda parts: parts[REST], Counter.total):
+            ours, theirs = (
+                statistics.median(map(seconds_of, each[case]))
+                for each in (profiles, other_profiles)
+            )
+            cells += f"{1e6 * ours:.0f} µs", f"{1e6 * theirs:.0f} µs", f"{ours / theirs:.2f}"
+        print_row(case, *cells)

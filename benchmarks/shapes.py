@@ -10,10 +10,10 @@ import safestep
 from benchmarks.hand_written import hand_written_guard
 
 
-def training_step(variant, model, compute_loss, parts=None, micro_batches=1):
+def training_step(variant, model, compute_loss, parts=None, micro_batches=1, policy=None):
     """`parts` get an optimizer each. By default the whole model has one."""
     optimizers = [torch.optim.SGD(part.parameters(), lr=1e-4) for part in parts or [model]]
-    guard = safestep.protect(model, optimizers) if variant == "safestep" else None
+    guard = safestep.protect(model, optimizers, policy=policy) if variant == "safestep" else None
     parameters = list(model.parameters())
 
     def step():
@@ -52,6 +52,12 @@ def _tables(number):
 def tables(variant, number, micro_batches=1):
     model, ids = _tables(number), torch.arange(32)
     return training_step(variant, model, lambda: model(ids).sum(), micro_batches=micro_batches)
+
+
+def clamped_tables(variant, number):
+    """As on several ranks or a GPU. By default, one process on a CPU leaves it to the kernel."""
+    model, ids, policy = _tables(number), torch.arange(32), safestep.Policy(on_bad_index="skip")
+    return training_step(variant, model, lambda: model(ids).sum(), policy=policy)
 
 
 def accumulated_tables(variant, number):

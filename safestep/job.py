@@ -34,18 +34,15 @@ def c10d_world() -> Any:
 
 
 def world_group() -> Any:
-    # These three do not call each other, since each step gets here several times.
     return getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
 
 
 def rank() -> int:
-    world = getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
-    return 0 if world is None else world.rank()
+    return 0 if (world := world_group()) is None else world.rank()
 
 
 def world_size() -> int:
-    world = getattr(getattr(sys.modules.get(C10D), "_world", None), "default_pg", None)
-    return 1 if world is None else world.size()
+    return 1 if (world := world_group()) is None else world.size()
 
 
 def backends_of(group: Any) -> list[Any]:

@@ -187,6 +187,24 @@ def keep_out_of_dynamo(function: _F) -> _F:
     return function
 
 
+def disable_dynamo(function: _F) -> _F:
+    """Run this function and all that it calls uncompiled, as ``torch.compiler.disable`` does.
+
+    torch's wrapper costs five Python calls, ten times in a step. This marks the function instead.
+    """
+    import torch
+
+    frames = torch._C._dynamo.eval_frame
+    strategy = getattr(frames, "_FrameExecStrategy", None)
+    skip = getattr(getattr(frames, "_FrameAction", None), "SKIP", None)
+    if strategy is None or skip is None or not hasattr(frames, "set_code_exec_strategy"):
+        return torch._disable_dynamo(function)  # older releases cannot mark a whole call
+    # The first keeps dynamo from compiling its frame, and the second from tracing into it.
+    frames.set_code_exec_strategy(function.__code__, strategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def applied_patches() -> list[Patch]:
     return [*runtime[_Table].by_name, *runtime[_Table].dynamic]
 

@@ -164,7 +164,7 @@ class Voters:
 
     def process_groups(self) -> list[Any]:
         """Those with more than one rank. Do not keep them: a guard may outlive its groups."""
-        world = None if self._alone or not dist.is_available() else dist.group.WORLD
+        world = None if self._alone else job.world_group()
         if world is None:
             return []
         if not self._groups:
@@ -214,8 +214,7 @@ def _on_cpu(values: Tensor, group: Any, route: routes.Route) -> Tensor:
             connection.channel.all_reduce(values, pairwise.timeout_for(group))
             return values
     runtime[pairwise.LastSum].view = values.view(-1)
-    dist.all_reduce(values, group=group)
-    return values
+    return _on_group(values, group)
 
 
 def _by_ring(group: Any, value: Any) -> list[Any]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections import UserDict
-from collections.abc import Iterable
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ _SCALAR_TYPES: frozenset[type] = frozenset({int, float, bool, str, bytes, type(N
 _VALUES_THAT_SHOW_A_COLUMN = 16
 _FEWEST_NODES_PER_CONTAINER = 16
 _DEPTH = 5
+# For the walks that must leave nothing out.
+_DEEPEST = 16
 
 
 class Leaf(NamedTuple):
@@ -46,6 +48,26 @@ def leaves_of(tree: Any, most_nodes: int, with_floats: bool = False) -> list[Lea
         return [root]
     _walk(root, container, most_nodes, _DEPTH, leaves, ignored)
     return leaves
+
+
+def every_value(tree: Any, parts_of: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """Each value and container once. ``parts_of`` opens what is no built-in container."""
+    found, level = {id(tree): tree}, [tree]
+    for _ in range(_DEEPEST):
+        parts = itertools.chain.from_iterable(_all_parts(each, parts_of) for each in level)
+        new = {id(part): part for part in parts if id(part) not in found}
+        found |= new
+        level = list(new.values())
+    return list(found.values())
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = _DEEPEST) -> Any:
+    """A copy of nested plain dicts and lists, with ``function`` applied to all else."""
+    if depth and type(tree) is dict:
+        return {key: map_leaves(function, each, depth - 1) for key, each in tree.items()}
+    if depth and type(tree) is list:
+        return [map_leaves(function, each, depth - 1) for each in tree]
+    return function(tree)
 
 
 def value_in(tree: Any, key: str) -> Any:
@@ -96,6 +118,13 @@ def _walk(
         share, node = room // (count - place), node._replace(weight=weight * len(inner) / count)
         room -= share - _walk(node, opened, share, depth - 1, leaves, ignored)
     return room
+
+
+def _all_parts(value: Any, parts_of: Callable[[Any], Iterable[Any]]) -> Iterable[Any]:
+    if has_type(value, dict):
+        return dict.values(value)
+    base: Any = next((each for each in (list, tuple, deque) if has_type(value, each)), None)
+    return parts_of(value) if base is None else base.__iter__(value)
 
 
 def _open(value: Any) -> _Container | None:

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,11 +15,12 @@ from safestep import job
 from safestep.backends.zero_loss import zero_loss
 from safestep.comm.voters import Voters
 from safestep.events import Event, emit, notices
-from safestep.patches import patch
+from safestep.patches import disable_dynamo, patch
 from safestep.runtime import runtime
 from safestep.step.model import Models
 from safestep.step.plan import Layout
 from safestep.step.weak import ByIdentity
+from safestep.trees import map_leaves
 
 _JOIN = "torch.distributed.algorithms.join"
 _JOIN_REASON = "Ranks cannot vote within a Join block, and DDP does not show that one is over."
@@ -98,7 +98,7 @@ def collectives_of(group: Any) -> int:
     return count
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def all_collectives() -> int:
     """How many this rank has begun on all of its groups."""
     return sum(map(collectives_of, list(job.c10d_world().pg_map)))
@@ -140,7 +140,7 @@ def _attributes_of(state: Any) -> dict[Any, Any]:
 def _saved(state: Any) -> dict[Any, Any]:
     # PowerSGD replaces its errors, which are as large as the gradients, and never edits them.
     return {
-        name: dict(value) if name == "error_dict" else _copy_of(value)
+        name: dict(value) if name == "error_dict" else map_leaves(_copy_of, value)
         for name, value in _attributes_of(state).items()
     }
 
@@ -148,10 +148,6 @@ def _saved(state: Any) -> dict[Any, Any]:
 def _copy_of(value: Any) -> Any:
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
         return value.detach().clone()
-    if type(value) is dict:
-        return {key: _copy_of(each) for key, each in value.items()}
-    if type(value) is list:
-        return list(map(_copy_of, value))
     return copy.deepcopy(value) if type(value).__name__ == "RandomState" else value
 
 

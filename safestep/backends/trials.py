@@ -29,12 +29,12 @@ from safestep.patches import keep_out_of_dynamo
 from safestep.runtime import runtime
 from safestep.step.gradients import Skipped, local_values
 from safestep.step.model import ThisThread
+from safestep.trees import every_value
 
 # An optimizer that has survived so many trials needs no more copies.
 _TRIALS_TO_TRUST = 3
 # The copies go to the host, and all of its ranks together may take this share of free memory.
 _SHARE_OF_MEMORY = 0.25
-_DEEPEST = 16
 
 
 class OptimizerTrial:
@@ -132,7 +132,12 @@ class _Snapshot:
         self._copies: dict[int, Tensor] = {}
         self._packages = {_package_of(kind) for kind in type(optimizer).__mro__}
         self._packages -= {"torch", "builtins"}
-        self._visit(vars(optimizer), _DEEPEST)
+        for value in every_value(vars(optimizer), self._parts_of):
+            if isinstance(value, Tensor):
+                self._tensors[id(value)] = value, value.data
+            elif isinstance(value, dict | list | deque):
+                items = dict(value) if isinstance(value, dict) else list(value)
+                self._containers[id(value)] = value, items
 
     def size(self) -> int:
         return sum(local_values(alias).nbytes for _, alias in self._tensors.values())
@@ -162,24 +167,15 @@ class _Snapshot:
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(items)
 
-    def _visit(self, value: Any, depth: int) -> None:
-        parts: Any = ()
-        if isinstance(value, Tensor):
-            self._tensors[id(value)] = value, value.data
-        elif isinstance(value, nn.Module):
-            parts = [*value.parameters(), *value.buffers()]
-        elif isinstance(value, tuple):
-            parts = value
-        elif isinstance(value, dict | list | deque) and id(value) not in self._containers:
-            items = dict(value) if isinstance(value, dict) else list(value)
-            self._containers[id(value)] = value, items
-            parts = items.values() if isinstance(items, dict) else items
-        elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-            # Such as an inner optimizer, or a preconditioner from the optimizer's own library.
-            is_its_own = "param_groups" in attributes or _package_of(type(value)) in self._packages
-            parts = [attributes] if is_its_own else []
-        for part in parts if depth else ():
-            self._visit(part, depth - 1)
+    def _parts_of(self, value: Any) -> list[Any]:
+        if isinstance(value, nn.Module):
+            return [*value.parameters(), *value.buffers()]
+        attributes = None if isinstance(value, Tensor) else getattr(value, "__dict__", None)
+        if not isinstance(attributes, dict):
+            return []
+        # Such as an inner optimizer, or a preconditioner from the optimizer's own library.
+        is_its_own = "param_groups" in attributes or _package_of(type(value)) in self._packages
+        return [attributes] if is_its_own else []
 
 
 def _package_of(kind: type) -> str:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-import operator
 import weakref
 from typing import Any
 
@@ -21,11 +19,9 @@ from safestep.step.model import Models
 from safestep.step.names import is_a
 from safestep.step.plan import Backend, Layout
 
-_parameters_in = operator.itemgetter("params")
-
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    return list(itertools.chain.from_iterable(map(_parameters_in, optimizer.param_groups)))
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_torchs_step(step: Any) -> bool:
@@ -63,8 +59,10 @@ class OptimizerBackend(Backend):
         return self._optimizer()
 
     def parameters(self) -> list[Tensor]:
-        groups = getattr(self._optimizer(), "param_groups", ())
-        return list(itertools.chain.from_iterable(map(_parameters_in, groups)))
+        parameters: list[Tensor] = []
+        for group in getattr(self._optimizer(), "param_groups", ()):
+            parameters += group["params"]
+        return parameters
 
     def gradients(self) -> Gradients:
         return OptimizerGradients(self.parameters())

@@ -44,7 +44,7 @@ class SameBatches(Check):
         found = (each for _, each in tensors_in(batch.value) if not each.is_complex())
         tensors = list(itertools.islice(found, _MOST_TENSORS))
         if not batch.has_labels():
-            tensors.append(losses[-1].magnitude)  # the targets may differ where we cannot see
+            tensors.append(losses[-1].scalar)  # the targets may differ where we cannot see
         for place, each in enumerate(tensors):
             self._checksums[moment.updates, place] = checksum(each.resolve_neg())
 

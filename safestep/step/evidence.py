@@ -131,14 +131,16 @@ class MicroBatch:
 
 @dataclass(eq=False)
 class Loss:
-    magnitude: Tensor  # its absolute value, on the device
+    # On the device: the loss if it is one number, else its greatest absolute value. A copy, since
+    # the script may write to its own.
+    scalar: Tensor
     batch: Batch
     # Autograd's number for the node that made it. Keeping the node would keep the activations.
     node: int | None
     # A later backward pass went without it, as after the script's own check for a NaN.
     passed_over: bool = False
     dropped: bool = False
-    # With its sign, if it is one number. A copy, since the script may write to its own.
+    # The same tensor, if the loss is one number.
     value: Tensor | None = None
     # Whether it went to several optimizers' steps.
     is_shared: bool = False
@@ -148,17 +150,16 @@ class Loss:
         values = loss.detach()
         if type(values) is not Tensor or values.layout is not torch.strided:
             values = local_values(values)
-        magnitude = values.abs()
-        if magnitude.dim():
-            magnitude = magnitude.max() if magnitude.numel() else magnitude.sum()
         node = None if loss.grad_fn is None else loss.grad_fn._sequence_nr()
-        is_number = values.numel() == 1 and values.is_floating_point()
-        return cls(magnitude, batch, node, value=values.sum() if is_number else None)
+        if values.numel() == 1 and values.is_floating_point():
+            value = values.sum()
+            return cls(value, batch, node, value=value)
+        return cls(values.abs().max() if values.numel() else values.abs().sum(), batch, node)
 
     def is_bad(self) -> bool:
         """Reads from the device. A mean over no rows is NaN, and leaves the gradients sound."""
-        magnitude = float(self.magnitude)
-        return math.isinf(magnitude) or (math.isnan(magnitude) and not self.batch.flags().is_empty)
+        number = float(self.scalar)
+        return math.isinf(number) or (math.isnan(number) and not self.batch.flags().is_empty)
 
 
 @dataclass(eq=False)

@@ -50,7 +50,7 @@ class IndexRecords:
         # False where no vote will follow, or where the kernel's own error does no harm.
         self.clamps = True
         self._cuda = cuda
-        self._entries: list[_Entry] = []
+        self.entries: list[_Entry] = []
         # For each of the first few losses, which of its labels were its ignore_index.
         self._ignored: list[Tensor] = []
 
@@ -58,9 +58,9 @@ class IndexRecords:
         self, ids: Tensor, size: int, table: Table, ignored: int | None, in_graph: bool = False
     ) -> Tensor:
         """Record ``ids`` and return them within the table, with no host read."""
-        if len(self._entries) >= _MOST_ENTRIES:
+        if len(self.entries) >= _MOST_ENTRIES:
             bad = self._first_bad()
-            self._entries = [bad] if bad else []
+            self.entries = [bad] if bad else []
         safe = ids.clamp(0, size - 1)
         if ignored is not None:
             is_ignored = ids == ignored
@@ -75,10 +75,10 @@ class IndexRecords:
         if in_graph:
             is_recorded = self._cuda is not None and self._cuda.record(entry.excess, size, table)
             return safe if is_recorded else ids
-        if excess.is_cuda and self._cuda is not None and len(self._entries) < _MOST_MIRRORED:
+        if excess.is_cuda and self._cuda is not None and len(self.entries) < _MOST_MIRRORED:
             self._cuda.mirror(entry.excess, size, table)
         self.indices_seen += count
-        self._entries.append(entry if self.indices_seen <= _MOST_KEPT_WHOLE else entry.shrunk())
+        self.entries.append(entry if self.indices_seen <= _MOST_KEPT_WHOLE else entry.shrunk())
         return safe
 
     def note_ignored(self, is_ignored: Tensor) -> None:
@@ -89,7 +89,7 @@ class IndexRecords:
 
     def excesses(self) -> list[Tensor]:
         """Flat tensors that are all zero, unless an index was out of range."""
-        return [*map(_EXCESS, self._entries), *(self._cuda.excesses if self._cuda else ())]
+        return [*map(_EXCESS, self.entries), *(self._cuda.excesses if self._cuda else ())]
 
     def first_fault(self) -> dict[str, Any] | None:
         """Read the first bad index back from the device, as JSON."""
@@ -114,17 +114,17 @@ class IndexRecords:
 
     def clear(self) -> None:
         """Call it once a fault has been reported."""
-        self._entries.clear()
+        self.entries.clear()
         if self._cuda is not None:
             self._cuda.clear()
 
     def _first_bad(self) -> _Entry | None:
-        if not self._entries:
+        if not self.entries:
             return None
-        parts = list(map(_EXCESS, self._entries))
+        parts = list(map(_EXCESS, self.entries))
         if not any_excess(parts, parts[0].device):
             return None
-        return next(entry for entry in self._entries if entry.excess.any())
+        return next(entry for entry in self.entries if entry.excess.any())
 
 
 class CudaRecords:

@@ -25,7 +25,10 @@ _MOST_SAVED_BYTES = 512 * 2**20
 _MOST_LOSSES_DESCRIBED = 4
 # An optimizer that never steps must not gather evidence for ever.
 _MOST_RECORDS = 4096
+_MOST_LOOKUPS = 2**17
 _MOST_FLAG_BYTES = 32 * 2**20
+# A vote needs only the last pass's norms, but an earlier one may be another optimizer's last.
+_PASSES_WITH_NORMS = 8
 
 GradientMark = tuple[int, int] | None
 _notes_of, _is_shared = operator.attrgetter("notes"), operator.attrgetter("is_shared")
@@ -70,7 +73,7 @@ class Step:
         self.is_in_early_vote = False
         self.restore_reduction_state: Callable[[], None] | None = None
         self._sample: _Sample | None = None
-        self._kept_bytes = self._flag_bytes = 0
+        self._kept_bytes = self._flag_bytes = self._lookups = 0
         # Before each later backward pass: how many losses there were, and whether their
         # gradients were still in place. The flags stay on the device.
         self._still_there: list[tuple[int, Tensor]] = []
@@ -86,6 +89,7 @@ class Step:
         for each in forwards:
             if each not in self.forwards:
                 self.forwards.append(each)
+                self._lookups += len(each.indices.entries)
                 self.is_in_early_vote = False
 
     def add_backward(
@@ -95,8 +99,10 @@ class Step:
         losses: list[Loss],
         parameters: list[Tensor],
     ) -> None:
-        if len(self.backwards) >= _MOST_RECORDS:
+        if len(self.backwards) >= _MOST_RECORDS or self._lookups >= _MOST_LOOKUPS:
             self._keep_only_faults()
+        if len(self.backwards) >= _PASSES_WITH_NORMS:
+            self.backwards[-_PASSES_WITH_NORMS].norms_before_clipping.clear()
         self.backwards.append(backward)
         self.last_backward, self.is_in_early_vote = backward, False
         self.add_forwards(forwards)
@@ -172,10 +178,11 @@ class Step:
         return [(cause.value, text) for each in self.forwards for cause, text in each.notes]
 
     def loss_magnitude(self, device: torch.device) -> Tensor | None:
-        """The losses' total, as a float32 on the device."""
+        """The total of the losses' absolute values, as a new float32 on the device."""
         if len(self.losses) <= 1:
-            return self.losses[0].magnitude.to(device, torch.float32) if self.losses else None
-        return torch.stack([loss.magnitude.to(device, torch.float32) for loss in self.losses]).sum()
+            return self.losses[0].scalar.to(device, torch.float32).abs() if self.losses else None
+        scalars = [loss.scalar.to(device, torch.float32) for loss in self.losses]
+        return torch.stack(scalars).abs().sum()
 
     def index_alarm(self, device: torch.device) -> Tensor | None:
         """A scalar that is true if an index was out of range; ``None`` if there was no lookup."""
@@ -193,7 +200,7 @@ class Step:
 
     def report(self, gradients_are_finite: bool) -> dict[str, Any]:
         """Read the evidence back from the device, as JSON."""
-        values = [float(loss.magnitude) for loss in self.losses]
+        values = [abs(float(loss.scalar)) for loss in self.losses]
         bad = [
             (number, value)
             for number, value in enumerate(values, 1)
@@ -264,8 +271,9 @@ class Step:
             self._keep_only_faults()
 
     def _keep_only_faults(self) -> None:
-        self._flag_bytes, self.checked = 0, self.checked[-1:]
+        self._flag_bytes, self._lookups, self.checked = 0, 0, self.checked[-1:]
         self.backwards = self.backwards[-1:]
         self.forget_cleared_losses()
         self.losses = [loss for loss in self.losses if loss.is_bad()][:1]
-        self.forwards = [each for each in self.forwards if each.indices.first_fault()][:1]
+        faulty = [each for each in self.forwards if each.notes or each.indices.first_fault()]
+        self.forwards = faulty[:1]

@@ -92,12 +92,8 @@ class Vote:
             mine = ballot(self.step, everything, self.device)
         if self.policy.spike_factor is not None:
             mine = with_square(mine, self._before_clipping(own))
-        own_values = mine.flatten()
-        values = read(torch.cat([own_values, early_total.to(mine).flatten()]))
-        (own_ballot, *own_square), (total, *squares) = (
-            values[: len(own_values)],
-            values[len(own_values) :],
-        )
+        values, count = read(torch.hstack([mine, early_total.to(mine)])), mine.numel()
+        (own_ballot, *own_square), (total, *squares) = values[:count], values[count:]
         if not (own_ballot < math.inf and 0 < total < math.inf):
             return False
         if squares and self.gradients is not None:
@@ -216,12 +212,13 @@ def ballot(step: Step, norm: Tensor | None, device: torch.device, has_news: bool
     if has_news or step.has_known_fault():
         return one * math.nan
     loss = step.loss_magnitude(device)
-    norm = one if norm is None else norm.to(one)
     if loss is None:
-        mine = one + norm
+        mine = one + (one if norm is None else norm.to(one))
+    elif norm is None:
+        mine = loss if step.losses[0].batch.has_labels() else one + loss
     else:
         # Zero times infinity is NaN, so neither factor can hide the other.
-        mine = torch.addcmul(loss if step.losses[0].batch.has_labels() else one, loss, norm)
+        mine = torch.addcmul(loss if step.losses[0].batch.has_labels() else one, loss, norm.to(one))
     bad_index = step.index_alarm(device) if step.forwards else None
     return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
 

@@ -73,7 +73,7 @@ def test_a_long_window_keeps_little_and_still_names_the_first_bad_index():
     assert not torch.cat(records.excesses()).any()
     ids[7, 9], ids[8, 0] = -4, 99
     records.clamp(ids, 3, Table("table"), None)
-    assert sum(entry.excess.untyped_storage().nbytes() for entry in records._entries) < 17 * 2**20
+    assert sum(entry.excess.untyped_storage().nbytes() for entry in records.entries) < 17 * 2**20
     assert torch.cat(records.excesses()).any()
     assert (records.first_fault()["value"], records.first_fault()["position"]) == (-4, [7, 9])
 

@@ -196,8 +196,38 @@ def test_passes_that_no_step_follows_keep_a_bounded_number_of_bytes(has_backward
     assert bytes_of_all_tensors() - before < 36 * 2**20
 
 
+def test_such_passes_keep_a_bounded_number_of_norms_and_lookups(clamping, monkeypatch):
+    monkeypatch.setattr("safestep.step.step._MOST_LOOKUPS", 200)
+    model = shapes.Sum(nn.Embedding(5, 2) for _ in range(50))
+    safestep.protect(model, _optimizer := torch.optim.SGD(model.parameters(), 0.1))
+
+    def tensors_after(passes):
+        for _ in range(passes):
+            model(torch.arange(4)).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    before = tensors_after(1)
+    assert tensors_after(40) - before < 800  # each pass makes 100
+    monkeypatch.setattr("safestep.step.step._MOST_LOOKUPS", 10**6)
+    before = tensors_after(10)
+    assert tensors_after(20) - before < 20 * 60  # its 50 lookups, and not its 50 norms
+
+
+def test_a_fault_is_remembered_past_those_bounds(clamping, monkeypatch):
+    monkeypatch.setattr("safestep.step.step._MOST_LOOKUPS", 2)
+    model = nn.Embedding(5, 2)
+    guard = safestep.protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    before = model.weight.detach().clone()
+    for index in (1, 5, 1, 1, 1, 1, 1):
+        guard.check(model(torch.tensor([index])).sum()).backward()
+    optimizer.step()
+    assert torch.equal(model.weight, before)
+
+
 @pytest.mark.parametrize(
-    ("front", "most"), [("plain", 200), pytest.param("trainer", 220, marks=pytest.mark.slow)]
+    ("front", "most"), [("plain", 215), pytest.param("trainer", 235, marks=pytest.mark.slow)]
 )
 def test_the_python_calls_of_a_healthy_ddp_step(front, most):
     """On Python 3.12 and later there are a few less, since comprehensions have no frames."""

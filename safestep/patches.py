@@ -11,7 +11,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import wrapt
 
@@ -198,7 +198,7 @@ def disable_dynamo(function: _F) -> _F:
     strategy = getattr(frames, "_FrameExecStrategy", None)
     skip = getattr(getattr(frames, "_FrameAction", None), "SKIP", None)
     if strategy is None or skip is None or not hasattr(frames, "set_code_exec_strategy"):
-        return torch._disable_dynamo(function)  # older releases cannot mark a whole call
+        return cast(_F, torch._disable_dynamo(function))  # older releases have no such mark
     # The first keeps dynamo from compiling its frame, and the second from tracing into it.
     frames.set_code_exec_strategy(function.__code__, strategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]

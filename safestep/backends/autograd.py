@@ -10,7 +10,7 @@ from torch import Tensor
 from safestep import job
 from safestep.backends.reductions import Reductions
 from safestep.backends.zero_loss import with_stand_in
-from safestep.patches import keep_out_of_dynamo, patch
+from safestep.patches import disable_dynamo, keep_out_of_dynamo, patch
 from safestep.runtime import runtime
 from safestep.step.backward import Backward, guards_for
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
@@ -33,7 +33,7 @@ def _backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _begin(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], Backward | None, Reductions | None]:
@@ -60,7 +60,7 @@ def _begin(
     return args, backward, Reductions(guards) if has_peers and not here.is_in_pipeline else None
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _finish(backward: Backward | None, reductions: Reductions | None) -> None:
     reached = []
     if backward is not None:
@@ -71,7 +71,7 @@ def _finish(backward: Backward | None, reductions: Reductions | None) -> None:
         reductions.begin_votes(reached)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _fail(backward: Backward | None, error: BaseException) -> None:
     if backward is None:
         return

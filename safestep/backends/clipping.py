@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from safestep.patches import Patch, keep_out_of_dynamo
+from safestep.patches import Patch, disable_dynamo, keep_out_of_dynamo
 from safestep.runtime import runtime
 from safestep.step.gradients import Measured
 from safestep.step.model import ThisThread
@@ -60,7 +60,7 @@ def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return total
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
     if not (_is_one_fused_pass(args, kwargs) and _fused_norm_is_replaced.acquire(blocking=False)):
         with _NormListener(measured):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safestep.backends.optimizers import OptimizerBackend
+from safestep.patches import disable_dynamo
 from safestep.runtime import runtime
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.decision import Action
@@ -69,7 +70,7 @@ class ClosureStep:
             self._vote(is_final=self._is_counted)
         return self._results[-1]
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _vote_on_weights(self) -> None:
         guard = self._guard
         guard.step.losses, guard.step.checked = [], []
@@ -80,7 +81,7 @@ class ClosureStep:
             guard.models[0].open_forward().notes.append((cause, what))
         self._vote(is_final=not self._is_counted, looks_at_gradients=False)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def _vote(self, is_final: bool, looks_at_gradients: bool = True) -> None:
         self._guard.update_plan()
         gradients = self._backend.gradients()

@@ -21,7 +21,7 @@ from safestep.backends.zero_loss import (
 )
 from safestep.comm.voters import Voters
 from safestep.parts.table import DEEPSPEED
-from safestep.patches import wrap_method
+from safestep.patches import disable_dynamo, wrap_method
 from safestep.runtime import runtime
 from safestep.step import history, phase
 from safestep.step.backward import check_loss
@@ -144,7 +144,7 @@ def _backward(
     return method(_checked(engine, guard, loss), *args, **kwargs)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _checked(engine: Any, guard: Guard, loss: Tensor) -> Tensor:
     """Before the engine scales it, after which a healthy loss may be infinite."""
     backend = guard.backend
@@ -174,7 +174,7 @@ def _take_step(engine: Any, guard: Guard, method: Any, *args: Any, **kwargs: Any
     phase.enter("between steps")
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _vote(guard: Guard, gradients: Gradients) -> Action:
     guard.update_plan()
     return vote_on_step(guard, gradients)

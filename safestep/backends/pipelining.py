@@ -12,7 +12,7 @@ from safestep.backends.optimizers import layout_of
 from safestep.backends.reductions import begin_vote
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
-from safestep.patches import Patch
+from safestep.patches import Patch, disable_dynamo
 from safestep.runtime import runtime
 from safestep.step.evidence import BackwardPass
 from safestep.step.guard import Guard, Guards
@@ -32,7 +32,7 @@ def _schedule_step(wrapped: Any, schedule: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _begin_vote(stages: list[Any]) -> None:
     parameters = [each for stage in stages for each in stage.submod.parameters()]
     ids = set(map(id, parameters))

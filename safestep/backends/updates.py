@@ -9,14 +9,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from safestep.backends import autograd, clipping, ddp
 from safestep.backends.closures import ClosureStep
 from safestep.backends.grad_scaler import ScaledGradients
 from safestep.backends.optimizers import OptimizerBackend
 from safestep.backends.trials import OptimizerTrial, stop_trial_before
-from safestep.patches import keep_out_of_dynamo, patch, patch_class
+from safestep.patches import disable_dynamo, keep_out_of_dynamo, patch, patch_class
 from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.decision import Action
@@ -138,7 +136,7 @@ def _update(
     return result
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, bool, int | None]:
     """Returns the guard that votes, whether pre-hooks will run, and a count of collectives."""
     here = runtime[ThisThread]
@@ -154,7 +152,7 @@ def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, bool
     return guard, has_hooks, ddp.all_collectives() if is_isolated else None
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _after_update(guard: Guard, collectives_before: int | None) -> None:
     guard.update_was_launched()
     phase.enter("between steps")
@@ -223,7 +221,7 @@ def _step_after_hooks(guard: Guard, optimizer: Any, update: Callable[[], Any]) -
         hook.remove()
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _vote(
     guard: Guard, optimizer: Any = None, update: Callable[[], Any] | None = None
 ) -> tuple[bool, OptimizerTrial | None]:
@@ -239,13 +237,13 @@ def _vote(
     return is_skipped or (trial is not None and trial.has_run), trial
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _closure_step(guard: Guard, closure: Any) -> ClosureStep:
     assert isinstance(guard.backend, OptimizerBackend)
     return ClosureStep(guard, guard.backend, closure)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _skips_scaled(guard: Guard, scaler: Any, stepped: Any) -> bool:
     gradients = ScaledGradients(stepped, scaler, guard.policy.spike_factor is not None)
     try:

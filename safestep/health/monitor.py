@@ -10,7 +10,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safestep import exits, job
@@ -33,6 +32,7 @@ from safestep.health.stopping import NoShouldStop
 from safestep.health.summed_loss import SummedLoss
 from safestep.health.tensors import addresses_in, weights_of
 from safestep.health.weights import NonFiniteWeights, RuinedWeights
+from safestep.patches import disable_dynamo
 from safestep.runtime import log_dir_for, runtime
 from safestep.step import phase
 from safestep.step.decision import Action, Decision
@@ -208,7 +208,7 @@ class Monitor(Observer):
                 report(finding, runtime.status.step, log_dir, is_raised=True)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def check_saved_weights(saved: Any) -> bool:
     """Whether ``saved`` holds a guarded model's weights. Raises if they must not be saved."""
     guards, concerned = runtime[Guards].here(), []

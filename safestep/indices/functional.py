@@ -26,7 +26,7 @@ from safestep.indices.lookups import (
     explain_labels,
 )
 from safestep.parts.table import INDICES
-from safestep.patches import Patch, keep_out_of_dynamo, on_removal
+from safestep.patches import Patch, disable_dynamo, keep_out_of_dynamo, on_removal
 from safestep.runtime import runtime
 from safestep.step.graphs import is_recorded_for_later
 from safestep.step.model import Models, ThisThread
@@ -146,7 +146,7 @@ def _generate(wrapped: Any, module: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _checks_for(module: Any) -> contextlib.AbstractContextManager[None]:
     here = runtime[ThisThread]
     is_taken = here.model is not None or here.records is not None  # by a step, or an evaluation

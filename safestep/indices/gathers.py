@@ -13,7 +13,7 @@ from torch import Tensor
 
 from safestep.indices.builtin_patches import picklable
 from safestep.indices.lookups import clamp_labels, explain_labels
-from safestep.patches import Patch, keep_out_of_dynamo
+from safestep.patches import Patch, disable_dynamo, keep_out_of_dynamo
 
 _PARAMETERS = ("input", "dim", "index")
 
@@ -55,14 +55,14 @@ def _gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         raise
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _explain(error: RuntimeError, args: Any, kwargs: dict[str, Any]) -> None:
     if (found := _scores_and_labels(args, kwargs)) is not None and found[1].is_cpu:
         scores, labels = found
         explain_labels(error, labels, scores.shape[-1], None, scores)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _checked(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if (found := _scores_and_labels(args, kwargs)) is None:
         return args, kwargs

@@ -19,7 +19,7 @@ from safestep.backends.wrappers import guarded_model, holds_any, models_holding,
 from safestep.events import Event, emit, notices
 from safestep.health import loads
 from safestep.integrations import attach
-from safestep.patches import on_removal, patch
+from safestep.patches import disable_dynamo, on_removal, patch
 from safestep.runtime import runtime
 from safestep.step.guard import Adapter, Guard, Guards
 from safestep.step.model import GuardedModel, Models, ThisThread
@@ -141,7 +141,7 @@ def _new_optimizer(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None
     _notice(optimizer)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _notice(optimizer: Any) -> None:
     runtime[Guards].optimizers.add(optimizer)
     updates.watch_steps(type(optimizer))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from safestep import job
@@ -16,6 +15,7 @@ from safestep.integrations import attach
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.job_start import start_job
 from safestep.integrations.plain_loops import watch_optimizers
+from safestep.patches import disable_dynamo
 from safestep.policy import Policy, is_switched_off
 from safestep.runtime import effective_policy, job_has_started, runtime
 from safestep.step.backward import check_loss
@@ -37,7 +37,7 @@ class Protection:
         # With SAFESTEP_ENABLE=0, a checkpoint's counters pass through as they are.
         self._inert_state = saved_state([])
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def check(self, loss: Tensor) -> Tensor:
         """Record whether ``loss`` is finite. Call it before each backward pass.
 
@@ -131,7 +131,7 @@ def protect(
     return Protection(adapter)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def should_skip(value: Tensor | float | bool, *, group: Any = None) -> bool:
     """Have all ranks agree on whether to leave a step out.
 

@@ -110,6 +110,7 @@ STEPS = Part(
             *("_scale", "_per_optimizer_states", "_check_inf_per_device(optimizer)"),
         ),
         "torch._dynamo.eval_frame:skip_code",
+        "torch._dynamo.eval_frame:DisableContext._torchdynamo_disable",
         "torch._dynamo.eval_frame:OptimizedModule._orig_mod",
     ),
     requires=(BASE, CHILDREN),

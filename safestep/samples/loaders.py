@@ -18,7 +18,7 @@ from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import SkipBudgetError
 from safestep.events import Event, emit
 from safestep.events.notices import UNGUARDED
-from safestep.patches import keep_out_of_dynamo
+from safestep.patches import disable_dynamo, keep_out_of_dynamo
 from safestep.runtime import job_options, runtime
 from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
@@ -40,8 +40,9 @@ _TORCHS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDa
 
 
 def _uncompiled(function: Callable[..., _T]) -> Callable[..., _T]:
-    """torch's own decorator imports dynamo, which takes seconds, in a script that may not train."""
-    disabled = torch._disable_dynamo(function)
+    """On an older torch, disabling imports dynamo: seconds, in a script that may not train."""
+    if (disabled := disable_dynamo(function)) is function:
+        return function
 
     @keep_out_of_dynamo
     @functools.wraps(function)

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from safestep.comm.voters import Flags, Voters
+from safestep.patches import disable_dynamo
 from safestep.runtime import runtime
 
 
@@ -66,7 +65,7 @@ class RunningStep(threading.local):
         self.exits = None
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def attend(voters: Voters | None = None) -> None:
     """Before a collective within a step: go on only if no rank has left that step."""
     if (exits := runtime[RunningStep].exits) is not None:

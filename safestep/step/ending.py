@@ -9,11 +9,11 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
 from safestep.comm.voters import ALONE, Voters, key_of
 from safestep.events import Event, emit, notices
+from safestep.patches import disable_dynamo
 from safestep.runtime import runtime
 from safestep.step import diagnosis, early_exit, phase
 from safestep.step.announce import announce
@@ -72,7 +72,7 @@ def vote_on_step(
     return action
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def abort_step(guards: Iterable[Guard], voters: Voters) -> None:
     """End the guards' step without an update. All voters call this, and one must have a note."""
     guard, *peers = guards

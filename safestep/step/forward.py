@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from safestep import exits
-from safestep.patches import keep_out_of_dynamo, patch, patch_class
+from safestep.patches import disable_dynamo, keep_out_of_dynamo, patch, patch_class
 from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.batches import named_arguments
@@ -99,7 +99,7 @@ def _call(call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         here.model = outer
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> None:
     here, model = runtime[ThisThread], runtime[Models].by_module.by_id.get(id(module))
     if model is None or here.records is not None or not model.guards.references:
@@ -115,7 +115,7 @@ def _enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         here.model = model
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
     """For hand-written loops. Frameworks show their evaluation's batches and bounds themselves."""
     here, model = runtime[ThisThread], runtime[Models].by_module.get(module)
@@ -128,7 +128,7 @@ def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
     runtime[BatchObserver].check_evaluation(batch, loss)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _explain(error: Exception, outer: GuardedModel | None, called: GuardedModel | None) -> None:
     for guard in () if called is None else called.guards:
         guard.observer.after_error(guard, error)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from safestep import job
 from safestep.diagnostics import quietly
+from safestep.patches import disable_dynamo
 from safestep.runtime import runtime
 from safestep.step.batch_messages import tell_origin
 from safestep.step.batches import tensors_in
@@ -42,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def explain_out_of_memory(
     error: BaseException, model: GuardedModel | None, batch: Any = None, advice: str = ""
 ) -> None:

@@ -6,9 +6,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from safestep.patches import patch_class
+from safestep.patches import disable_dynamo, patch_class
 from safestep.runtime import runtime
 from safestep.step.weak import ByIdentity
 
@@ -55,7 +53,7 @@ def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
     return None if _is_held(scheduler) else wrapped(*args, **kwargs)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _is_held(scheduler: Any) -> bool:
     hold = runtime[SchedulerHolds].by_id.get(id(scheduler))
     return hold is not None and hold.holds()

@@ -7,6 +7,7 @@ from torch import nn
 
 import safestep
 from safestep import should_skip
+from safestep.patches import disable_dynamo
 from tests.contract.runs import digest
 from tests.harness import cpu_shims, run_job, run_ranks
 
@@ -136,6 +137,36 @@ def lightning(way_in, guarded):
         torch.utils.data.DataLoader(batches(guarded), batch_size=None),
     )
     return state_of(module)
+
+
+def frames_compiled_around_host_code():
+    compiled = []
+
+    def backend(graph, _):
+        compiled.extend(node.target for node in graph.graph.nodes if node.op == "call_method")
+        return graph
+
+    def helper(values):
+        return values.tan()
+
+    @disable_dynamo
+    def host_code(values):
+        return helper(values.cos())
+
+    @torch.compile(backend=backend)
+    def step(values):
+        return host_code(values.sin()).exp()
+
+    for _ in range(2):
+        torch.compiler.reset()
+        step(torch.ones(2))
+    return compiled
+
+
+@pytest.mark.slow
+def test_dynamo_compiles_neither_host_code_nor_what_that_calls():
+    (compiled,) = run_ranks(frames_compiled_around_host_code, world=1, backend=None)
+    assert compiled == ["sin", "exp"] * 2
 
 
 @pytest.mark.slow

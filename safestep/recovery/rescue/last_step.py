@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safestep.patches import disable_dynamo
 from safestep.recovery.loop import Mark
 from safestep.step.buffers import BufferSnapshot
 
@@ -53,7 +54,7 @@ class LastStep:
             self.is_updating = True
             self._doubt = self._doubt or doubt
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step_is_complete(self, mark: Mark) -> None:
         """Call it on the training thread, once the framework has counted the step."""
         with self._changed:

@@ -6,11 +6,9 @@ import contextlib
 import traceback
 from typing import Any
 
-import torch
-
 from safestep.diagnostics import quietly
 from safestep.health.monitor import check_saved_weights
-from safestep.patches import Patch, replacement
+from safestep.patches import Patch, disable_dynamo, replacement
 from safestep.recovery.saving.latest import is_local
 from safestep.recovery.saving.save import Writers, saving
 from safestep.recovery.saving.warnings import bytes_in, warn_of_placeholders
@@ -41,7 +39,7 @@ def _exported(patch: Patch, owner: Any, original: Any) -> Any:
     return function
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _save(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     saved, file = args[0] if args else kwargs.get("obj"), args[1] if args[1:] else kwargs.get("f")
     with saving_file(saved, file, has_weights=check_saved_weights(saved)):

@@ -91,6 +91,8 @@ def test_a_llama_factory_job_stops_and_resumes_to_the_same_weights(tmp_path):
     arguments = ["llamafactory.yaml", "model_name_or_path=tiny", "use_cpu=true"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     variables = {"PATH": path, "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+    # Otherwise this Accelerate calls the device "cpu:0", to which Trainer cannot load a checkpoint.
+    variables["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
     torchrun = ["torchrun", *launcher_command("torchrun", module=True)[3:]]
     command = ["safestep", "run", *torchrun, "llamafactory.launcher", *arguments]

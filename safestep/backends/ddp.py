@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
-from safestep.backends.zero_loss import zero_loss
 from safestep.comm.voters import Voters
 from safestep.events import Event, emit, notices
 from safestep.patches import disable_dynamo, patch
@@ -102,18 +101,6 @@ def collectives_of(group: Any) -> int:
 def all_collectives() -> int:
     """How many this rank has begun on all of its groups."""
     return sum(map(collectives_of, list(job.c10d_world().pg_map)))
-
-
-def loss_after_unfinished_forward(
-    model: nn.Module, wrappers: list[DistributedDataParallel], entered: set[nn.Module]
-) -> Tensor:
-    """A loss whose backward pass joins DDP's all_reduce with zeros."""
-    loss = zero_loss(model, next(iter(model.parameters())).device)
-    for ddp in wrappers:
-        if ddp not in entered:
-            ddp._pre_forward(loss)  # broadcasts buffers, as the other ranks are doing
-        loss = ddp._post_forward(loss)
-    return loss
 
 
 def _without_subsets(groups: list[Any]) -> list[Any]:

@@ -77,6 +77,11 @@ BAD_SAMPLE = _named("bad-sample", _EACH_TIME)
 EVALUATION_LOSS = _named("evaluation-loss", _ONCE)
 EVALUATION_LABELS = _named("evaluation-labels", _ONCE)
 
+# docs/memory.md
+OUT_OF_MEMORY = _named("out-of-memory", _EACH_TIME)
+KEPT_LOGITS = _named("kept-logits", _FOR_THE_JOB)
+HOST_MEMORY = _named("host-memory", _EACH_TIME)
+
 # docs/checkpoints.md
 TORN_CHECKPOINT = _named("torn-checkpoint", _FOR_THE_JOB)
 NO_ROOM = _named("no-room", _EACH_TIME)

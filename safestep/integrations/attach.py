@@ -182,10 +182,7 @@ def _start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> No
                 notices.UNGUARDED,
             )
         )
-    if policy.on_out_of_memory == "skip" and (obstacle := out_of_memory.obstacle(adapter, module)):
-        emit(
-            Event(f'on_out_of_memory="skip" has no effect here, as {obstacle}.', notices.UNGUARDED)
-        )
+    out_of_memory.note_obstacle(adapter, model, policy)
     run_preflight(
         policy,
         module,

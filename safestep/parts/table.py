@@ -128,6 +128,19 @@ PIPELINES = Part(
     options=STEPS.options,
 )
 
+OUT_OF_MEMORY = Part(
+    "going on after an out-of-memory error",
+    homes=("integrations.out_of_memory", "integrations.splitting"),
+    names=(
+        "torch.utils._python_dispatch:TorchDispatchMode",
+        "torch.nn.modules.batchnorm:_BatchNorm",
+        "torch._ops:OpOverload._schema",
+        *_of("torch:Tensor.", "_backward_hooks", "_post_accumulate_grad_hooks", "_is_view"),
+    ),
+    requires=(STEPS,),
+    options={"on_out_of_memory": "raise"},
+)
+
 INDICES = Part(
     "the check of indices and labels",
     homes=("indices",),

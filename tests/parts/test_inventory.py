@@ -34,6 +34,10 @@ HARMLESS = {
     ),
     "integrations.lightning.callback": (["_results"], "its caller is quiet"),
     "health.ddp_errors": (["_get_ddp_logging_data"], "its caller is quiet"),
+    "integrations.splitting.loss_terms": (
+        ["_to_copy", "_unsafe_view", "_like"],
+        "names of operators. With an unknown one, a batch is skipped and not split",
+    ),
     "step.random_states": (["_sampler"], "read with a default"),
     "recovery.stopping.loader_workers": (["_popen", "_forkserver", "_preload_modules"], "Python's"),
     "comm.part_agreement": (

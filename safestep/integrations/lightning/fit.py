@@ -21,9 +21,11 @@ from safestep.backends.zero_loss import (
     zero_loss,
 )
 from safestep.comm.voters import Voters
-from safestep.integrations import attach, out_of_memory
+from safestep.integrations import attach
 from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.lightning.boundaries import Boundaries
+from safestep.integrations.lightning.memory import COLLECTIVES, LightningMemory
+from safestep.integrations.out_of_memory import MemoryGuard
 from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.step import early_exit
@@ -56,6 +58,7 @@ class GuardedFit(Adapter):
         self._logged: dict[str, int] = {}
         self._is_replaying = False
         self._boundaries = boundaries
+        self._memory: LightningMemory | None = None
 
     def facts(self) -> Facts:
         tokenizer = getattr(self._module, "tokenizer", None)
@@ -88,10 +91,12 @@ class GuardedFit(Adapter):
         attach.start(self, voters)
         voters.connect_on_cpu(self.models[0].device())
         self._exits = early_exit.EarlyExits(voters, lambda: trainer.should_stop)
+        if memory := MemoryGuard.if_wanted(self):
+            self._memory = LightningMemory(trainer, self, memory)
         self.wrap(self._module, "training_step", self._guarded_training_step)
         self.wrap(trainer.strategy, "backward", self._backward)
         if voters.size > 1:
-            for name in ("all_gather", "reduce", "broadcast", "barrier"):
+            for name in COLLECTIVES:
                 self.wrap(trainer.strategy, name, _attended)
             if self._engine is not None or is_sharded(self._module):
                 # These have collectives before the vote, which otherwise attends by itself.
@@ -121,6 +126,8 @@ class GuardedFit(Adapter):
             if is_manual_ddp and self._voters.size > 1 and is_disconnected_zero(loss):
                 loss = noted_stand_in(self.models[0], loss)
         self._backward_passes += 1
+        if self._memory and self._is_automatic:
+            return self._memory.backward(lambda root: method(root, *args, **kwargs), loss)
         return method(loss, *args, **kwargs)
 
     def _guarded_training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,9 +138,7 @@ class GuardedFit(Adapter):
         step_before = trainer.global_step
         replay = (lambda: self._replay(*args, **kwargs)) if self._is_automatic else None
         with self.micro_batch(args[0] if args else None, replay) as micro_batch:
-            ending = self._exits.run(
-                lambda: self._attempt(functools.partial(step, *args, **kwargs))
-            )
+            ending = self._exits.run(functools.partial(self._attempt, step, args, kwargs))
         trainer.should_stop = ending.stops
         if ending.left_others_waiting and not micro_batch.skip_was_agreed:
             self.note(Cause.LEFT_EARLY, "training_step returned early")
@@ -152,9 +157,12 @@ class GuardedFit(Adapter):
             self._usual_advances.add(advance)
         return ending.output
 
-    def _attempt(self, step: Callable[[], Any]) -> tuple[Any, bool]:
+    def _attempt(self, step: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool]:
         model = self.models[0]
-        finished, output = out_of_memory.survive(self, model, step)
+        if self._memory:
+            finished, output = self._memory.training_step(step, args, kwargs)
+        else:
+            finished, output = True, step(*args, **kwargs)
         # On one device, returning None is Lightning's own way to pass over a batch.
         if not (finished and self._is_automatic and self._voters.size > 1):
             return output, not finished

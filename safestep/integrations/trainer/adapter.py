@@ -19,9 +19,10 @@ from torch import Tensor
 from safestep.backends.wrappers import guarded_model
 from safestep.comm import timeouts
 from safestep.indices import lookups
-from safestep.integrations import accelerate, attach, out_of_memory
+from safestep.integrations import accelerate, attach
 from safestep.integrations.checkpoints import load_state, save_state
 from safestep.integrations.job_start import start_job
+from safestep.integrations.out_of_memory import MemoryGuard
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.calls import argument
 from safestep.integrations.trainer.control import (
@@ -171,8 +172,9 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         if self._shared or self._loop:
             self.wrap(trainer.callback_handler, "on_epoch_begin", self._epoch_begins)
             self.wrap(trainer, "_evaluate", self._evaluate)
-        if self.policy.on_out_of_memory == "skip":
-            self.wrap(trainer, "compute_loss", self._compute_loss)
+        if memory := MemoryGuard.if_wanted(self):
+            self.wrap(trainer, "compute_loss", functools.partial(self._compute_loss, memory))
+            self.wrap(trainer.accelerator, "backward", functools.partial(_backward, memory))
         if trainer.label_smoother is not None and INDICES.is_on:
             self.undo.callback(setattr, trainer, "label_smoother", trainer.label_smoother)
             trainer.label_smoother = _CheckedSmoother(trainer.label_smoother)
@@ -213,11 +215,19 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             loss = method(model, inputs, *args, **kwargs)
         return torch.zeros_like(loss) if micro_batch.was_dropped else loss
 
-    def _compute_loss(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-        model = self.models[0]
-        if model.micro_batch is None:
-            return method(*args, **kwargs)
-        return out_of_memory.loss_or_stand_in(self, model, lambda: method(*args, **kwargs))
+    def _compute_loss(self, memory: MemoryGuard, method: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(method, *args, **kwargs)
+        if self.models[0].micro_batch is None or argument(args, kwargs, 2, "return_outputs"):
+            return run()
+
+        def compute(inputs: Any) -> tuple[Any, dict[Any, Any]]:
+            with self._trainer.compute_loss_context_manager():
+                if len(args) < 2:
+                    return method(*args, **kwargs | {"inputs": inputs}), {}
+                return method(args[0], inputs, *args[2:], **kwargs), {}
+
+        count = argument(args, kwargs, 3, "num_items_in_batch")
+        return memory.loss_from(run, argument(args, kwargs, 1, "inputs"), compute, count)
 
     def _save_model(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self.before_save()
@@ -232,6 +242,10 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         if self._trainer.args.should_save:
             save_state(self, output_dir)
         return result
+
+
+def _backward(memory: MemoryGuard, method: Any, loss: Tensor, **kwargs: Any) -> Any:
+    return memory.backward(functools.partial(method, **kwargs), loss)
 
 
 class _CheckedSmoother:

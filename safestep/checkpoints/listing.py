@@ -13,6 +13,9 @@ from safestep.checkpoints.file_formats import TENSOR_SUFFIXES, global_step_in
 from safestep.checkpoints.flaws import flaw_of
 
 TRAINER_NAME = re.compile(r"checkpoint-\d+")
+# A folder beside the checkpoints, for those from after a divergence. Trainer uploads no name that
+# starts with an underscore.
+DIVERGED = "_diverged"
 
 _NUMBER = re.compile(r"\d+")
 _DRAFT = re.compile(r"^\.|(^|[-_.])(tmp([-_.]|$)|(temp|partial)(\.[a-z.]+)?$)")
@@ -26,7 +29,7 @@ _MOST_FOLDERS_SEARCHED = 16
 def checkpoints_in(folder: Path) -> list[Path]:
     """Newest first, complete or not."""
     trainers = trainer_checkpoints_in(folder)
-    others = set(folder.iterdir()).difference(trainers)
+    others = set(folder.iterdir()).difference([*trainers, folder / DIVERGED])
     found = [path for path in others if not _DRAFT.search(path.name) and _is_checkpoint(path)]
     if trainers:  # beside these lie the final model and the logs
         found = trainers + [p for p in found if p.name.startswith("checkpoint") or _marker_of(p)]

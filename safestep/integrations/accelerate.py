@@ -140,7 +140,7 @@ def _why_unguarded(accelerator: Any, optimizers: list[Any]) -> str | None:
 class _StateHook:
     """For ``save_state`` and ``load_state``, which give a hook the folder as its last argument."""
 
-    def __init__(self, function: Callable[[Any, str], None], adapter: Adapter) -> None:
+    def __init__(self, function: Callable[[Any, str], object], adapter: Adapter) -> None:
         self._function, self._adapter = function, weakref.ref(adapter)
 
     def __call__(self, *args: Any) -> None:

@@ -24,11 +24,13 @@ def write_state(state: dict[str, Any], checkpoint_dir: str | os.PathLike[str]) -
         emit(Event(f"cannot save the skip counters ({error}). The save goes on."))
 
 
-def load_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> None:
-    path = Path(checkpoint_dir, STATE_FILE)
+def load_state(adapter: Adapter, checkpoint_dir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns all that the file holds."""
+    path, state = Path(checkpoint_dir, STATE_FILE), {}
     try:
-        adapter.load_state_dict(PLAIN_JSON.read(path))
+        adapter.load_state_dict(state := PLAIN_JSON.read(path))
     except FileNotFoundError:
         pass  # written without safestep
     except (OSError, ValueError) as error:
         emit(Event(f"cannot read the skip counters in {path} ({error}). They start afresh."))
+    return state

@@ -251,6 +251,21 @@ TRAINER_RECOVERY = Part(
     options=_RECOVER,
 )
 
+_WARN = {"on_divergence": "warn"}
+
+TRAINER_ROLLBACK = Part(
+    "on_divergence under Trainer",
+    homes=("integrations.trainer.rollback",),
+    names=(
+        *_of(_TRAINER, "_inner_training_loop", "_wrap_model", "_created_lr_scheduler"),
+        f"{_TRAINER}_load_from_checkpoint(resume_from_checkpoint, ...)",
+        "transformers.trainer:deepspeed_init",
+    ),
+    requires=(TRAINER_RECOVERY,),
+    framework="transformers",
+    options=_WARN,
+)
+
 DEEPSPEED = Part(
     "the guard of DeepSpeed's steps",
     homes=("integrations.deepspeed", "backends.deepspeed_engine", "backends.deepspeed_gradients"),
@@ -355,6 +370,22 @@ class LightningParts:
             requires=(self.stops, self.saves, RECOVERY),
             framework=package,
             options=_RECOVER,
+        )
+        self.rollback = Part(
+            f'on_divergence="rollback" under {namespace}',
+            homes=("integrations.lightning.rollback",),
+            names=(
+                *_of(checkpoints, "restore", "_ckpt_path"),
+                *_of(fit_loop, "run()", "on_run_start()"),
+                *_of(epoch_loop, "_should_accumulate", "automatic_optimization"),
+                *_of(
+                    f"{namespace}.callbacks.model_checkpoint:ModelCheckpoint.",
+                    *("_every_n_train_steps", "_train_time_interval", "_last_global_step_saved"),
+                ),
+            ),
+            requires=(self.recovery,),
+            framework=package,
+            options=_WARN,
         )
 
 

@@ -1,4 +1,4 @@
-"""One call of ``train()`` or ``fit()``: it resumes, stops, and saves when it fails."""
+"""One call of ``train()`` or ``fit()``: it resumes, stops, rolls back, and saves when it fails."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from safestep import job
 from safestep.comm.voters import Voters
 from safestep.errors import SafeStepError
 from safestep.policy import Policy
+from safestep.recovery.healing.healing import Healing
 from safestep.recovery.loop import Boundary, Loop
 from safestep.recovery.rescue.rescue import Rescue
 from safestep.recovery.resuming.choice import Request
@@ -34,6 +35,7 @@ class Run:
     """Every rank makes one. Its methods are in the order in which an adapter calls them.
 
     Without ``recover`` it only has votes carry the signals that the framework itself handles.
+    ``healing`` answers a divergence, with or without it.
     """
 
     # From listen() on.
@@ -41,6 +43,7 @@ class Run:
 
     def __init__(self, policy: Policy, voters: Voters) -> None:
         self.policy, self.voters = policy, voters
+        self.healing = Healing(policy, voters, state_is_lost=self.update_begins)
         self._resume: Resume | None = None
         self._loop: Loop | None = None
         self._rescue: Rescue | None = None
@@ -135,7 +138,7 @@ class Run:
             self._resume.training_has_ended()
 
     def _must_stop(self, loop: Loop, kind: Boundary) -> bool:
-        if kind is Boundary.BATCH:
+        if kind is Boundary.BATCH and not self.healing.is_leaving_out:
             self._stops.is_unheard()
         if not runtime[StopRequests].agreed:
             return False

@@ -16,6 +16,7 @@ ALL = "*"
 # By module or package of safestep: names whose loss cannot harm a job, and why.
 HARMLESS = {
     "cli.demos": ([ALL], "a demo is no user's job"),
+    "checkpoints.listing": (["_diverged"], "our own folder"),
     "backends.clipping": (["_get_total_norm", "_get_grad_norm"], "the vote takes its own norm"),
     "backends.updates": (["_init_optim_state"], "its step() then counts as a healthy one"),
     "backends.wrappers": (["_FabricModule", "_forward_module"], "the wrapper counts as the model"),

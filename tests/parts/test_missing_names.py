@@ -27,6 +27,7 @@ JOBS = {
     table.ZERO3_LOADING: "pretrained",
     table.LOADER_WORKERS: "lightning",
     table.RECOVERY: "trainer",
+    table.TRAINER_ROLLBACK: "trainer",
 }
 # The part without which a job's steps are as in stock.
 GUARDS = {
@@ -39,6 +40,7 @@ GUARDS = {
 }
 RECOVERIES = table.RECOVERY, table.TRAINER_RECOVERY, LIGHTNING.recovery, OLD_LIGHTNING.recovery
 RECOVER = {"SAFESTEP_RECOVER": "1"}
+ROLLBACKS = table.TRAINER_ROLLBACK, LIGHTNING.rollback, OLD_LIGHTNING.rollback
 _EXHAUSTIVE = pytest.mark.exhaustive
 
 
@@ -113,9 +115,10 @@ def check_without(name, job, world, ranks=None):
 )
 def test_each_name_in_turn(part, name):
     job = JOBS.get(part, "plain")
-    assert check_without(name, job, world=2) or part in RECOVERIES
+    assert check_without(name, job, world=2) or part in RECOVERIES + ROLLBACKS
     if not part.is_extra:
         env = RECOVER if part in RECOVERIES else {}
+        env = {"SAFESTEP_ON_DIVERGENCE": "rollback"} if part in ROLLBACKS else env
         # With one rank, Lightning's handlers stay as they are.
         world = 2 if part in (LIGHTNING.stops, OLD_LIGHTNING.stops) else 1
         asking = functools.partial(error_of, asked=not env)

@@ -24,13 +24,13 @@ from safestep.step.stop_requests import StopRequests
 
 
 class Boundaries:
-    """Made on every rank when ``fit()`` sets up, if it has several ranks or ``recover``."""
+    """Made on every rank when ``fit()`` sets up, with several ranks, ``recover`` or rollback."""
 
-    def __init__(self, trainer: Any, policy: Policy, listens: bool) -> None:
-        """Without ``listens``, signals are left to Lightning."""
+    def __init__(self, trainer: Any, policy: Policy, listens: bool, follows: bool) -> None:
+        """Without ``listens``, signals are left to Lightning. A rollback needs ``follows``."""
         self._trainer, self._epoch_loop = trainer, trainer.fit_loop.epoch_loop
         self._undo = contextlib.ExitStack()
-        self._run = run = Run(policy, Voters(alone=trainer.world_size == 1))
+        self.run = run = Run(policy, Voters(alone=trainer.world_size == 1))
         # Each of these three is None unless it has work to do.
         self.loop: LightningLoop | None = None
         self._handlers: DeferredHandlers | None = None
@@ -44,27 +44,33 @@ class Boundaries:
             self._handlers = DeferredHandlers(trainer, self._undo)
             if policy.recover:
                 self.loop = LightningLoop(trainer, run, self._undo, self._handlers.requeue_if_asked)
-                self._save_checkpoint = functools.partial(
-                    self.loop.around_save, self._save_checkpoint
-                )
                 self._wrap(trainer.fit_loop, "run", self._fit)
+        # Keeps the position in the data in each checkpoint. With recover it is ``loop``.
+        self.follower = self.loop
+        if follows and self.follower is None:
+            self.follower = LightningLoop(trainer, run, self._undo, lambda: None)
+        if self.follower:
+            self._save_checkpoint = functools.partial(
+                self.follower.around_save, self._save_checkpoint
+            )
 
     def begin(self, adapter: Adapter | None) -> None:
         """Every rank must call this when training starts. Without ``adapter``, no rank votes."""
-        trainer, run, loop, epoch_loop = self._trainer, self._run, self.loop, self._epoch_loop
+        trainer, run, loop, epoch_loop = self._trainer, self.run, self.loop, self._epoch_loop
         if adapter is not None and run.voters.size > 1:
             voters = run.voters.connect_on_cpu(adapter.models[0].device())
             self._shared = SharedDecisions(trainer, voters, self._save_checkpoint)
         run.begin(loop, adapter, loop.late_facts() if loop else None)
         self._wrap(trainer.fit_loop, "on_advance_end", self._after_epoch)
         self._wrap(epoch_loop.val_loop, "run", self._validate)
-        if loop or (self._shared and self._shared.has_own_hooks):
+        if self.follower or (self._shared and self._shared.has_own_hooks):
             self._wrap(epoch_loop, "advance", self._batch)
         if self._handlers:
             self._wrap(epoch_loop, "on_advance_end", self._after_batch)
             self._wrap(trainer.fit_loop, "on_run_end", self._after_training)
+        if self.follower:
+            self.follower.go_on()
         if loop:
-            loop.go_on()
             self._wrap(epoch_loop, "update_lr_schedulers", self._step_schedulers)
             for thread in threading.enumerate():
                 if is_a(thread, "_ChildProcessObserver"):
@@ -76,7 +82,7 @@ class Boundaries:
 
     def update_begins(self) -> None:
         self._has_stepped = True
-        self._run.update_begins()
+        self.run.update_begins()
 
     def validation_batch_ends(self) -> None:
         if self._validation is not None:
@@ -92,9 +98,9 @@ class Boundaries:
         try:
             result = method()
         except Exception as error:
-            self._run.fail(error)
+            self.run.fail(error)
             raise
-        self._run.finish()
+        self.run.finish()
         return result
 
     def _save(self, _: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,8 +117,8 @@ class Boundaries:
     def _batch(self, method: Any, *args: Any) -> Any:
         requests = runtime[StopRequests]
         votes = requests.votes
-        if self.loop:
-            self.loop.data.batch_begins()
+        if self.follower:
+            self.follower.data.batch_begins()
         result = self._with_hooks(method, *args)
         self._has_voted = requests.votes > votes
         return result
@@ -124,12 +130,12 @@ class Boundaries:
         is_in_batch = progress.completed < progress.processed
         if self.loop and is_final_call and is_in_batch and not update_plateau_schedulers:
             self.loop.batch_has_stepped, self._has_stepped = self._has_stepped, False
-            self._run.boundary(Boundary.STEP)
+            self.run.boundary(Boundary.STEP)
         return result
 
     def _after_batch(self, method: Any, *args: Any) -> None:
         if self._handlers and not self.loop:
-            self._handlers.act(self._run.causes_due())
+            self._handlers.act(self.run.causes_due())
         kind = Boundary.EVALUATION
         with contextlib.suppress(EvaluationCut):
             method(*args)
@@ -139,7 +145,7 @@ class Boundaries:
                 self._trainer._signal_connector.received_sigterm = True
                 raise self._sigterm_exception()
             self._trainer.training = True
-        self._run.boundary(kind)
+        self.run.boundary(kind)
 
     def _validate(self, method: Any, *args: Any) -> Any:
         trainer, loop, val_loop = self._trainer, self.loop, self._epoch_loop.val_loop
@@ -161,7 +167,7 @@ class Boundaries:
     def _validation_begins(self, method: Any) -> None:
         method()
         batches = sum(self._trainer.num_val_batches)
-        self._validation = self._run.evaluation(batches, None if self.loop else SIGTERM)
+        self._validation = self.run.evaluation(batches, None if self.loop else SIGTERM)
 
     def _validation_ends(self, method: Any) -> Any:
         if self.loop:
@@ -173,22 +179,22 @@ class Boundaries:
             self._shared.share_after(method, *args)
         else:
             method(*args)
-        self._run.boundary(Boundary.EPOCH)
+        self.run.boundary(Boundary.EPOCH)
 
     def _after_training(self, method: Any) -> None:
         if self._handlers and not self.loop:  # a signal keeps on_train_end from being called
-            self._run.boundary(Boundary.END)
+            self.run.boundary(Boundary.END)
             self._handlers.act(runtime[StopRequests].agreed)
             if self._trainer.received_sigterm:
                 raise self._sigterm_exception()
             method()
         else:
             method()
-            self._run.boundary(Boundary.END)
+            self.run.boundary(Boundary.END)
 
     def _kill_ranks(self, method: Any) -> Any:
         """Lightning's own launcher kills all ranks once one has failed, with no grace time."""
-        self._run.rescue()
+        self.run.rescue()
         return method()
 
     def _sigterm_exception(self) -> BaseException:

@@ -15,19 +15,23 @@ from torch import Tensor
 
 from safestep import job
 from safestep.backends.wrappers import guarded_model
+from safestep.comm.voters import Voters
 from safestep.diagnostics import quietly
-from safestep.errors import InvalidStepError, require_framework
+from safestep.errors import DivergenceError, InvalidStepError, require_framework
 from safestep.events import Event, emit
 from safestep.integrations import attach
 from safestep.integrations.job_start import start_job
 from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.integrations.lightning.fit import GuardedFit
+from safestep.integrations.lightning.rollback import LightningRewinder
 from safestep.integrations.plain_loops import watch_optimizers
 from safestep.integrations.saving.patches import watch_saves
 from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import wrap_method
 from safestep.policy import Policy, is_switched_off
+from safestep.recovery.healing.healing import HEALING_KEY
+from safestep.recovery.run import Run
 from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation, loss_in
 from safestep.step import phase
@@ -70,6 +74,7 @@ class SafeStepCallback(_Callback):
         self._policy_is_chosen = policy is not None
         self._fit: GuardedFit | None = None
         self._boundaries: Boundaries | None = None
+        self._rewinder: LightningRewinder | None = None
         self._validation: _Validation | None = None
         self._saved_state: Any = None
         self._unguarded = contextlib.ExitStack()
@@ -93,24 +98,35 @@ class SafeStepCallback(_Callback):
                 parts.recovery.check()
             if not parts.steps.check():
                 self._unguarded.enter_context(unguarded(pl_module))
-            elif self._policy.recover or trainer.world_size > 1:
-                self._boundaries = Boundaries(trainer, self._policy, listens=parts.stops.check())
+                return
+            listens = self._policy.recover or trainer.world_size > 1
+            follows = self._policy.on_divergence == "rollback" and parts.rollback.check()
+            if listens or follows:
+                listens = listens and parts.stops.check()
+                self._boundaries = Boundaries(trainer, self._policy, listens, follows)
+            boundaries = self._boundaries
+            run = boundaries.run if boundaries else Run(self._policy, Voters(alone=True))
+            self._rewinder = LightningRewinder(trainer, run, boundaries)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_state = checkpoint.get(STATE_KEY)
         runtime[BadRows].load(self._saved_state)  # loader workers begin before on_train_start
-        if self._boundaries and self._boundaries.loop:
-            self._boundaries.loop.on_load(checkpoint)
+        if self._rewinder:
+            self._rewinder.on_load(checkpoint)
+        if self._boundaries and self._boundaries.follower:
+            self._boundaries.follower.on_load(checkpoint)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
             self._fit.before_save()
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
         state = self._fit.state_dict() if self._fit else self._saved_state
+        if self._fit and self._rewinder and self._rewinder.has_begun:
+            state = state | {HEALING_KEY: self._rewinder.healing.state()}
         if state is not None:
             checkpoint[STATE_KEY] = state
-        if self._boundaries and self._boundaries.loop:
-            self._boundaries.loop.on_save(checkpoint)
+        if self._boundaries and self._boundaries.follower:
+            self._boundaries.follower.on_save(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not (self._is_on and self._is_first(trainer)) or self._policy is None:
@@ -125,6 +141,8 @@ class SafeStepCallback(_Callback):
             self._fit.load_state_dict(self._saved_state)
         if self._boundaries:
             self._boundaries.begin(self._fit)
+        if self._fit and self._rewinder:
+            self._rewinder.begin(self._fit, self._saved_state)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._fit:
@@ -134,10 +152,15 @@ class SafeStepCallback(_Callback):
         phase.enter("between steps")
         if self._fit:
             self._fit.log_counters()
+            healing = self._rewinder and self._rewinder.healing
+            if healing and (healing.acts or healing.keeper.held):
+                healing.step_ends()
 
     def on_train_end(self, *_: Any) -> None:
         if self._fit:
             self._fit.training_ends()
+            if self._rewinder:
+                self._rewinder.healing.training_ends()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         phase.enter("evaluation")
@@ -167,6 +190,12 @@ class SafeStepCallback(_Callback):
         self._unguarded.close()
         if self._fit:
             self._saved_state = self._fit.state_dict()
+            if self._rewinder and self._rewinder.has_begun:  # for a save on an exception
+                self._saved_state[HEALING_KEY] = self._rewinder.healing.state()
+        if self._rewinder:
+            self._rewinder.close()
+            self._rewinder = None
+        if self._fit:
             self._fit.close()
             self._fit = None
         # After a stop, ModelCheckpoint may save once more, and that must resume as well.
@@ -174,7 +203,9 @@ class SafeStepCallback(_Callback):
             self._close_boundaries()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._fit:
+        if isinstance(exception, DivergenceError):
+            _check_saves_after(self, trainer, _refuse_diverged)
+        elif self._fit:
             _check_saves_after(self, trainer, attach.check_for_later_saves(self._fit))
         self.teardown()
         # In the process that has spawned the ranks, their exit is an error of torch's.
@@ -216,8 +247,12 @@ class _Refused(BaseException):
     """Leaves the callback, before it rotates or links checkpoints."""
 
 
+def _refuse_diverged() -> None:
+    raise InvalidStepError("the loss has diverged.")
+
+
 def _check_saves_after(ours: Any, trainer: Any, check: Callable[[], None]) -> None:
-    """Keep the callbacks after ``ours`` from saving non-finite weights in ``on_exception``.
+    """Keep the callbacks after ``ours`` from saving ruined weights in ``on_exception``.
 
     Nothing is raised, so that Lightning still cleans up, and the user gets the first error.
     """

@@ -1,4 +1,7 @@
-"""``recover`` under Lightning: its saves, what it adds to a checkpoint, and how it goes on."""
+"""``recover`` under Lightning: its saves, what it adds to a checkpoint, and how it goes on.
+
+A rollback needs the same record of the data loader's position.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from safestep.integrations.lightning import identity
 from safestep.integrations.lightning.data import TrainingData
 from safestep.integrations.lightning.identity import RESUME_KEY
 from safestep.patches import wrap_method
+from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
@@ -33,6 +37,8 @@ from safestep.step.stop_requests import StopRequests
 
 # Version 1 had no job.
 _FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
+# For the record of a run without ``recover``, which must not be taken for one of release 0.2.0.
+_POSITION_KEY = "safestep_position"
 # Where a run was stopped. A checkpoint that has none of these resumes by Lightning's own rules.
 AFTER_BATCH, IN_VALIDATION, AFTER_EPOCH = "after a batch", "in validation", "after an epoch"
 _STOPPED_AT = {
@@ -76,13 +82,17 @@ class LightningLoop(Loop):
         self.random_state: State | None = None
         # Whether the last batch has ended a step. No checkpoint has gradients that accumulate.
         self.batch_has_stepped = False
+        # A load after this is a rollback's.
+        self._has_begun = False
         self._stopped: str | None = None
         self._facts: Facts | None = None
         self._loaded: dict[str, Any] = {}
         self._saving = _Saving()
         connector = trainer._checkpoint_connector
-        undo.callback(wrap_method(connector, "_restore_modules_and_callbacks", self._load_newest))
-        undo.callback(wrap_method(trainer.strategy, "setup", self._set_up_strategy))
+        if run.policy.recover:
+            load = wrap_method(connector, "_restore_modules_and_callbacks", self._load_newest)
+            undo.callback(load)
+            undo.callback(wrap_method(trainer.strategy, "setup", self._set_up_strategy))
         undo.callback(wrap_method(trainer.fit_loop.epoch_loop, "on_run_start", self._batches_begin))
 
     def step(self) -> int:
@@ -147,10 +157,12 @@ class LightningLoop(Loop):
         return path
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
-        record = checkpoint.get(RESUME_KEY) or {}
+        record = checkpoint.get(RESUME_KEY) or checkpoint.get(_POSITION_KEY) or {}
         self._loaded = record = record if record.get("version") in _READABLE_VERSIONS else {}
         ranks = record.get("ranks")
-        say_resuming(self._voters, checkpoint.get("global_step"), self._trainer.ckpt_path, ranks)
+        if not self._has_begun:
+            step = checkpoint.get("global_step")
+            say_resuming(self._voters, step, self._trainer.ckpt_path, ranks)
         if self._run.resumes_own_job:
             self._keep_best_checkpoints(checkpoint)
         positions = dict(record["positions"]) if ranks == self._voters.size else {}
@@ -169,10 +181,11 @@ class LightningLoop(Loop):
         trainer, mark = self._trainer, self._saving.mark
         stopped = mark.counters.stopped if mark else self._stopped
         record = self._run.job_record(trainer.global_step, self._is_in_last_step() and not stopped)
-        if "optimizer_states" not in checkpoint or record is None:
+        may_roll_back = self._run.healing.may_roll_back
+        if "optimizer_states" not in checkpoint or (record is None and not may_roll_back):
             return
-        metrics = trainer._logger_connector._callback_metrics if stopped else {}
-        checkpoint[RESUME_KEY] = {
+        metrics = trainer._logger_connector._callback_metrics if stopped or may_roll_back else {}
+        checkpoint[_POSITION_KEY if record is None else RESUME_KEY] = {
             "version": _FORMAT_VERSION,
             "job": record,
             "ranks": self._voters.size,
@@ -198,16 +211,19 @@ class LightningLoop(Loop):
         return identity.facts_after_loading(self._trainer) if self._voters.is_first else None
 
     def go_on(self) -> None:
-        """Call it when training starts."""
-        trainer = self._trainer
+        """Call it when training starts, and after a rollback."""
+        trainer, self._has_begun = self._trainer, True
         if stopped := self._loaded.get("stopped"):
             trainer.fit_loop._last_train_dl_reload_epoch = self._loaded["loaders_made_in_epoch"]
-            device = trainer.strategy.root_device
-            metrics = {name: value.to(device) for name, value in self._loaded["metrics"].items()}
-            trainer.callback_metrics.update(metrics)
+            self.restore_metrics()
             if stopped == AFTER_EPOCH:
                 del self._loaded["stopped"]
-                self._forget_restart()
+                self.forget_restart()
+
+    def restore_metrics(self) -> None:
+        """Those that callbacks and schedulers monitor."""
+        device, metrics = self._trainer.strategy.root_device, self._loaded.get("metrics", {})
+        self._trainer.callback_metrics.update({k: v.to(device) for k, v in metrics.items()})
 
     def _gather_facts(self) -> Facts:
         """When the checkpoint is chosen or the strategy is set up, whichever comes first."""
@@ -249,11 +265,11 @@ class LightningLoop(Loop):
     def _batches_begin(self, method: Any, fetcher: Any) -> None:
         self.data.batches_begin(method, fetcher)
         if stopped := self._loaded.pop("stopped", None):
-            self._forget_restart()
+            self.forget_restart()
             if stopped == IN_VALIDATION:
                 self._trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
 
-    def _forget_restart(self) -> None:
+    def forget_restart(self) -> None:
         """On a restart Lightning repeats or leaves out validation and a plateau scheduler's step.
 
         That is for checkpoints from within its hooks. Ours is from between two rounds of its loop.
@@ -273,7 +289,8 @@ class LightningLoop(Loop):
     @contextlib.contextmanager
     def _as_of(self, mark: Mark) -> Iterator[None]:
         def dump(method: Any, *args: Any, **kwargs: Any) -> Any:
-            earlier = {"epoch": mark.counters.epoch, STATE_KEY: mark.guard_state}
+            state = mark.guard_state | {HEALING_KEY: self._run.healing.state()}
+            earlier = {"epoch": mark.counters.epoch, STATE_KEY: state}
             return method(*args, **kwargs) | (earlier if self._saving.mark else {})
 
         def loop_state(method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from safestep.checkpoints import marker
 from safestep.checkpoints.file_formats import mentions
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import newest_first
+from safestep.diagnostics import quietly
 from safestep.errors import SafeStepError
 from safestep.integrations.saving.calls import argument
+from safestep.recovery.healing.keeper import keeper_of
 from safestep.recovery.saving.latest import Choice, is_local, use_folder, warn_if_incomplete
 from safestep.recovery.saving.save import Writers, has_ruined_weights, saving, weights_are_ruined
 from safestep.recovery.saving.warnings import bytes_in
@@ -23,13 +26,22 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     if not is_local(path):
         return wrapped(*args, **kwargs)
 
+    keeper, is_full = keeper_of(trainer), not argument(args, kwargs, 1, "weights_only")
+
     def least_bytes() -> int:
-        optimizers = () if argument(args, kwargs, 1, "weights_only") else trainer.optimizers
+        optimizers = trainer.optimizers if is_full else ()
         return bytes_in([trainer.model, *(getattr(each, "state", None) for each in optimizers)])
 
     # It is a folder only if DeepSpeed or torch.distributed.checkpoint begins a save within it.
     with saving(path, Writers.ANY_RANK, False, least_bytes, trainer.global_step):
-        return wrapped(*args, **kwargs)
+        # The other ranks write to a folder only after a collective, and so wait for a copy.
+        if keeper is not None and trainer.is_global_zero:
+            with quietly():
+                keeper.before_save(path)
+        result = wrapped(*args, **kwargs)
+    if keeper is not None:
+        keeper.add(path, trainer.global_step, is_full)
+    return result
 
 
 def remove_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -37,7 +49,15 @@ def remove_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     path = argument(args, kwargs, 1, "filepath")
     if weights_are_ruined() and is_local(path) and not has_ruined_weights(Path(path)):
         return None
-    return wrapped(*args, **kwargs)
+    delete, trainer = (
+        functools.partial(wrapped, *args, **kwargs),
+        argument(args, kwargs, 0, "trainer"),
+    )
+    if (keeper := keeper_of(trainer)) and trainer.is_global_zero and is_local(path):
+        with quietly():
+            if keeper.spares(path, delete):
+                return None
+    return delete()
 
 
 def parse_ckpt_path(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:

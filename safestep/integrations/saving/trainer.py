@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safestep.checkpoints.flaws import Flaw, flaw_of
 from safestep.checkpoints.listing import trainer_checkpoints_in
 from safestep.diagnostics import quietly
 from safestep.integrations.saving.calls import argument, caller, is_in
+from safestep.recovery.healing.keeper import Keeper, Keepers, keeper_of, place_of, remove
 from safestep.recovery.saving.latest import LastUse, choose, is_local, warn_if_incomplete
 from safestep.recovery.saving.save import (
     Writers,
@@ -78,7 +80,10 @@ def save_checkpoint(wrapped: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
     step = trainer.state.global_step
     path = os.path.join(run_dir, f"checkpoint-{step}")
     with saving(path, writers, writes, lambda: bytes_in([trainer.model, state]), step):
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
+    if keeper := keeper_of(trainer):
+        keeper.add(path, step, is_full=not options.save_only_model)
+    return result
 
 
 def _all_ranks_save(trainer: Any) -> bool:
@@ -108,10 +113,16 @@ def sort_checkpoints(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Rotation deletes from the start of this list, and cannot delete what is not in it."""
     limit, best = _rotation.get((0, None))
     names = _within((0, None), wrapped, args, kwargs)  # it may call itself
+    keeper = next(reversed(runtime[Keepers]), None)
+    if keeper is not None:  # without safestep, these would be gone
+        names = [name for name in names if place_of(name) not in keeper.held]
     if not limit:
         return names
-    paths, spared = list(map(Path, names)), []
+    paths = list(map(Path, names))
+    spared: list[Path | None] = []
     if len(paths) > limit:
+        with quietly():
+            spared += _before_the_rise(keeper, paths, limit, best) if keeper else []
         with quietly():
             # The best one may take the place of a newer one.
             kept = paths[-max(1, limit - (best is not None)) :]
@@ -120,6 +131,13 @@ def sort_checkpoints(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
             if save:
                 spared += [p for p in paths if p.absolute() == save.path and p not in kept]
     return [name for name in names if Path(name) not in spared]
+
+
+def _before_the_rise(keeper: Keeper, paths: list[Path], limit: int, best: str | None) -> list[Path]:
+    """To hide one that rotation would keep anyway would let an older one take its place."""
+    safe = {paths[-1], Path(best or paths[-1])}
+    doomed = [path for path in paths if path not in safe][: len(paths) - max(limit, len(safe))]
+    return [p for p in doomed if keeper.spares(p, functools.partial(remove, place_of(p)))]
 
 
 def _within(rotation: tuple[int, str | None], wrapped: Any, args: Any, kwargs: Any) -> Any:

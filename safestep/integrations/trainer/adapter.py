@@ -20,7 +20,7 @@ from safestep.backends.wrappers import guarded_model
 from safestep.comm import timeouts
 from safestep.indices import lookups
 from safestep.integrations import accelerate, attach
-from safestep.integrations.checkpoints import load_state, save_state
+from safestep.integrations.checkpoints import load_state, write_state
 from safestep.integrations.job_start import start_job
 from safestep.integrations.out_of_memory import MemoryGuard
 from safestep.integrations.plain_loops import watch_optimizers
@@ -34,10 +34,12 @@ from safestep.integrations.trainer.control import (
 from safestep.integrations.trainer.first_losses import weigh_first_losses
 from safestep.integrations.trainer.identity import resumed
 from safestep.integrations.trainer.loop import TrainerLoop
+from safestep.integrations.trainer.rollback import TrainerRewinder
 from safestep.integrations.unguarded import unguarded
-from safestep.parts.table import INDICES, TIMEOUTS, TRAINER, TRAINER_RECOVERY
+from safestep.parts.table import INDICES, TIMEOUTS, TRAINER, TRAINER_RECOVERY, TRAINER_ROLLBACK
 from safestep.patches import wrap_method
 from safestep.policy import Policy, is_switched_off
+from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.run import Run
 from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation
@@ -89,6 +91,10 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         self._loop: TrainerLoop | None = None
         self._shared: SharedRequests | None = None
         undo.callback(self.close)
+        self._healing = self._run.healing
+        if self._healing.acts:
+            TRAINER_ROLLBACK.check()
+        self._rewinder = TrainerRewinder(trainer, self._healing, undo)
         undo.callback(wrap_method(trainer, "_load_optimizer_and_scheduler", self._note_checkpoint))
         undo.callback(wrap_method(trainer.callback_handler, "on_train_begin", self._begin))
 
@@ -130,6 +136,8 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
     def _begin(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Model and optimizer are ready. With auto_find_batch_size this happens repeatedly."""
         trainer = self._trainer
+        if self._rewinder.rollback is not None:
+            return self._begin_again()
         self.undo.close()
         if not TRAINER.check():  # wrapping the model has given the other ranks time to tell
             self._until_the_end.enter_context(unguarded(trainer.model_wrapped))
@@ -142,8 +150,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             return method(*args, **kwargs)
         if hasattr(trainer.lr_scheduler, "step"):
             attach.add_scheduler(self, trainer.lr_scheduler)
-        if self._checkpoint is not None:
-            load_state(self, self._checkpoint)
+        state = {} if self._checkpoint is None else load_state(self, self._checkpoint)
         run, jit_callback = self._run, jit_callback_of(trainer)
         if run.policy.recover or jit_callback is not None:
             run.listen(self.undo)
@@ -151,15 +158,32 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             SharedJitCheckpoint(jit_callback, run, self.undo)
         attach.start(self, voters)
         self._shared = share_decisions(trainer, self, voters) if voters.size > 1 else None
-        self._loop = loop = TrainerLoop(trainer, run, self) if run.policy.recover else None
+        self._healing.begin(self._rewinder, self._checkpoint, state.get(HEALING_KEY), self.undo)
+        follows_data = run.policy.recover or self._healing.may_roll_back
+        self._loop = loop = TrainerLoop(trainer, run, self) if follows_data else None
         self._wrap_steps()
         weigh_first_losses(trainer, self)
         if loop is None:
             return method(*args, **kwargs)
-        run.begin(loop, self)
+        run.begin(loop if run.policy.recover else None, self)
         trainer.control = method(*args, **kwargs)
         loop.go_on_from(self._checkpoint)
         return trainer.control
+
+    def _begin_again(self) -> Any:
+        """After a rollback. To the callbacks it is still the same training."""
+        trainer, checkpoint = self._trainer, self._rewinder.has_loaded()
+        assert self._loop is not None
+        load_state(self, checkpoint)
+        if hasattr(trainer.lr_scheduler, "step"):
+            attach.add_scheduler(self, trainer.lr_scheduler)
+        self._logged_loss.begin()
+        self._loop.go_back_to(checkpoint)
+        return trainer.control
+
+    def metrics(self) -> dict[str, int]:
+        count = self._healing.stretches.rollbacks
+        return super().metrics() | ({"safestep/rollbacks": count} if count else {})
 
     def _wrap_steps(self) -> None:
         trainer = self._trainer
@@ -183,6 +207,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         if self._shared:
             self._shared.expects_request = True
         if self._loop:
+            self._rewinder.epoch_begins()
             return self._loop.data.epoch_begins(method, *args, **kwargs)
         return method(*args, **kwargs)
 
@@ -190,7 +215,15 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         call = functools.partial(self._logged_loss.after_step, method, *args, **kwargs)
         if self._shared:
             call = functools.partial(self._shared.around_step_end, call)
-        return self._loop.around_step_end(call) if self._loop else call()
+        if self._loop:
+            call = functools.partial(self._loop.around_step_end, call)
+        healing = self._healing
+        if healing.acts or healing.keeper.held:
+            healing.step_ends()
+            if healing.stretches.left_out and self._rewinder.has_left_out():
+                self._logged_loss.step_was_skipped = healing.is_leaving_out
+                return self._rewinder.around_left_out_step(call)
+        return call()
 
     def _evaluate(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, *args, **kwargs)
@@ -203,6 +236,8 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         self, method: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         trainer = self._trainer
+        if self._healing.stretches.left_out and self._rewinder.leaves_out():
+            return torch.zeros((), device=trainer.args.device)
 
         def replay() -> Tensor:
             counts = dict(zip(["num_items_in_batch"], args, strict=False)) | kwargs
@@ -235,12 +270,14 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
 
     def _end(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self.training_ends()
+        self._healing.training_ends()
         return method(*args, **kwargs)
 
     def _save(self, method: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
         result = method(output_dir, *args, **kwargs)
         if self._trainer.args.should_save:
-            save_state(self, output_dir)
+            state = self._healing.state(reads_losses=True)
+            write_state(self.state_dict() | {HEALING_KEY: state}, output_dir)
         return result
 
 
@@ -271,9 +308,12 @@ class _LoggedLoss:
     """Leaves skipped steps out of the losses that Trainer logs, and adds the skip counters."""
 
     def __init__(self, trainer: Any, adapter: Adapter) -> None:
-        self.step_was_skipped = False
         self._trainer = trainer
         self._adapter = adapter
+        self.begin()
+
+    def begin(self) -> None:
+        self.step_was_skipped = False
         self._skipped = 0
         self._sum_before_step: Tensor | float = 0.0
 

@@ -1,4 +1,7 @@
-"""``recover`` under Trainer: its boundaries, its saves, and what it adds to a checkpoint."""
+"""``recover`` under Trainer: its boundaries, its saves, and what it adds to a checkpoint.
+
+A rollback needs the same record of the data loader's position.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ from safestep.integrations.checkpoints import write_state
 from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
 from safestep.patches import wrap_method
+from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.rescue.last_step import CannotSave
 from safestep.recovery.resuming import data_position
@@ -54,7 +58,9 @@ class TrainerLoop(Loop):
 
     def __init__(self, trainer: Any, run: Run, adapter: Adapter) -> None:
         self._trainer, self._run, self._voters, self._adapter = trainer, run, run.voters, adapter
-        self.data = TrainingData(trainer, run.voters, adapter.undo)
+        # Undone by a rollback.
+        self._since_load = adapter.undo.enter_context(contextlib.ExitStack())
+        self.data = TrainingData(trainer, run.voters, self._since_load)
         self._first_step = trainer.state.global_step
         # When the newest checkpoint was saved, unless an evaluation has put it out of date.
         self._saved_at: tuple[int, bool] | None = None
@@ -66,21 +72,30 @@ class TrainerLoop(Loop):
         self._earlier_place: Place | None = None
         self._save_stock_random_state = trainer._save_rng_state
         adapter.wrap(trainer.callback_handler, "on_step_end", self._step_ends)
-        adapter.wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        if run.policy.recover:
+            adapter.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         adapter.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         adapter.wrap(trainer, "_save_rng_state", self._save_position)
 
-    def go_on_from(self, checkpoint: str | None) -> None:
+    def go_back_to(self, checkpoint: str) -> None:
+        """For a rollback, once Trainer has loaded. Every rank must call this."""
+        self._since_load.close()
+        self.data = TrainingData(self._trainer, self._voters, self._since_load)
+        self._first_step, self._saved_at = self.step(), None
+        self.go_on_from(checkpoint, is_restart=False)
+
+    def go_on_from(self, checkpoint: str | None, is_restart: bool = True) -> None:
         """Every rank must call this, after the callbacks have heard that training begins."""
         if checkpoint is None:
             return
         trainer, data = self._trainer, self.data
         record = self._read_record(checkpoint)
         ranks = record.get("world_size")
-        say_resuming(self._voters, trainer.state.global_step, checkpoint, ranks)
+        if is_restart:
+            say_resuming(self._voters, trainer.state.global_step, checkpoint, ranks)
         record = record if "position" in record and ranks == self._voters.size else {}
         trainer._load_rng_state(checkpoint)  # it knows more kinds of device
-        self._adapter.wrap(trainer, "_load_rng_state", lambda *_: None)
+        self._since_load.callback(wrap_method(trainer, "_load_rng_state", lambda *_: None))
         names = (f"rng_state_{trainer.args.process_index}.pth", "rng_state.pth")
         has_stock = any(Path(checkpoint, name).exists() for name in names)
         lack = _NO_RECORD if has_stock else data_position.NO_RANDOM_STATE
@@ -181,7 +196,7 @@ class TrainerLoop(Loop):
             twin._save_checkpoint(twin.model_wrapped, None)
             if (path / "training_args.bin").exists():
                 torch.save(self._trainer.args, path / "training_args.bin")
-            write_state(mark.guard_state, path)
+            write_state(mark.guard_state | {HEALING_KEY: self._run.healing.state()}, path)
             if mark.own_streams is not None and (own := self._record_path(path)).exists():
                 record = identity.RESUME_FORMAT.read(own) | {"own_streams": mark.own_streams}
                 self._record_path(path, _LENT).write_text(identity.RESUME_FORMAT.dumps(record))

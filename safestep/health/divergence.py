@@ -15,7 +15,7 @@ from torch import Tensor
 
 from safestep.diagnostics import quietly
 from safestep.errors import DivergenceError
-from safestep.events import Event, emit, notices
+from safestep.events import Event, emit, notices, progress
 from safestep.health.check import Check, Finding, Measurements, Moment, Updates, report
 from safestep.health.gradients import HugeGradients, Norm
 from safestep.health.tensors import read
@@ -119,6 +119,7 @@ class Divergence(Check):
         # Each step's losses, and its gradient norms after and before clipping.
         self._unread: list[tuple[int, list[Tensor], list[Tensor | None]]] = []
         self._huge_gradients = HugeGradients()
+        self._model_name = ""
         self._generation = self._read_at = self._overflows = 0
         self._micro_batches = self._other_sizes = 0
 
@@ -154,6 +155,8 @@ class Divergence(Check):
 
     def read(self) -> None:
         steps, self._unread = self._unread, []
+        if not steps:
+            return
         scalars = {}
         for i, (_, parts, norms) in enumerate(steps):
             scalars.update({(i, j): part for j, part in enumerate(parts)})
@@ -171,19 +174,24 @@ class Divergence(Check):
             if not math.isnan(applied):
                 norms.append(Norm(step, max(applied, values.get((i, _UNCLIPPED), 0)), applied))
         self._huge_gradients.add(norms)
+        progress.note_curve(progress.NORM, self._model_name, [each[:2] for each in norms])
 
     def _follow_losses(
         self, steps: list[tuple[int, list[Tensor]]], values: dict[tuple[int, int], float]
     ) -> None:
         losses: list[tuple[int, float]] = []
-        for i, (step, parts) in enumerate(steps):
+        totals = [
+            (step, sum([values[i, j] for j in range(len(parts))]))
+            for i, (step, parts) in enumerate(steps)
+        ]
+        progress.note_curve(progress.LOSS, self._model_name, totals)
+        for (step, total), (_, parts) in zip(totals, steps, strict=True):
             # Totals of different numbers of micro-batches may not be comparable.
             self._other_sizes += 1
             if self._other_sizes > LEVEL_STEPS:
                 self.trend, self._micro_batches, losses = Trend(self.trend.factor), 0, []
             if self._micro_batches in (0, len(parts)):
                 self._micro_batches, self._other_sizes = len(parts), 0
-                total = sum([values[i, j] for j in range(len(parts))])
                 if math.isfinite(total):  # an empty batch's is not
                     losses.append((step, total))
         self.trend.add(losses)
@@ -232,6 +240,7 @@ class Divergence(Check):
         course.check = self
 
     def _follow(self, moment: Moment) -> None:
+        self._model_name = moment.guard.models[0].name
         has_labels = moment.vote.step.losses[0].batch.has_labels()
         factor = FACTOR_WITH_LABELS if has_labels else FACTOR_WITHOUT
         # Adversaries' losses rise and fall by design.

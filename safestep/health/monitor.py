@@ -250,13 +250,14 @@ def _siblings(check: Check) -> Iterator[Any]:
 
 def _check_weights_at_exit() -> None:
     """A hand-written loop does not show where it ends. After an error the device may be stuck."""
-    if job.rank() != 0 or exits.fatal_error(None) is not None:
+    if job.rank() != 0:
         return
+    has_failed = exits.fatal_error(None) is not None
     for guard in runtime[Guards].by_optimizer.values():
         monitor = guard.observer
-        if not isinstance(monitor, Monitor) or monitor.has_raised:
+        if not isinstance(monitor, Monitor) or (has_failed and guard.plan.device.type != "cpu"):
             continue
         monitor.read_last_steps(guard)
-        if text := monitor.weights.find(guard):
+        if not (has_failed or monitor.has_raised) and (text := monitor.weights.find(guard)):
             finding = Finding(notices.NON_FINITE_WEIGHTS, text)
             report(finding, runtime.status.step, log_dir_for(guard.policy))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import safestep
+from safestep.events import progress
 from safestep.health.divergence import Course
 from safestep.health.trend import Trend
 from safestep.runtime import runtime
@@ -114,6 +115,9 @@ def test_a_huge_gradient_in_the_last_steps_is_told_of_at_the_end():
     safestep.patch_all()
     trainer_for(model, max_steps=6).train()
     assert "in step 4" in findings()["huge-gradient"]
+    for name in (progress.LOSS, progress.NORM):
+        curve = runtime[progress.Progress].curves[name, "GPT2LMHeadModel"]
+        assert [point[0] for point in curve.points] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_rollback_gets_its_verdict_before_the_skip_budget_ends_the_job():

@@ -61,9 +61,9 @@ def _record(module: nn.Module, given: int, unexpected: list[str], missing: list[
                 loads.discard(each)
         loads[module] = ""
     elif missing and not loads.get(module):
-        fix = _fix_of_prefix(unexpected, missing)
-        # After a load that matched, this may be a shard that holds only another model's head.
-        if fix or loads.get(module) is None:
+        # After a load that matched, this may be a shard with another model's or stage's layers.
+        is_first = loads.get(module) is None
+        if (fix := _fix_of_prefix(unexpected, missing, may_rename=is_first)) or is_first:
             loads[module] = (
                 f"{class_name(module)}.load_state_dict(strict=False) matched none of the "
                 f"{given} keys that it was given, so it loaded no weights.\n"
@@ -76,7 +76,7 @@ def _contains(outer: nn.Module, inner: nn.Module) -> bool:
     return any(each is inner for each in outer.modules())
 
 
-def _fix_of_prefix(given: list[str], expected: list[str]) -> str | None:
+def _fix_of_prefix(given: list[str], expected: list[str], may_rename: bool) -> str | None:
     """The change of a prefix that makes at least half of the keys match, if there is one."""
     prefixes_before: dict[str, list[str]] = collections.defaultdict(list)
     for key in expected:
@@ -87,6 +87,7 @@ def _fix_of_prefix(given: list[str], expected: list[str]) -> str | None:
         for key in given[:_MOST_KEYS_SEARCHED]
         for old, rest in _splits(key)
         for new in prefixes_before.get(rest, ())
+        if may_rename or not (old and new)
     )
     if not changes:
         return None

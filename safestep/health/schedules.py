@@ -16,8 +16,6 @@ from safestep.runtime import runtime
 from safestep.step.guard import Adapter, Guard
 from safestep.step.schedulers import SchedulerHolds
 
-# A scheduler that is stepped before the optimizer is at step 1 without any resume.
-_FEWEST_STEPS_OF_A_RESUME = 2
 _UPDATES_BETWEEN_LOOKS = 8
 _UPDATES_AT_ZERO = 16
 # Their next rate follows from the optimizer's present one, and not from their count of steps.
@@ -93,6 +91,7 @@ class PartialResume(Check):
     def __init__(self, updates: Updates) -> None:
         super().__init__(updates)
         self._first_votes_before = runtime[_FirstVotes].count
+        self._passes_before = runtime.status.backward_passes
         self._start: _Start | None = None
         # The updates and the schedulers' steps at the last look.
         self._earlier: tuple[int, int] | None = None
@@ -121,7 +120,9 @@ class PartialResume(Check):
         self._start = _Start(
             done, bool(states), _positions(guard), _highest_rate(guard), logged_rate
         )
-        is_resumed = max([done, *self._start.positions]) >= _FEWEST_STEPS_OF_A_RESUME
+        # A scheduler may step before the optimizer does, and with each micro-batch.
+        passes = max(1, runtime.status.backward_passes - self._passes_before)
+        is_resumed = done > 1 or max(self._start.positions, default=0) > passes
         self.due_at = 2 if is_resumed and not is_late else NEVER
 
     def _lost_state(self, moment: Moment, start: _Start) -> Finding | None:
@@ -158,7 +159,7 @@ class PartialResume(Check):
             self.due_at = self.due_at if self._has_restarted_schedule else NEVER
         rate = _highest_rate(guard)
         # A constant rate has lost nothing.
-        if not self._has_restarted_schedule or rate == start.rate or rate is None:
+        if not self._has_restarted_schedule or rate == start.rate or None in (rate, start.rate):
             return None
         self.due_at = NEVER
         text = (

@@ -21,10 +21,13 @@ from safestep.health.check import NEVER, Check, Finding, Moment
 from safestep.runtime import runtime
 from safestep.step.guard import Adapter
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "ToCopy", "Clone", "View", "Squeeze")
+# The kinds of autograd nodes.
+_UNSCALED = ("Neg", "ToCopy", "Clone", "View", "Squeeze")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", *_UNSCALED)
+_ELEMENTWISE_LOSSES = ("Pow", "Abs", "LogSigmoid", "Softplus")
 _MOST_TERMS = 16
 # In at::Reduction, which the autograd nodes of torch's loss functions save.
-_MEAN = 1
+_NO_REDUCTION, _MEAN = 0, 1
 # Gradients may be bfloat16.
 _TOLERANCE = 2**-7
 
@@ -52,7 +55,8 @@ class _MicroBatchLoss:
             weight = abs(float(self._gradients[place]) / scale) if scale else 0.0
             if not is_mean:
                 # Any other term may have been divided by the labels of the whole step.
-                means = (_whole(weight * int(count)) for count in self._label_counts)
+                counts = (int(each) for each in self._label_counts)
+                means = (_whole(weight * count) for count in counts if count > job.world_size())
                 if not (weight := next(filter(None, means), 0)):
                     return None
             weights.append(weight)
@@ -70,15 +74,17 @@ def _whole(weight: float) -> int | None:
 
 
 def _terms_of(root: Any) -> Iterator[Any]:
-    """The nodes whose results the loss combines by plain arithmetic."""
+    """The nodes whose results the loss combines by plain arithmetic, or the mean of one number."""
     waiting, seen = [(root, 0)], set()
     while waiting:
         node, output = waiting.pop()
         if node is None or (node, output) in seen:
             continue
         seen.add((node, output))
-        kind = node.name().partition("Backward")[0]
-        if kind in _ARITHMETIC:
+        kind = _kind_of(node)
+        if kind in _ARITHMETIC or (
+            kind == "Mean" and not getattr(node, "_saved_self_sym_sizes", 1)
+        ):
             waiting += node.next_functions
         elif kind == "_DDPSink":  # it passes each of the model's outputs through
             waiting += node.next_functions[output : output + 1]
@@ -87,7 +93,18 @@ def _terms_of(root: Any) -> Iterator[Any]:
 
 
 def _is_mean(node: Any) -> bool:
-    return node.name() == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN
+    """Not a ``mean()`` of any values, which the script may have scaled already."""
+    if _kind_of(node) != "Mean":
+        return getattr(node, "_saved_reduction", None) == _MEAN
+    node = node.next_functions[0][0]
+    while _kind_of(node) in _UNSCALED:
+        node = node.next_functions[0][0]
+    is_unreduced = getattr(node, "_saved_reduction", None) == _NO_REDUCTION
+    return is_unreduced or _kind_of(node) in _ELEMENTWISE_LOSSES
+
+
+def _kind_of(node: Any) -> str:
+    return node.name().partition("Backward")[0]
 
 
 class _FirstLosses(weakref.WeakKeyDictionary[Adapter, list[_MicroBatchLoss]]):

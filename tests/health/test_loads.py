@@ -64,12 +64,18 @@ def again_into_the_inner_model(model):
     wrapper = nn.DataParallel(model)
     wrapper.load_state_dict(prefixed(""), strict=False)
     wrapper.module.load_state_dict(prefixed(""))
-    model.wrapper = [wrapper]
+    model.kept = [wrapper]
 
 
 def shard_by_shard(model):
     for shard in (prefixed("fc.", nn.Linear(4, 9)), prefixed(""), prefixed("fc.", nn.Linear(4, 9))):
         model.load_state_dict(shard, strict=False)
+
+
+def with_another_stages_shard(model):
+    model.kept = [stage := nested()]
+    for shard in (prefixed("model."), prefixed("later.")):
+        stage.load_state_dict(shard, strict=False)
 
 
 def nothing(model):
@@ -89,6 +95,7 @@ def strictly(model):
         again_without_the_prefix,
         again_into_the_inner_model,
         shard_by_shard,
+        with_another_stages_shard,
         nothing,
         strictly,
     ],

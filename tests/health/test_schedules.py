@@ -102,6 +102,19 @@ def test_a_scheduler_that_needs_no_state_is_left_alone(how):
     assert findings() == {}
 
 
+def test_a_scheduler_that_steps_with_each_micro_batch_is_left_alone():
+    safestep.patch_all()
+    model = mlp()
+    scheduler = falling(optimizer := adam(model))
+    for batch in range(12):
+        model(rows(batch)).square().mean().backward()
+        scheduler.step()
+        if batch % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert findings() == {}
+
+
 def test_optimizers_that_are_new_by_design_are_left_alone(entry_point):
     loop, model, critic = Loop(entry_point), mlp(), mlp()
     wrapped, optimizer = loop.set_up(model, adam(model))

@@ -29,11 +29,17 @@ LOSSES = {
     "share as a number": lambda scores, labels, items, parts: (
         cross_entropy(scores, labels) * (len(labels) / int(items or len(labels)))
     ),
+    "mean of a mean": lambda scores, labels, items, parts: cross_entropy(scores, labels).mean(),
+    "mean of a share": lambda *given: LOSSES["share"](*given).mean(),
+    "mean of each GPU's share": lambda *given: torch.stack([LOSSES["share"](*given)] * 2).mean(),
+    "divided before the mean": lambda scores, labels, items, parts: (
+        cross_entropy(scores, labels, reduction="none") / (parts if items else 1)
+    ).mean(),
     "divided by hand": lambda scores, labels, items, parts: (
         cross_entropy(scores, labels) / (parts if items else 1)
     ),
 }
-SUMMED = ("mean", "mean of its own", "mean and penalty")
+SUMMED = ("mean", "mean of its own", "mean and penalty", "mean of a mean")
 
 
 class OwnLoss(transformers.Trainer):

@@ -17,6 +17,9 @@ def weigh_first_losses(trainer: Any, adapter: Adapter) -> None:
     expects_share = expects_share or getattr(trainer, "compute_loss_func", None) is not None
     if not expects_share or trainer.args.gradient_accumulation_steps == 1:
         return
+    # Under context or sequence parallelism, a rank's loss covers only some of its labels.
+    if getattr(accelerator, "parallelism_config", None) is not None:
+        return
 
     def backward(method: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         micro_batch = adapter.models[0].micro_batch

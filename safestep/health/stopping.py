@@ -20,7 +20,7 @@ class NoShouldStop(Check):
             return None
         text = (
             f"recover is on, but this loop has not called safestep.should_stop() in "
-            f"{moment.updates} steps, so nothing will be saved at a signal or at the deadline.\n"
+            f"{moment.updates} steps, so recover saves nothing at a signal or at the deadline.\n"
             "  Call it on every rank after each optimizer step. When it returns True, save a "
             f"checkpoint and exit with {moment.guard.policy.stop_exit_code}."
         )

@@ -11,14 +11,16 @@ from pathlib import Path
 from safestep.cli.output import displayable, show
 from safestep.cli.runs.samples import bad_samples
 from safestep.cli.runs.text import show_report
-from safestep.cli.runs.view import RunView, jobs_of, recorded_runs, runs_in
+from safestep.cli.runs.view import Job, RunView, jobs_of, recorded_runs, runs_in
 from safestep.cli.runs.words import report_command
-from safestep.errors import SetupError
+from safestep.errors import SetupError, require_framework
 from safestep.policy import Policy
 from safestep.text import one_line
 from safestep.watch.restarts import join_restarts
 
 FORMAT_VERSION = 1
+
+_PAGE_START = b"<!doctype html>"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument(
         "--samples", action="store_true", help="print each bad sample once, as JSON lines"
     )
+    form.add_argument("--html", metavar="FILE", help="write one page with plots, to open offline")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -45,10 +48,14 @@ def main(arguments: argparse.Namespace) -> int:
         _show_json(logged)
     elif arguments.samples:
         _show_samples(logged, folder)
+    elif arguments.html is not None:
+        if not jobs:
+            raise SetupError(f"safestep: {_no_runs(folder)}")
+        _write_page(jobs, Path(arguments.html))
     elif jobs:
         show_report(jobs, is_one_run=jobs[0].runs[-1].name == folder.resolve().name)
     else:
-        show(f"No run has left a record in {_named(folder)}. {_where_else()}")
+        show(_no_runs(folder))
     return 0
 
 
@@ -64,6 +71,26 @@ def _show_samples(runs: list[RunView], folder: Path) -> None:
         show("\n".join(map(json.dumps, samples)))
     else:
         print(displayable(f"No incident in {_named(folder)} names a sample."), file=sys.stderr)
+
+
+def _write_page(jobs: list[Job], path: Path) -> None:
+    for module in ("matplotlib", "jinja2"):
+        require_framework(module, extra="html", needed_by="report --html")
+    from safestep.cli.runs.page import render
+
+    try:
+        if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+            with path.open("rb") as file:
+                if file.read(len(_PAGE_START)) not in (b"", _PAGE_START):
+                    raise SetupError(f"safestep: {_named(path)} is no HTML page, so it is kept.")
+        path.write_text(render(jobs), encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"safestep: cannot write {_named(path)}: {error.strerror}.") from None
+    show(f"Wrote {_named(path)}")
+
+
+def _no_runs(folder: Path) -> str:
+    return f"No run has left a record in {_named(folder)}. {_where_else()}"
 
 
 def _where_else() -> str:

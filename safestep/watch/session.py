@@ -15,7 +15,7 @@ from safestep.events import Event, Show, emit, incidents, records
 from safestep.events.alerts.hooks import has_listeners
 from safestep.policy import Policy
 from safestep.runtime import runtime
-from safestep.watch import graphs
+from safestep.watch import graphs, stuck_workers
 from safestep.watch.endings import Ending, current_ending, ending_at_destroy, failure_record
 from safestep.watch.inspector import position_of
 from safestep.watch.sidecar.client import Sidecar
@@ -64,6 +64,7 @@ class Session:
         self._configure(policy)
 
     def _start_watchdog(self, since_ns: int, store: Any) -> None:
+        stuck_workers.follow_workers.apply()
         self._watchdog = Watchdog(
             self._rank, self._world_size, since_ns, self._log_dir, self._sidecar
         )

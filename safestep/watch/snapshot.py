@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # How a rank's part in the job ended.
 LEFT = "left"  # exited, or destroyed the world group, with no error
@@ -100,6 +100,16 @@ class Passes(NamedTuple):
     backward: int = 0
 
 
+class Worker(NamedTuple):
+    """A data loader's worker that has not delivered."""
+
+    number: int
+    pid: int
+    # Empty if it does not say, since it holds the GIL or is stopped.
+    line: str
+    is_forked: bool
+
+
 class Evidence(NamedTuple):
     # The innermost line of a framework, below the user's.
     framework_line: str = ""
@@ -111,6 +121,8 @@ class Evidence(NamedTuple):
     signal: str = ""
     # In this step or the last, its loss was a zero from no parameter that could not be a skip.
     gave_zero_loss: bool = False
+    # If it waits for its data loader: the first few of the workers that are at work.
+    workers: tuple[Worker, ...] = ()
 
 
 class Collective(NamedTuple):

@@ -240,6 +240,7 @@ NATIVE_WAITS = [
     ("torch/distributed/utils.py", "_verify_param_shape_across_processes"),
     ("torch/distributed/utils.py", "_sync_params_and_buffers"),
 ]
+WORKER_LOOP = ("torch/utils/data/_utils/worker.py", "_worker_loop")
 DEVICE_SYNC = ("torch/cuda/__init__.py", "synchronize")
 # torchelastic's @record, which points faulthandler at stderr.
 ELASTIC_RECORD = ("elastic/multiprocessing/errors/__init__.py", "wrapper")

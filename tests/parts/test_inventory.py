@@ -64,6 +64,7 @@ HARMLESS = {
         "read with a default",
     ),
     "watch.source": ([ALL], "names of frames, which only word a report"),
+    "watch.stuck_workers": (["_MultiProcessingDataLoaderIter"], "its patch is optional"),
     "watch.advice": ([ALL], "the watchdog gathers evidence quietly"),
 }
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -71,6 +73,48 @@ def test_a_stuck_data_loader_is_a_warning(tmp_path):
     warning = reports(job.output)[-1]
     assert place(stuck_loader, "loads") in row(warning, "rank 1")
     assert "It waits for its data loader" in warning
+
+
+LOCK = threading.Lock()
+
+
+def worker_is_named():
+    return any("Worker" in each["message"] for each in incidents("."))
+
+
+class NeedsALock(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        while index == 1 and os.environ["RANK"] == "1" and not worker_is_named():
+            LOCK.acquire(timeout=0.05)
+        return torch.tensor(torch.initial_seed())
+
+
+def seed_worker(number):
+    torch.manual_seed(100 + number)
+
+
+def stuck_worker(method):
+    LOCK.acquire()
+    options = {"num_workers": 2, "multiprocessing_context": method, "worker_init_fn": seed_worker}
+    loader, seeds = torch.utils.data.DataLoader(NeedsALock(), **options), []
+    for batch in loader:
+        seeds.append(batch.item())
+        dist.barrier()
+    assert loader.worker_init_fn is seed_worker
+    return seeds
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+def test_a_stuck_worker_is_named_with_its_line(tmp_path, method):
+    job = run_watched(stuck_worker, method, pace=IMPATIENT, cwd=tmp_path, deadline_s=240)
+    assert job.results == [[100, 101] * 3] * 2, job.output
+    warning = " ".join(next(each for each in reports(job.output) if "Worker" in each).split())
+    assert re.search(r"Worker 1 of rank 1 \(pid \d+\) is at \w+\.py:\d+ in", warning)
+    assert ('multiprocessing_context="spawn"' in warning) == (method == "fork")
 
 
 def stopped_rank():

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from safestep.cli.runs.record import items_of
-from safestep.cli.runs.view import FAILED, STOPPED, RunView
-from safestep.cli.runs.words import count
+from safestep.cli.runs.view import FAILED, STOPPED, Job, RunView
+from safestep.cli.runs.words import count, tell_state
 from safestep.events import records
 from safestep.events.run_log import Entry, as_integer, entry_of
 from safestep.job import describe_ranks
@@ -77,6 +77,14 @@ def _extent(run: RunView, entries: list[Entry]) -> str:
         shares = [f"{number} from rank {rank}" for rank, number in by_rank.most_common()]
         return f"{text}; {list_some(shares, _MOST_LISTED)}"
     return f"{text}; {describe_ranks(by_rank)}" if by_rank else text
+
+
+def history_rows(job: Job) -> list[tuple[object, ...]]:
+    attempts = job.history.attempts if job.history else []
+    return [
+        (run.name, run.steps_before, tell_state(run), attempt.steps_lost)
+        for run, attempt in zip(job.runs, attempts, strict=False)
+    ]
 
 
 def notes_on(run: RunView) -> list[str]:

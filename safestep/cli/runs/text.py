@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from safestep.cli.output import Screen
-from safestep.cli.runs.groups import incident_groups, notes_on, places_at_failure
+from safestep.cli.runs.groups import history_rows, incident_groups, notes_on, places_at_failure
 from safestep.cli.runs.verdict import summarize
 from safestep.cli.runs.view import Job, RunView
 from safestep.cli.runs.words import STYLES, clock, message_of, report_command, tell_state
@@ -25,8 +25,9 @@ def show_report(jobs: list[Job], is_one_run: bool) -> None:
         screen.say(one_line(summary.headline), STYLES.get(summary.state, "bold"))
         screen.table(summary.lines, has_heading=False, indent=2)
         if job.history is not None:
+            heading = "Run", "From step", "End", "Steps lost"
             screen.say()
-            screen.table([HISTORY_HEADING, *history_rows(job)], has_heading=True, indent=2)
+            screen.table([heading, *history_rows(job)], has_heading=True, indent=2)
         for run in job.runs[::-1][:_MOST_RUNS]:
             if run.log.incidents or run.log.first_failure or notes_on(run):
                 screen.say()
@@ -35,17 +36,6 @@ def show_report(jobs: list[Job], is_one_run: bool) -> None:
     if len(jobs) > 1:
         _list_runs(screen, sorted((run for job in jobs for run in job.runs), key=lambda r: r.name))
     screen.show()
-
-
-HISTORY_HEADING = ("Run", "From step", "End", "Steps lost")
-
-
-def history_rows(job: Job) -> list[tuple[object, ...]]:
-    attempts = job.history.attempts if job.history else []
-    return [
-        (run.name, run.steps_before, tell_state(run), attempt.steps_lost)
-        for run, attempt in zip(job.runs, attempts, strict=False)
-    ]
 
 
 def _tell_run(screen: Screen, run: RunView, most_examples: int) -> None:

@@ -124,6 +124,8 @@ def _on_waiting(
         advice.append(f"The other ranks have called more collectives than {behind}.")
     if any("data loader" in each.position.activities for each in answered):
         advice.append("It waits for its data loader. DataLoader(timeout=...) makes that an error.")
+    for each in [each for each in answered if each.evidence.workers][:1]:
+        advice += _on_workers(each)
     if answered and all(each.waiting for each in answered):
         advice.append("The awaited ranks wait too. Check the order of collectives across groups.")
     for each in [each for each in answered if each.free_threads][:1]:
@@ -134,6 +136,21 @@ def _on_waiting(
         )
     elif verdict.limit_s is None and not any(s.waiting and s.ending for s in snapshots.values()):
         advice.append("This is no proof of a deadlock, so the job goes on.")
+    return advice
+
+
+def _on_workers(snapshot: Snapshot) -> list[str]:
+    workers = snapshot.evidence.workers
+    advice = [
+        f"Worker {worker.number} of rank {snapshot.rank} (pid {worker.pid}) "
+        + (f"is at {worker.line}." if worker.line else "holds the GIL, or is stopped.")
+        for worker in workers
+    ]
+    if any(worker.is_forked for worker in workers):
+        advice.append(
+            "If it waits for a lock, another thread may have held that when the worker was forked."
+            ' Pass multiprocessing_context="spawn", or persistent_workers=True to fork only once.'
+        )
     return advice
 
 

@@ -22,7 +22,7 @@ from safestep.comm.pairwise import NAME_PREFIX
 from safestep.diagnostics import quietly
 from safestep.runtime import runtime
 from safestep.text import list_some
-from safestep.watch import collectives, source
+from safestep.watch import collectives, source, stuck_workers
 from safestep.watch.advice import models, rank_tests
 from safestep.watch.graphs import GraphLog
 from safestep.watch.snapshot import (
@@ -41,7 +41,7 @@ from safestep.watch.snapshot import (
 )
 from safestep.watch.source import Line
 
-_MOST_BUFFERS_NAMED = 2
+_MOST_BUFFERS_NAMED = _MOST_WORKERS = 2
 
 
 def with_evidence(
@@ -66,6 +66,9 @@ def with_evidence(
         found["framework_line"] = source.framework_line(lines)
     if (step := status.zero_loss_step) is not None:
         found["gave_zero_loss"] = snapshot.step in (step, step + 1)
+    if "data loader" in snapshot.position.activities:
+        with _attempt():
+            found["workers"] = tuple(stuck_workers.workers_at_work()[:_MOST_WORKERS])
     if will_end or snapshot.ending:
         with _attempt():
             found["signal"] = read_signal(frames)

@@ -51,14 +51,14 @@ class Sidecar:
         # SHARED_STATUS, and then a byte that says whether the sidecar may kill the rank.
         self._shared: mmap.mmap | None = None
         self._faults = -1
-        self._is_reporting = self._watches_signals = False
+        self.is_reporting = self._watches_signals = False
         self._had_faulthandler = self._took_faulthandler = False
 
     def start_reporting(self) -> None:
         """Raises ``OSError`` if the sidecar cannot be started."""
-        if self._is_reporting or not self._start():
+        if self.is_reporting or not self._start():
             return
-        self._is_reporting, self._had_faulthandler = True, faulthandler.is_enabled()
+        self.is_reporting, self._had_faulthandler = True, faulthandler.is_enabled()
         # faulthandler has one destination. If that may be a file of the user's, it stays.
         self._took_faulthandler = not self._had_faulthandler or _faulthandler_goes_to_stderr()
         self.tell(echo=self._had_faulthandler and self._took_faulthandler, **job.identity())
@@ -87,7 +87,7 @@ class Sidecar:
     def stop_watching_signals(self) -> None:
         self.allow_kill(False)
         self._watches_signals = False
-        if not self._is_reporting:
+        if not self.is_reporting:
             self.close()
 
     def tell(self, **news: Any) -> None:
@@ -118,7 +118,7 @@ class Sidecar:
             theirs.enter_context(far_end)
             reader, faults = _narrow_pipe()
             ours.callback(os.close, faults)
-            fds = {"faults": reader, "shared": _unnamed_file()}
+            fds = {"faults": reader, "shared": unnamed_file("safestep-progress")}
             if (process := ctypes.CDLL(None).syscall(_PIDFD_OPEN, os.getpid(), 0)) >= 0:
                 fds["process"] = process
             for fd in fds.values():
@@ -148,7 +148,7 @@ class Sidecar:
             faulthandler.enable(2)
         elif self._took_faulthandler:
             faulthandler.disable()
-        self._is_reporting = self._took_faulthandler = False
+        self.is_reporting = self._took_faulthandler = False
 
     def _disconnect(self) -> None:
         self._give_faulthandler_back()
@@ -159,10 +159,10 @@ class Sidecar:
             os.close(self._faults)
 
 
-def _unnamed_file() -> int:
+def unnamed_file(name: str) -> int:
     if hasattr(os, "memfd_create"):  # conda builds Python without it
-        return os.memfd_create("safestep-progress")
-    with tempfile.NamedTemporaryFile(prefix="safestep-progress") as file:
+        return os.memfd_create(name)
+    with tempfile.NamedTemporaryFile(prefix=name) as file:
         return os.dup(file.fileno())
 
 

@@ -48,7 +48,8 @@ def shown(folder, capsys):
     flags += " no-sandbox" * (os.geteuid() == 0)
     words = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'profile'}"]
     done = launch([CHROMIUM, *words, (folder / "probe.html").as_uri()], folder)
-    assert (found := re.search(r"<pre>(\{.*?\})</pre>", done.stdout, re.DOTALL)), done.stdout
+    found = re.search(r"<pre>(\{.*?\})</pre>", done.stdout, re.DOTALL)
+    assert found, done.stdout
     seen = json.loads(html.unescape(found[1]))
     assert seen["fetched"] == seen["overflow"] == 0
     assert not {"script", "img", "a", "link", "iframe"}.intersection(seen["tags"])

@@ -19,7 +19,6 @@ _MOST_GROUPS, _MOST_PLACES, _MOST_LISTED = 30, 12, 5
 _ACTIONS = {
     "skip": "Skipped",
     "drop": "Dropped a micro-batch",
-    "split": "Split a micro-batch",
     "raise": "Raised",
     "warn": "Warned",
 }
@@ -62,6 +61,8 @@ def incident_groups(run: RunView, most_examples: int) -> list[Group]:
 def _name(kind: str, action: str, cause: str, has_stopped: bool) -> str:
     if kind == "hang" and has_stopped:
         return "Ranks cut off by the stop"
+    if (kind, cause) == ("memory", "split"):
+        return "Split a micro-batch (only some splits are logged)"
     if kind == "step":
         return f"{_ACTIONS.get(action, action or 'Step')} for {cause}"
     return kind[:1].upper() + kind[1:] + (f" ({cause})" if cause else "")

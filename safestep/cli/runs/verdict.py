@@ -16,7 +16,7 @@ from safestep.job import describe_ranks
 from safestep.text import list_some
 
 _MOST_LISTED = 5
-_WARNINGS = ("health", "evaluation")
+_WARNINGS = ("health", "evaluation", "memory")
 
 
 @dataclass

@@ -19,6 +19,7 @@ _CAUSES = {
     VANISHED: "killed, with no record of how",
     "KeyboardInterrupt": "Ctrl-C",
     "deadline": "its deadline",
+    "memory": "low host memory",
 }
 
 

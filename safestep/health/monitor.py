@@ -17,7 +17,7 @@ from safestep.diagnostics import note_swallowed_error, quietly
 from safestep.errors import InvalidStepError, SkipBudgetError
 from safestep.events import is_silenced, notices, records
 from safestep.events.incidents import run_dir
-from safestep.health.batches import SameBatches
+from safestep.health.batches import RepeatingWorkers, SameBatches
 from safestep.health.check import NEVER, Check, Finding, Moment, Updates, report
 from safestep.health.ddp_errors import ReadyTwice, UnusedParameters
 from safestep.health.divergence import Course, Divergence
@@ -61,6 +61,7 @@ _CHECKS: tuple[type[Check], ...] = (
     UnusedParameters,
     ReadyTwice,
     SameBatches,
+    RepeatingWorkers,
     Divergence,
     NewLevel,
     LossScale,

@@ -32,6 +32,7 @@ _HEADLINES = {
         "They add nothing to the loss, which is NaN for a batch that has only such rows.",
     ),
 }
+_FILTERED = "Trainer left those batches out, so the loss that it reports is that of the others."
 
 
 class Evaluation:
@@ -53,15 +54,20 @@ class Evaluation:
                     origin = origin_of(Sketch.of(batch), suspects_in(rows))
                     self._described[name].append({"batch": self._batches, **rows, **origin})
 
-    def announce(self, is_whole: bool = True) -> None:
-        """Unless ``is_whole``, this was one batch of a loop whose bounds we do not see."""
+    def announce(self, is_whole: bool = True, metrics: Any = None) -> None:
+        """Unless ``is_whole``, this was one batch of a loop whose bounds we do not see.
+
+        ``metrics`` are those that Trainer's loop returns.
+        """
         for name, count in self._counts.items():
             if count and is_due(name):
                 with quietly():
-                    self._announce(name, is_whole)
+                    self._announce(name, is_whole, metrics)
 
-    def _announce(self, name: str, is_whole: bool) -> None:
+    def _announce(self, name: str, is_whole: bool, metrics: Any) -> None:
         headline, consequence = _HEADLINES[name]
+        if name == EVALUATION_LOSS and _has_finite_losses(metrics):
+            consequence = _FILTERED
         share = f", in {self._counts[name]} of {self._batches} batches" if is_whole else ""
         lines = [f"{headline} on rank {job.rank()}{share}. {consequence}"]
         for each in self._described[name]:
@@ -76,6 +82,11 @@ class Evaluation:
 def loss_in(output: Any) -> Any:
     """The loss in a model's or a step's output, where it is called so."""
     return value_in(output, "loss")
+
+
+def _has_finite_losses(metrics: Any) -> bool:
+    losses = [value for name, value in (metrics or {}).items() if name.endswith("_loss")]
+    return bool(losses) and all(type(each) is float and math.isfinite(each) for each in losses)
 
 
 def _is_loss(loss: Any) -> bool:

@@ -1,5 +1,7 @@
 """Rows that spoil an evaluation are named once, and a healthy one says nothing."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -30,6 +32,15 @@ def test_trainer_names_each_row_with_a_nan_loss_once():
     assert "not finite on rank 0, in 2 of 8 batches" in incident["message"]
     for row in (4, 5):
         assert f"is dataset row {row} (id: 'doc-{row}')" in incident["message"]
+
+
+@pytest.mark.parametrize("filters", [True, False])
+def test_the_message_says_what_became_of_trainers_own_loss(filters):
+    options = {"per_device_eval_batch_size": 1, "logging_nan_inf_filter": filters}
+    loss = programs.hf_trainer(held_out(), held_out(4), **options).evaluate()["eval_loss"]
+    (incident,) = incidents()
+    assert ("Trainer left those batches out" in incident["message"]) == math.isfinite(loss)
+    assert ("cannot pick the best checkpoint" in incident["message"]) == math.isnan(loss)
 
 
 def test_a_row_without_labels_is_named_though_the_loss_is_finite():

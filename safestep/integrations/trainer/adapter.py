@@ -371,7 +371,7 @@ def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
         undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
         phase.enter("evaluation")
         output = evaluate()
-        evaluation.announce()
+        evaluation.announce(metrics=getattr(output, "metrics", None))
         phase.enter("between steps")
         return output
 

@@ -170,7 +170,7 @@ class Policy:
             ``"split"`` the micro-batch and do it again in parts.
         on_divergence: For a loss that has risen and stays up: ``"warn"``, ``"stop"`` the job, or
             ``"rollback"`` to the last checkpoint from before the rise.
-        on_bad_sample: For a sample whose loading raises: ``"raise"``, or ``"skip"`` it.
+        on_bad_sample: ``"skip"`` leaves out a sample that raises, or whose NaN has cost a step.
         max_consecutive_skips: One skip more than this, in a row, raises on every rank.
         max_skip_rate: Losing more than this share of 100 successive steps raises too.
         spike_factor: Skip a step whose gradient norm is this many times the recent median.

@@ -22,6 +22,8 @@ from safestep.step.history import RATE_WINDOW_STEPS, Budget
 from safestep.step.index_records import IndexRecords
 
 _MOST_REMEMBERED = 100_000
+# A script that catches its loader's errors may meet any number of them.
+_MOST_ERRORS_TOLD = 8
 _OPTION = 'on_bad_sample="skip" (SAFESTEP_ON_BAD_SAMPLE=skip)'
 
 
@@ -32,7 +34,7 @@ class BadSamples:
         self._budget = Budget()
         # Hashes of the samples that have been reported. A key may be a long text.
         self._named: set[int] = set()
-        self._batches_over_budget = 0
+        self._batches_over_budget = self._errors = 0
         # Why the last sample was lost: its error, or its flaws.
         self._last: Failure | list[str] = []
 
@@ -63,6 +65,9 @@ class BadSamples:
 
     def name_culprit(self, culprit: Culprit, dataset: Any, keys: list[Any], can_skip: bool) -> None:
         """For an error that goes on to the script."""
+        self._errors += 1
+        if self._errors > _MOST_ERRORS_TOLD:
+            return
         where, failure = f"on rank {job.rank()}", culprit.failure
         if culprit.place is None:
             rows = [datasets.own_row(dataset, key)[1] for key in keys]

@@ -1,5 +1,7 @@
 """A sample whose loading raises is named, and on_bad_sample="skip" goes on past it."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
@@ -172,3 +174,16 @@ def test_naming_a_sample_does_not_load_it_again():
     safestep.patch_all()
     error_of(DataLoader(Flaky(bad=(), unreadable=(0,)), 4))
     assert rows_named() == [0]
+
+
+def test_a_script_that_catches_the_errors_gets_stocks_batches_and_few_warnings():
+    def run(entry_point):
+        Loop(entry_point)
+        batches, rows = iter(DataLoader(clips(*range(1, 32, 2)))), []
+        for _ in range(32):
+            with contextlib.suppress(OSError):
+                rows += next(batches)["number"].tolist()
+        return rows
+
+    assert run(None) == run("patch_all") == list(range(0, 32, 2))
+    assert rows_named() == list(range(1, 17, 2))

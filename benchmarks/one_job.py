@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.figures import print_head, print_row, with_interval
-from benchmarks.stopwatch import PARTS, REST, Stopwatch
+from benchmarks.stopwatch import IDLE, PARTS, REST, Stopwatch
 from tests.harness import run_ranks
 
 VARIANTS = ("off", "off again", "safestep", "hand-written")
@@ -76,7 +76,7 @@ def measure_in(checkout, *args):
 
 
 def report(cases, device, effort, is_busy, other_checkout=None):
-    guards, profiles, other_profiles = VARIANTS[2:], {}, {}
+    guards, profiles, idle, other_profiles = VARIANTS[2:], {}, {}, {}
     own_code = (f"own code: {name}" for name in guards)
     print_head("framework", "step", *own_code, *(f"step: {name}" for name in VARIANTS[1:]))
     for front, model in cases:
@@ -87,19 +87,22 @@ def report(cases, device, effort, is_busy, other_checkout=None):
             [theirs / base - 1 for theirs, base in zip(steps[name], steps["off"], strict=True)]
             for name in VARIANTS[1:]
         )
-        totals = (statistics.median(map(Counter.total, own[name])) for name in guards)
+        totals = (
+            statistics.median(each.total() - each[IDLE] for each in own[name]) for name in guards
+        )
         print_row(
             case := workloads.case_name(front, model),
             f"{1000 * step:.0f} ms",
             *(f"{1000 * seconds:.2f} ms, {seconds / step:.2%}" for seconds in totals),
             *(with_interval(shares, statistics.median) for shares in added),
         )
-        profiles[case] = own["safestep"]
+        profiles[case], idle[case] = own["safestep"], [each[IDLE] for each in own["off"]]
         if other_checkout:
             other_profiles[case] = measure_in(other_checkout, front, model, rounds, device, is_busy)
-    print_head("safestep's own code", *PARTS)
+    print_head("safestep's own code", *PARTS, f"of all that, {IDLE}")
     for case, profile in profiles.items():
-        medians = (statistics.median(each[part] for each in profile) for part in PARTS)
+        medians = [statistics.median(each[part] for each in profile) for part in PARTS]
+        medians.append(statistics.median(idle[case]))
         print_row(case, *(f"{1e6 * seconds:.0f} µs" for seconds in medians))
     if other_profiles:
         _compare(profiles, other_profiles, other_checkout.name)

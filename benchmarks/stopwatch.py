@@ -10,7 +10,13 @@ PARTS = COLLECTIVES, INDICES, NORM, BALLOT, HEALTH, REST = (
     "health checks",
     "wrappers and bookkeeping",
 )
+# What the stopwatch shows for wrappers that only pass the call on: its own cost.
+IDLE = "the stopwatch alone"
 _PART_OF_MODULE = {"safestep.indices.functional": INDICES, "safestep.backends.clipping": NORM}
+
+
+def _pass_on(wrapped, _, args, kwargs):
+    return wrapped(*args, **kwargs)
 
 
 class Stopwatch:
@@ -58,8 +64,10 @@ class Stopwatch:
 
         def around(wrapper):
             part = _PART_OF_MODULE.get(wrapper.__module__, REST)
-            timed = self.timed(lambda inner, *rest: wrapper(self.timed(inner, None), *rest), part)
-            return unless_bypassed(timed, lambda inner, _, args, kwargs: inner(*args, **kwargs))
+            return unless_bypassed(timed_around(wrapper, part), timed_around(_pass_on, IDLE))
+
+        def timed_around(wrapper, part):
+            return self.timed(lambda inner, *rest: wrapper(self.timed(inner, None), *rest), part)
 
         def unless_bypassed(function, instead=lambda *_: None):
             return lambda *args: (instead if self.bypasses_safestep else function)(*args)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from safestep import job
@@ -22,6 +21,7 @@ from safestep.integrations import out_of_memory
 from safestep.integrations.job_start import start_job
 from safestep.integrations.preflight import run_preflight
 from safestep.integrations.saving.patches import watch_saves
+from safestep.patches import disable_dynamo
 from safestep.policy import compared_options, require_one_policy
 from safestep.recovery.resuming.restart_record import note_restart
 from safestep.recovery.saving.torch_save import guard_own_saves
@@ -123,7 +123,7 @@ def _start_with_latest_adapter(guard: Guard, voters: Voters | None) -> None:
     _start_training(guard.adapter, guard, voters)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _start_training(adapter: Adapter, guard: Guard, voters: Voters | None) -> None:
     """Every voter must call this. Only the first call for these voters and this policy counts."""
     model, plan = guard.models[0], guard.update_plan()

@@ -26,7 +26,7 @@ from safestep.integrations.deepspeed.engine import add_engine
 from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.integrations.lightning.memory import COLLECTIVES, LightningMemory
 from safestep.integrations.out_of_memory import MemoryGuard
-from safestep.patches import wrap_method
+from safestep.patches import disable_dynamo, wrap_method
 from safestep.policy import Policy
 from safestep.step import early_exit
 from safestep.step.decision import Action
@@ -224,7 +224,7 @@ def _attended(method: Any, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _attendance(arguments: list[Any]) -> contextlib.AbstractContextManager[None]:
     # A collective on a subgroup is not every rank's business.
     groups = [each for each in arguments if isinstance(each, dist.ProcessGroup)]

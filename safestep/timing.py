@@ -34,6 +34,9 @@ class Timing:
     status_s: float = 15.0
     last_status_s: float = 2.0
 
+    # Between two looks at host memory.
+    memory_poll_s: float = 1.0
+
     # For alert_command, after which it is killed.
     alert_command_s: float = 30.0
     # After a burst of alerts, the pause between two more.

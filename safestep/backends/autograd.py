@@ -16,6 +16,7 @@ from safestep.step.backward import Backward, guards_for
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guards
 from safestep.step.index_records import explain
+from safestep.step.memory_errors import explain_out_of_memory
 from safestep.step.model import ThisThread
 
 
@@ -79,6 +80,8 @@ def _fail(backward: Backward | None, error: BaseException) -> None:
     if isinstance(error, Exception):
         for guard in runtime[Guards].here():
             guard.observer.after_error(guard, error, backward.roots)
+            if guard.forwards():
+                explain_out_of_memory(error, guard.models[0])
         for forward in {each for guard in runtime[Guards].here() for each in guard.forwards()}:
             explain(error, forward.indices)
 

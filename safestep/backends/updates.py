@@ -23,6 +23,7 @@ from safestep.step.ending import vote_on_step
 from safestep.step.gradients import Skipped
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.guard import Guard, Guards
+from safestep.step.memory_errors import explain_out_of_memory
 from safestep.step.model import ThisThread
 
 _REASON = "The vote comes before the update, and a skipped step never reaches it."
@@ -127,8 +128,9 @@ def _update(
     here.is_updating = True
     try:
         result = vote_and_update()
-    except BaseException:
+    except BaseException as error:
         guard.unobserved = None  # it holds the gradients
+        explain_out_of_memory(error, guard.models[0])
         raise
     finally:
         here.is_updating = False

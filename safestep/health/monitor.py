@@ -23,6 +23,7 @@ from safestep.health.ddp_errors import ReadyTwice, UnusedParameters
 from safestep.health.divergence import Course, Divergence
 from safestep.health.evaluation_mode import EvaluationMode
 from safestep.health.gradients import LossScale, NewLevel
+from safestep.health.host_memory import HostMemory
 from safestep.health.learning import AllSkipped, NoGradient, NoOptimizer, StillWeights
 from safestep.health.loads import UnloadedWeights
 from safestep.health.replicas import PartedReplicas
@@ -65,6 +66,7 @@ _CHECKS: tuple[type[Check], ...] = (
     Divergence,
     NewLevel,
     LossScale,
+    HostMemory,
 )
 
 

@@ -24,6 +24,7 @@ from safestep.step.batches import named_arguments
 from safestep.step.evidence import BatchObserver, MicroBatch
 from safestep.step.graphs import is_in_backward, is_recorded_for_later
 from safestep.step.index_records import explain
+from safestep.step.memory_errors import explain_out_of_memory
 from safestep.step.model import GuardedModel, Models, ThisThread
 from safestep.trees import value_in
 
@@ -53,6 +54,7 @@ def micro_batch(
         yield model.micro_batch
     except Exception as error:
         explain(error, (model.current or forward).indices)
+        explain_out_of_memory(error, model)
         raise
     finally:
         here.model, model.micro_batch = outer, None
@@ -94,6 +96,7 @@ def _call(call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return output
     except Exception as error:
         _explain(error, outer, model)
+        explain_out_of_memory(error, model, None if has_gradients else (args, kwargs))
         raise
     finally:
         here.model = outer

@@ -15,7 +15,7 @@ from safestep.diagnostics import quietly
 from safestep.patches import disable_dynamo
 from safestep.runtime import runtime
 from safestep.step.batch_messages import tell_origin
-from safestep.step.batches import tensors_in
+from safestep.step.batches import named_arguments, tensors_in
 from safestep.step.evidence import Batch
 from safestep.step.model import GuardedModel
 from safestep.step.weak import ByIdentity
@@ -45,20 +45,25 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @disable_dynamo
 def explain_out_of_memory(
-    error: BaseException, model: GuardedModel | None, batch: Any = None, advice: str = ""
+    error: BaseException,
+    model: GuardedModel | None,
+    call: tuple[Any, dict[str, Any]] | None = None,
+    advice: str = "",
 ) -> None:
-    """Does nothing for any other error. ``batch`` is by default that of the last forward pass."""
+    """Does nothing for any other error. ``call`` has an evaluation's arguments for the model."""
     if model is None or not is_out_of_memory(error) or _MARK in str(error):
         return
     with quietly():
         status = runtime.status
-        phase = status.phase if batch is None or torch.is_grad_enabled() else "evaluation"
-        place = "before the first step"
+        phase = status.phase
+        if call is not None and phase not in ("forward", "backward"):
+            phase = "evaluation"
+        place = "in an evaluation" if phase == "evaluation" else "before the first step"
         if status.step is not None:
             place = f"{_PLACES.get(phase, 'after')} step {status.step}"
         status.out_of_memory = place
-        seen = Batch(batch)
-        if batch is None and model.current is not None and phase in ("forward", "backward"):
+        seen = Batch(call and named_arguments(model.argument_names, *call))
+        if model.current is not None and phase in ("forward", "backward"):
             seen = model.current.batch
         shape, origin = describe_batch(seen)
         add_line(error, f"{_MARK[1:]}on rank {job.rank()}, {place}{shape and f': {shape}'}.")
@@ -107,7 +112,7 @@ def _advice(model: GuardedModel, phase: str, largest: Tensor | None) -> str:
     if phase == "evaluation":
         return "Evaluate in smaller batches, and keep fewer of their outputs."
     if phase in ("vote", "optimizer"):
-        return "The optimizer's state does not fit. Shard it, or use an optimizer with less state."
+        return "Shard the optimizer's state, or use an optimizer that has less of it."
     if phase not in ("forward", "backward") or not model.guards:
         return ""
     in_training = "only Trainer and Lightning let safestep catch the error"
@@ -122,5 +127,5 @@ def _advice(model: GuardedModel, phase: str, largest: Tensor | None) -> str:
         return 'With on_out_of_memory="skip" (SAFESTEP_ON_OUT_OF_MEMORY=skip), training goes on.'
     return (
         'With on_out_of_memory="split" (SAFESTEP_ON_OUT_OF_MEMORY=split), '
-        "such a batch is done again in parts."
+        "such a batch is done again in parts, or else skipped."
     )

@@ -12,12 +12,12 @@ from safestep import job
 
 # EX_TEMPFAIL: "try again later".
 EXIT_CODE = 75
-DEADLINE = "deadline"
+DEADLINE, MEMORY = "deadline", "memory"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if os.name == "posix" else ()
 
 
 class StopRequests:
-    """A cause is a signal's name or ``DEADLINE``. It rides on votes until one has carried it."""
+    """A cause is a signal's name, ``DEADLINE`` or ``MEMORY``. It waits for a vote to carry it."""
 
     # Signal handlers and the exit go by it, also after unpatch_all().
     outlasts_reset = True
@@ -88,6 +88,8 @@ class StopRequests:
         return ", and ".join(
             "the deadline is near"
             if cause == DEADLINE
+            else f"host memory is about to run out on {job.describe_ranks(ranks)}"
+            if cause == MEMORY
             else f"{job.describe_ranks(ranks)} got {cause}"
             for cause, ranks in sorted(self.agreed.items())
         )

@@ -123,6 +123,8 @@ class Evidence(NamedTuple):
     gave_zero_loss: bool = False
     # If it waits for its data loader: the first few of the workers that are at work.
     workers: tuple[Worker, ...] = ()
+    # Where it last ran out of memory, as in "in the forward pass of step 3".
+    out_of_memory: str = ""
 
 
 class Collective(NamedTuple):

@@ -38,6 +38,8 @@ from safestep.step import phase
 from safestep.step.bad_rows import BadRows
 from safestep.step.batches import RowFlags
 from safestep.step.history import STATE_KEY
+from safestep.step.memory_errors import explain_out_of_memory
+from safestep.step.model import Models
 from safestep.step.stop_requests import StopRequests
 
 if not any(importlib.util.find_spec(name.partition(".")[0]) for name in LIGHTNING_NAMESPACES):
@@ -76,6 +78,8 @@ class SafeStepCallback(_Callback):
         self._boundaries: Boundaries | None = None
         self._rewinder: LightningRewinder | None = None
         self._validation: _Validation | None = None
+        # The batch that is being evaluated.
+        self._evaluated: Any = None
         self._saved_state: Any = None
         self._unguarded = contextlib.ExitStack()
         # Lightning's own Callback, if the script has not made this one.
@@ -169,9 +173,15 @@ class SafeStepCallback(_Callback):
         if self._is_on and not trainer.sanity_checking and not trainer.predicting:
             self._validation = _Validation()
 
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._evaluated = batch
+
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
+        self._evaluated = None
         if self._validation:
             self._validation.batch_ends(trainer, outputs, batch)
         if self._boundaries:
@@ -183,6 +193,7 @@ class SafeStepCallback(_Callback):
             validation.evaluation.announce()
 
     on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
@@ -203,6 +214,9 @@ class SafeStepCallback(_Callback):
             self._close_boundaries()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        call: Any = None if self._evaluated is None else ((self._evaluated,), {})
+        explain_out_of_memory(exception, runtime[Models].by_module.get(pl_module), call)
+        self._evaluated = None
         if isinstance(exception, DivergenceError):
             _check_saves_after(self, trainer, _refuse_diverged)
         elif self._fit:

@@ -33,6 +33,7 @@ from safestep.integrations.trainer.control import (
 )
 from safestep.integrations.trainer.first_losses import weigh_first_losses
 from safestep.integrations.trainer.identity import resumed
+from safestep.integrations.trainer.logits import KEEP_LESS, keeps_logits, tell_of_kept_logits
 from safestep.integrations.trainer.loop import TrainerLoop
 from safestep.integrations.trainer.rollback import TrainerRewinder
 from safestep.integrations.unguarded import unguarded
@@ -46,6 +47,7 @@ from safestep.samples.evaluation import Evaluation
 from safestep.step import phase
 from safestep.step.decision import Action
 from safestep.step.guard import Adapter, Facts
+from safestep.step.memory_errors import explain_out_of_memory
 
 
 class _Busy:
@@ -85,6 +87,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         watch_optimizers()
         self._trainer, self._until_the_end = trainer, undo
         self._checkpoint: str | None = None
+        self._may_tell_of_logits = False
         self._run = Run(self.policy, accelerate.voters_of(trainer.accelerator))
         self._logged_loss = _LoggedLoss(trainer, self)
         # Each is None unless it has work to do.
@@ -106,6 +109,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         try:
             output = call()
         except Exception as error:
+            explain_out_of_memory(error, next(iter(self.models), None))
             self._run.fail(error)
             raise
         self._run.finish()
@@ -162,6 +166,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         follows_data = run.policy.recover or self._healing.may_roll_back
         self._loop = loop = TrainerLoop(trainer, run, self) if follows_data else None
         self._wrap_steps()
+        self._may_tell_of_logits = keeps_logits(trainer)
         weigh_first_losses(trainer, self)
         if loop is None:
             return method(*args, **kwargs)
@@ -230,7 +235,11 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         if self._loop:
             ignored_keys = argument(args, kwargs, 1, "ignore_keys_for_eval")
             call = functools.partial(self._loop.around_evaluation, call, ignored_keys)
-        return self._shared.share_after(call) if self._shared else call()
+        try:
+            return self._shared.share_after(call) if self._shared else call()
+        except Exception:
+            phase.enter("evaluation")  # also for a callback's error, so that the step is saved
+            raise
 
     def _training_step(
         self, method: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -238,6 +247,10 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         trainer = self._trainer
         if self._healing.stretches.left_out and self._rewinder.leaves_out():
             return torch.zeros((), device=trainer.args.device)
+
+        if self._may_tell_of_logits:
+            self._may_tell_of_logits = False
+            tell_of_kept_logits(trainer, inputs)
 
         def replay() -> Tensor:
             counts = dict(zip(["num_items_in_batch"], args, strict=False)) | kwargs
@@ -356,12 +369,17 @@ def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
     voters = accelerate.voters_of(trainer.accelerator)
 
     evaluation = Evaluation()
+    advice = f"Trainer keeps all logits for compute_metrics. {KEEP_LESS}" * keeps_logits(trainer)
 
     def prediction_step(method: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
         # Trainer gathers after each batch, so the ranks are in step here.
-        with lookups.checked_together(model, voters, trainer.args.device):
-            output = method(*args, **kwargs)
+        try:
+            with lookups.checked_together(model, voters, trainer.args.device):
+                output = method(*args, **kwargs)
+        except Exception as error:
+            explain_out_of_memory(error, model, ((inputs,), {}), advice)
+            raise
         evaluation.add(inputs, output[0])
         return output
 
@@ -370,7 +388,11 @@ def guarded_evaluation(trainer: Any, evaluate: Callable[[], Any]) -> Any:
         undo.callback(runtime[_Busy].evaluating.discard, trainer)
         undo.callback(wrap_method(trainer, "prediction_step", prediction_step))
         phase.enter("evaluation")
-        output = evaluate()
+        try:
+            output = evaluate()
+        except Exception as error:
+            explain_out_of_memory(error, model, advice=advice)
+            raise
         evaluation.announce(metrics=getattr(output, "metrics", None))
         phase.enter("between steps")
         return output

@@ -118,14 +118,19 @@ class Rescue:
             self._attempts.forget()
 
     def save_after(self, error: Exception) -> None:
-        """Save with all ranks if all have raised this error, and alone if a process is lost."""
+        """Save with all ranks if all have raised this error, or else alone, if that is safe."""
         ending = ending_at_destroy(error)
         has_lost_a_process = ending.kind in (CUT_OFF, TIMED_OUT) or ending.worker is not None
+        # An evaluation changes nothing that is saved, and the next save may come only after it.
+        in_evaluation = runtime.status.phase == "evaluation" and not isinstance(
+            error, SafeStepError
+        )
+        is_harmless = isinstance(error, BadIndexError) or in_evaluation
         self._note_failure()
         is_on_all_ranks = isinstance(error, SafeStepError) and error._voters == self._voters.size
         if is_on_all_ranks and not self._nccl_has_failed():
             self._save_together()
-        elif has_lost_a_process or isinstance(error, BadIndexError) or self._nccl_has_failed():
+        elif has_lost_a_process or is_harmless or self._nccl_has_failed():
             self.save_alone(can_go_on=False)
 
     def save_alone(self, can_go_on: bool = True) -> None:

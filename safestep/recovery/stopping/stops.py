@@ -15,7 +15,7 @@ from safestep.events.notices import UNGUARDED
 from safestep.policy import Policy, is_switched_off
 from safestep.recovery.stopping.signals import Listener
 from safestep.runtime import job_has_started, log_dir_for, runtime
-from safestep.step.stop_requests import DEADLINE, StopRequests
+from safestep.step.stop_requests import DEADLINE, MEMORY, StopRequests
 
 # A request that has waited for so many votes, or batches, is not going to be acted on.
 _MOST_VOTES_UNHEARD, _MOST_VOTES_UNASKED, _MOST_BATCHES_UNHEARD = 8, 2, 256
@@ -135,6 +135,7 @@ class _Stops:
         emit(Event(f"rank {job.rank()} was asked to stop ({causes}), but {why}."))
         self._deadline = None
         requests.settle(DEADLINE)
+        requests.settle(MEMORY)
         runtime[Listener].close()
 
 

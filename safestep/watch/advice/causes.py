@@ -67,7 +67,24 @@ def advise(
     if verdict.kind == DEPARTURE and any(snapshots[r].ending != LEFT for r in verdict.culprits):
         who = describe_ranks(verdict.culprits, most_spans=3)
         return Advice([f"{who} failed first: the cause is in the output from there."])
-    return _first_fit([*_CAUSES, _facts], sides) or Advice([NO_CAUSE])
+    advice = _first_fit([*_CAUSES, _facts], sides) or Advice([NO_CAUSE])
+    return _with_caught_error(advice, snapshots)
+
+
+def _with_caught_error(advice: Advice, snapshots: Mapping[int, Snapshot]) -> Advice:
+    """The hang may come many steps later, so this is told beside the other advice."""
+    places = {rank: each.evidence.out_of_memory for rank, each in sorted(snapshots.items())}
+    if len(set(places.values())) < 2:
+        return advice
+    place = next(filter(None, places.values()))
+    ranks = [rank for rank in places if places[rank] == place]
+    caught = (
+        f"On {describe_ranks(ranks, most_spans=3)}, memory ran out {place}, and the script caught"
+        " the error. If its `except` clause went on to the next batch, the ranks have been out of"
+        " step since: all of them must leave a batch out, or none."
+    )
+    rest = [each for each in advice.sentences if each != NO_CAUSE]
+    return Advice([caught, *rest], advice.suspects or ranks)
 
 
 def _first_fit(causes: Sequence[Cause], sides: Sequence[Side]) -> Advice | None:

@@ -59,7 +59,7 @@ def with_evidence(
     lines = [Line(frame.f_code.co_filename, n or 0, frame.f_code.co_name) for frame, n in stack]
     status = runtime.status
     passes = Passes(status.forward_passes, status.no_grad_passes, status.backward_passes)
-    found: dict[str, Any] = {"passes": passes}
+    found: dict[str, Any] = {"passes": passes, "out_of_memory": status.out_of_memory}
     buffers: list[tuple[str, str]] = []
     # Each part stands alone, so that a framework's change costs only the advice that needs it.
     with _attempt():

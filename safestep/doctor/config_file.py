@@ -228,7 +228,7 @@ def _read_trainer_arguments(path: Path, text: str, arguments: dict[str, Any]) ->
     filled = {
         key: arguments[argument]
         for key, argument in _FILLED_IN.items()
-        if written.get(key) == "auto" and argument in arguments
+        if written.get(key) == "auto" and type(arguments.get(argument)) is int
     }
     return replace(config, deepspeed=written | filled, nccl=nccl)
 

@@ -15,6 +15,7 @@ from safestep.text import list_some
 
 TOTAL, MICRO_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
+_MISMATCH, _LARGEST_SIZE = "batch-size-mismatch", 2**63
 # With any of these, there are fewer data-parallel ranks than ranks.
 _MODEL_PARALLEL_KEYS = ("tensor_parallel", "sequence_parallel_size", "pipeline")
 
@@ -43,9 +44,15 @@ _QUOTED_WORD = re.compile(rb"""["'](\w+)["']""")
 def check_batch_size(setup: Setup) -> Iterator[Finding]:
     """A running job needs no such check: DeepSpeed has refused its config before."""
     config = setup.deepspeed_config or {}
-    sizes = {key: config.get(key) for key in (TOTAL, MICRO_BATCH, ACCUMULATION)}
-    factors = {key: size for key, size in sizes.items() if type(size) is int and size > 0}
-    if setup.world_size is not None or (total := factors.pop(TOTAL, None)) is None:
+    keys = () if setup.world_size is not None else (TOTAL, MICRO_BATCH, ACCUMULATION)
+    sizes = {key: config[key] for key in keys if config.get(key) not in (None, "auto")}
+    for key, size in sizes.items():
+        if not isinstance(size, int | float) or not 0 < size < _LARGEST_SIZE or size % 1:
+            problem = f"{key} is {size!r:.60}, and DeepSpeed needs a whole number above 0"
+            yield Finding(_MISMATCH, "error", problem, "Write one, without quotes.", {"key": key})
+            return
+    factors = {key: int(size) for key, size in sizes.items()}
+    if (total := factors.pop(TOTAL, None)) is None:
         return
     if setup.stated_ranks and not any(map(config.get, _MODEL_PARALLEL_KEYS)):
         factors["ranks"] = setup.stated_ranks
@@ -61,7 +68,7 @@ def check_batch_size(setup: Setup) -> Iterator[Finding]:
     if may_be_right:
         fix += f" It is right only if model parallelism leaves {data_ranks} data-parallel ranks."
     yield Finding(
-        "batch-size-mismatch",
+        _MISMATCH,
         "error",
         f"{TOTAL} is {total}, and DeepSpeed needs it to be {'a multiple of ' * (not is_complete)}"
         f"{terms} = {product}",

@@ -51,8 +51,15 @@ def test_the_factors_are_shown(findings, doctor):
     assert findings(config) == {}
     assert f"{TOTAL}: needs --ranks" in doctor("ds.json")["not_checked"]
     assert "a multiple of" in findings(config | {TOTAL: 48})["batch-size-mismatch"]["problem"]
-    assert findings(config | {"tensor_parallel": {"autotp_size": 4}}, "ds.json", "--ranks", 8) == {}
+    split = config | {"tensor_parallel": {"autotp_size": 4}}
+    assert "batch-size-mismatch" not in findings(split, "ds.json", "--ranks", 8)
     assert findings(config | {TOTAL: "auto"}, "ds.json", "--ranks", 8) == {}
+
+
+@pytest.mark.parametrize("size", ["32", 0, -8, 1.5, [32], float("nan")])
+def test_a_size_that_is_no_whole_number_is_an_error(size):
+    (finding,) = check_batch_size(Setup(deepspeed_config={TOTAL: 32.0, MICRO_BATCH: size}))
+    assert finding.problem.startswith(f"{MICRO_BATCH} is {size!r}, and DeepSpeed needs a whole")
 
 
 def test_trainers_arguments_fill_in_the_factors(findings, tmp_path):

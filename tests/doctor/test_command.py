@@ -144,9 +144,9 @@ def test_the_oldest_tested_versions_are_the_packages_bounds():
         assert f'"{library.removeprefix("pytorch-")}>={tested[0]}"' in declared
 
 
-def test_every_finding_has_its_section_in_the_manual():
+def test_every_finding_has_its_row_in_the_manual():
     manual = (ROOT / "docs" / "doctor.md").read_text()
-    assert re.findall(r"^### (\S+)$", manual, re.M) == list(NAMES)
+    assert sorted(re.findall(r"^\| `([a-z]+-[a-z-]+)` \|", manual, re.M)) == sorted(NAMES)
 
 
 @pytest.mark.hub

@@ -97,7 +97,7 @@ def test_an_error_skips_and_a_resume(tmp_path, state, capsys):
     report = output(capsys, "report", tmp_path / "safestep-logs")
     assert f"{tmp_path}/last.pt (step 5, complete)" in report
     assert "3 steps since the checkpoint, 1 step skipped" in report
-    assert "Skipped for loss: 1 time, in step 7" in report
+    assert "Skipped for loss: once, in step 7" in report
 
     for path in state.iterdir():  # as for a colleague
         path.unlink()

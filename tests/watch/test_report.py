@@ -149,7 +149,7 @@ def test_text_from_files_stays_text(tmp_path, capsys):
     (tmp_path / "incidents.jsonl").write_text("".join(json.dumps(each) + "\n" for each in lines))
     text = report(capsys, tmp_path)
     assert "[bold red]\\x1b[2J\\x1b]0;title\\x07\\r\\u202e\\ud800\n      Run forged" in text
-    assert "From\\nthe future: 1 time" in text
+    assert "From\\nthe future: once" in text
     assert "1 line of incidents.jsonl" in text
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from safestep.cli.runs.record import items_of
 from safestep.cli.runs.view import FAILED, STOPPED, Job, RunView
-from safestep.cli.runs.words import count, tell_state
+from safestep.cli.runs.words import tell_state
 from safestep.events import records
 from safestep.events.run_log import Entry, as_integer, entry_of
 from safestep.job import describe_ranks
@@ -22,6 +22,7 @@ _ACTIONS = {
     "raise": "Raised",
     "warn": "Warned",
 }
+_VICTIM = "a victim of another rank's end"
 _FRAME = re.compile(r"(.*):(\d{1,9}) in (.*)")
 
 
@@ -69,14 +70,15 @@ def _name(kind: str, action: str, cause: str, has_stopped: bool) -> str:
 
 
 def _extent(run: RunView, entries: list[Entry]) -> str:
-    text = count(len(entries), "time")
+    text = "once" if len(entries) == 1 else f"{len(entries):,} times"
     if steps := [entry.step for entry in entries if entry.step is not None]:
         first, last = run.job_step(min(steps)), run.job_step(max(steps))
         text += f", in step {first}" if first == last else f", in steps {first} to {last}"
     by_rank = Counter(rank for entry in entries for rank in entry.ranks)
-    if len(entries) > 1 and by_rank:
+    if len(entries) > 1 and len(by_rank) > 1:
         shares = [f"{number} from rank {rank}" for rank, number in by_rank.most_common()]
-        return f"{text}; {list_some(shares, _MOST_LISTED)}"
+        ranks = " ranks" * (len(shares) > _MOST_LISTED)
+        return f"{text}; {list_some(shares, _MOST_LISTED)}{ranks}"
     return f"{text}; {describe_ranks(by_rank)}" if by_rank else text
 
 
@@ -116,10 +118,11 @@ def places_at_failure(run: RunView) -> list[Place]:
     for signal in run.log.signals if failures else ():
         if signal.ranks[0] not in failed:
             ranks[f"got {signal.cause}", run.job_step(signal.step), ""] += signal.ranks
-    rows = list(ranks.items())
-    places = [Place(describe_ranks(members), *key) for key, members in rows[:_MOST_PLACES]]
+    # Those that failed by themselves stay in their order, and the victims' largest groups follow.
+    rows = sorted(ranks.items(), key=lambda row: row[0][0].startswith(_VICTIM) and 1 / len(row[1]))
+    places = [Place(describe_ranks(members, 3), *key) for key, members in rows[:_MOST_PLACES]]
     if others := [rank for _, members in rows[_MOST_PLACES:] for rank in members]:
-        places.append(Place(describe_ranks(others), "ended in other places", None, ""))
+        places.append(Place(describe_ranks(others, 3), "ended in other places", None, ""))
     # The watchdog has asked all ranks, and has grouped them already.
     for hang in [each for each in run.log.incidents if each.get("kind") in ("hang", "stall")][-1:]:
         stacks, step = hang.get("stacks"), run.job_step(as_integer(hang.get("step")))
@@ -135,7 +138,7 @@ def places_at_failure(run: RunView) -> list[Place]:
 
 def _what_ended(failure: dict[str, Any]) -> str:
     if failure.get("victim"):
-        what = "a victim of another rank's end"
+        what = _VICTIM
     elif failure.get("signal"):
         what = f"died of {failure['signal']}"
     elif failure.get("error"):

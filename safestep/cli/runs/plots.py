@@ -63,7 +63,8 @@ def draw(job: Job) -> str | None:
         if marks:
             _draw_marks(grid[-1, 0], marks)
         grid[-1, 0].set_xlabel("step")
-        grid[-1, 0].xaxis.set_major_locator(MaxNLocator(integer=True))
+        grid[-1, 0].xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+        grid[-1, 0].xaxis.set_major_formatter("{x:,.0f}")
         figure.align_ylabels()
         figure.savefig(text := io.StringIO(), format="svg", metadata=_NO_METADATA)
     return "<svg" + text.getvalue().partition("<svg")[2]

@@ -56,11 +56,11 @@ class Event:
 def emit(event: Event) -> bool:
     """Returns False for a repeat that was left out. A silenced event still counts as told."""
     rule = _NO_RULE if event.name is None else RULES[event.name]
-    if event.name in (notices.GUARDING, notices.UNGUARDED, notices.PART_OFF):
-        progress.note_notice(event.name, event.message.removeprefix("safestep: "))
     key = _key_of(event, rule)
     if key is not None and not runtime[log.Told].is_new(key):
         return False
+    if event.name in (notices.GUARDING, notices.UNGUARDED, notices.PART_OFF):
+        progress.note_notice(event.name, event.message.removeprefix("safestep: "))
     if (rule.on_rank_0 and job.rank() != 0) or (event.name and is_silenced(event.name)):
         return True
 

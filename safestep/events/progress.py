@@ -78,11 +78,14 @@ class Progress:
         self.saves: deque[dict[str, Any]] = deque(maxlen=_MOST_SAVES)
         self.saving_s = self.longest_save_s = 0.0
         self.first_step: int | None = None
+        self.training_thread = threading.main_thread()
         # What to add to this run's step numbers to get the job's own, if that is known.
         self.step_offset: int | None = None
         # Where this run's folder is or would be, and whether this process has written there.
         self.log_dir: Path | None = None
         self.has_folder = False
+        # For the paths in incidents, which may be relative.
+        self.working_folder = ""
         self.ending: dict[str, str] | None = None
         self.stopped_for: str | None = None
         # Unlike an Event, this queue is safe for a signal handler that saves.
@@ -95,6 +98,7 @@ class Progress:
             self.rank, self.world_size = job.rank(), job.world_size()
         if not self.has_folder:
             self.log_dir = Path(os.path.abspath(job_options().log_dir))
+        self.working_folder = os.getcwd()
         job.run_name()  # or the two threads could each make one up
         if self._writer is None and self.rank == 0:
             run = _Writer(self, state_folder.path()).run
@@ -232,6 +236,7 @@ class _Writer:
         ]
         return {
             **self._process,
+            "working_folder": progress.working_folder,
             "world_size": progress.world_size,
             "guarded": list(progress.guarded),
             "unguarded": list(progress.unguarded),
@@ -300,7 +305,7 @@ def note_folder(folder: Path) -> None:
 def note_first_step(number: int, steps_before: int | None) -> None:
     """``number`` is the guard's. ``steps_before`` are those that the job had behind it."""
     progress = runtime[Progress]
-    progress.first_step = number
+    progress.first_step, progress.training_thread = number, threading.current_thread()
     progress.step_offset = None if steps_before is None else steps_before + 1 - number
     progress.wake_writer()
 
@@ -309,7 +314,7 @@ def note_save(path: str, began: float, is_usable: bool = True) -> None:
     """After a save that has returned. ``began`` is by ``time.monotonic()``."""
     progress, step = runtime[Progress], None
     # Training goes on during a save on another thread, so its step is not known.
-    if threading.current_thread() is threading.main_thread():
+    if threading.current_thread() in (threading.main_thread(), progress.training_thread):
         step, seconds = runtime.status.step, time.monotonic() - began
         progress.saving_s += seconds
         progress.longest_save_s = max(progress.longest_save_s, seconds)

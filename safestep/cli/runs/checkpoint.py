@@ -30,12 +30,14 @@ def saves_of(run: RunView) -> list[Saved]:
     saves = list(run.record.saves) if run.record else []
     for incident in run.log.incidents:
         is_save = incident.get("kind") == "stop" or incident.get("cause") == "saved"
-        if is_save and (saved := saved_in(incident, path="checkpoint")):
-            # The incident's path may be relative to the job's working folder.
-            last = next((each for each in reversed(saves) if each.path.endswith(saved.path)), saved)
-            saves.append(saved._replace(path=last.path))
+        if is_save and (saved := _named_in(incident, run)):
+            saves.append(saved)
     saves.sort(key=lambda saved: saved.time)
     return [saved._replace(step=run.job_step(saved.step)) for saved in saves]
+
+
+def _named_in(incident: dict[str, Any], run: RunView) -> Saved | None:
+    return saved_in(incident, "checkpoint", within=run.record.working_folder if run.record else "")
 
 
 def _last_rise(run: RunView) -> dict[str, Any]:
@@ -58,8 +60,8 @@ def choose(job: Job) -> Choice | None:
     if limit is not None:
         saves = [saved for saved in saves if saved.step is not None and saved.step <= limit]
         # The job itself has also seen the checkpoints of runs that left no record.
-        if named := saved_in(_last_rise(job.runs[-1]), path="checkpoint", step="checkpoint_step"):
-            saves.insert(0, next((each for each in saves if each.path.endswith(named.path)), named))
+        if named := _named_in(_last_rise(job.runs[-1]), job.runs[-1]):
+            saves.insert(0, by_path.get(named.path, named._replace(step=None)))
     best = None
     for choice in _choices(saves, may_search=limit is None):
         if not choice.doubt or "://" in choice.path:

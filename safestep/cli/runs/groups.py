@@ -62,6 +62,8 @@ def incident_groups(run: RunView, most_examples: int) -> list[Group]:
 def _name(kind: str, action: str, cause: str, has_stopped: bool) -> str:
     if kind == "hang" and has_stopped:
         return "Ranks cut off by the stop"
+    if (kind, cause) == ("hang", "departure"):
+        return "Ranks needed one that was gone"
     if (kind, cause) == ("memory", "split"):
         return "Split a micro-batch (only some splits are logged)"
     if kind == "step":

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +34,8 @@ _ACROSS, _MOST_LINES = ("rollback", "restart", "stop", "failure"), 30
 _RESOLUTION = 1 / 400
 # A curve gets a logarithmic axis if its values differ by this factor.
 _LOG_FROM = 50
+# So many times the usual distance between two points is a gap in a curve.
+_GAP_FACTOR = 8
 _COLOURS = ("#0969da", "#bc4c00", "#1b7c83", "#bf3989")
 _STYLE: Any = {"svg.fonttype": "none", "font.size": 10, "axes.spines.top": False}
 _STYLE |= {"axes.spines.right": False, "axes.edgecolor": "#8c959f"}
@@ -74,18 +78,29 @@ def _curves(job: Job, name: str) -> Iterator[tuple[str, _Points, bool]]:
     """Stretches of rising steps, with their colour and whether a rollback has undone them."""
     colours = models_of(job)
     for run in job.runs:
+        undone = [list(map(run.job_step, pair)) for pair in rollbacks_of(run)]
         for curve in run.record.curves if run.record else ():
             if curve.name != name or curve.model not in colours:
                 continue
-            offset, stretch = run.step_offset or 0, _Points()
-            for step, mean, highest in curve.points:
-                if stretch and step + offset <= stretch[-1][0]:
-                    kept = [point for point in stretch if point[0] < step + offset]
-                    yield colours[curve.model], kept, False
-                    yield colours[curve.model], stretch[max(0, len(kept) - 1) :], True
-                    stretch = kept[-1:]
-                stretch.append((step + offset, mean, highest))
-            yield colours[curve.model], stretch, False
+            points = [(step + (run.step_offset or 0), *values) for step, *values in curve.points]
+            for stretch, is_undone in _stretches(points, undone):
+                yield colours[curve.model], stretch, is_undone
+
+
+def _stretches(points: list[Any], rollbacks: list[Any]) -> Iterator[tuple[_Points, bool]]:
+    """A line ends where the steps go back, and where a rollback has left some out."""
+    gaps = [later[0] - point[0] for point, later in itertools.pairwise(points)]
+    longest, start = _GAP_FACTOR * statistics.median(gaps or [1]), 0
+    for end, gap in enumerate([*gaps, math.inf], start=1):
+        if 0 < gap <= longest:
+            continue
+        stretch, start = points[start:end], end
+        # Steps also go back when a process trains a second model.
+        targets = [to for left, to in rollbacks if gap <= 0 and to < points[end][0] <= left]
+        kept = [point for point in stretch if point[0] <= max(targets, default=math.inf)]
+        yield kept, False
+        if targets:
+            yield stretch[max(0, len(kept) - 1) :], True
 
 
 def _marks(job: Job) -> dict[str, list[int]]:

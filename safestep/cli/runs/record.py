@@ -31,6 +31,7 @@ class StatusRecord:
     """docs/contributing/formats.md explains the fields."""
 
     folder: Path
+    working_folder: str
     identity: dict[str, Any]
     pid: int
     process: str
@@ -74,6 +75,7 @@ def read_status(path: Path) -> StatusRecord | None:
     started, began, moved = (_amount(fields.get(k)) or time for k in ("started", "began", "moved"))
     return StatusRecord(
         folder=Path(folder),
+        working_folder=as_text(fields.get("working_folder")) or "",
         identity={k: fields.get(k) for k in ("script", "command", "job_id", "host", "world_size")},
         pid=as_integer(fields.get("pid")) or 0,
         process=as_text(fields.get("process")) or "",
@@ -100,12 +102,14 @@ def read_status(path: Path) -> StatusRecord | None:
     )
 
 
-def saved_in(fields: dict[str, Any], path: str = "path", step: str = "step") -> Saved | None:
-    """``path`` and ``step`` are the keys to read."""
-    place = as_text(fields.get(path))
-    if not place or not _is_path(place):
+def saved_in(fields: dict[str, Any], key: str = "path", within: str = "") -> Saved | None:
+    """``key`` has the path, and ``within`` is the folder that a relative one starts from."""
+    path = as_text(fields.get(key))
+    if not path or not _is_path(within + path):
         return None
-    return Saved(place, as_integer(fields.get(step)), _amount(fields.get("time")) or 0.0)
+    if "://" not in path:
+        path = os.path.normpath(os.path.join(within, path))
+    return Saved(path, as_integer(fields.get("step")), _amount(fields.get("time")) or 0.0)
 
 
 def items_of(value: Any, kind: type) -> list[Any]:

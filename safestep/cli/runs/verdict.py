@@ -135,7 +135,7 @@ def _warnings_of(run: RunView) -> list[str]:
 def _cure(run: RunView) -> str:
     failure, cause = run.log.first_failure, run.end.cause or ""
     if cause in ("SIGKILL", "killed", view.VANISHED):
-        return "Look in the scheduler's log or in dmesg for who killed it"
+        return "See in the scheduler's log or in dmesg whether it ran out of memory or time"
     if cause == "silent host":
         return "Have that host checked or leave it out"
     if failure is None or run.log.end.how != "failed":

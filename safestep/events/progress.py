@@ -135,6 +135,7 @@ class _Clock:
         self._counters: tuple[Any, ...] = (None, "")
         self._saving_s = 0.0
         self._steps: deque[tuple[float, int]] = deque(maxlen=_PACE_LOOKS)
+        self.look()
 
     def look(self) -> None:
         status, saving_s, self.looked = runtime.status, self._progress.saving_s, time.time()
@@ -176,7 +177,6 @@ class _Writer:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         progress, clock, timing = self._progress, self._clock, runtime.timing
         with quietly():
-            clock.look()
             with contextlib.suppress(OSError):
                 if self._state is not None:
                     state_folder.make_room(self._state)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import signal
 import stat
 import sys
@@ -55,7 +56,7 @@ def stall_and_go_on():
         runtime.timing.warn_s = 0.1
         await_state("stalled", 3)
 
-    train(fault=(3, 0, pause))
+    train(4, fault=(3, 0, pause))
 
 
 def test_a_job_is_seen_to_run_and_to_stall(tmp_path, state, capsys):
@@ -104,13 +105,21 @@ def test_an_error_skips_and_a_resume(tmp_path, state, capsys):
     assert "failed: KeyError in step 8\n" in output(capsys, "report", tmp_path / "safestep-logs")
 
 
+def test_steps_that_the_optimizer_has_not_counted_are_still_the_jobs(tmp_path, state, capsys):
+    for step in (8, 14, 17):
+        run(tmp_path, train, 20, [3], (step, 0, fail))
+    assert [job["step"] for job in jobs(capsys)] == [8, 14, 17]
+    report = output(capsys, "report", tmp_path / "safestep-logs")
+    assert "2 steps since the checkpoint, 7 steps taken again after restarts" in report
+
+
 @needs_exit_status
 def test_a_rank_that_is_preempted_has_not_hung(tmp_path, state, capsys):
     run(tmp_path, train, 6, world=2)
     run(tmp_path, train, 12, (), (8, 1, terminate), world=2)
     report = output(capsys, "report", tmp_path / "safestep-logs")
     assert report.splitlines()[0].endswith(": stopped by SIGTERM in step 8")
-    assert "rank 1 got SIGTERM" in report and "hang" not in report.replace(str(tmp_path), "")
+    assert "rank 1 got SIGTERM" in report and not re.search(r"\bhang\b", report, re.IGNORECASE)
     assert [job["state"] for job in jobs(capsys)] == ["finished", "stopped"]
 
 

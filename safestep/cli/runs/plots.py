@@ -15,9 +15,8 @@ from matplotlib.ticker import MaxNLocator
 
 from safestep.cli.runs.checkpoint import saves_of
 from safestep.cli.runs.costs import rollbacks_of
-from safestep.cli.runs.view import FAILED, STOPPED, Job
+from safestep.cli.runs.view import FAILED, STOPPED, Job, skipped_steps
 from safestep.events.progress import LOSS, NORM
-from safestep.events.run_log import as_integer
 
 # Each kind of mark has a row under the curves: its colour and its marker.
 _MARKS = {
@@ -40,7 +39,6 @@ _COLOURS = ("#0969da", "#bc4c00", "#1b7c83", "#bf3989")
 _STYLE: Any = {"svg.fonttype": "none", "font.size": 10, "axes.spines.top": False}
 _STYLE |= {"axes.spines.right": False, "axes.edgecolor": "#8c959f"}
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-_SKIP = ("step", "skip")
 
 _Points = list[tuple[float, float, float]]
 
@@ -107,8 +105,7 @@ def _marks(job: Job) -> dict[str, list[int]]:
     marks: dict[str, list[Any]] = {kind: [] for kind in _MARKS}
     for run in job.runs:
         marks["save"] += {saved.step for saved in saves_of(run)}
-        skips = (e for e in run.log.incidents if (e.get("kind"), e.get("action")) == _SKIP)
-        marks["skip"] += [run.job_step(as_integer(each.get("step"))) for each in skips]
+        marks["skip"] += map(run.job_step, skipped_steps(run.log))
         marks["rollback"] += [run.job_step(left) for left, _ in rollbacks_of(run)]
         marks["restart"].append(run.steps_before or None)
         if kind := {FAILED: "failure", STOPPED: "stop"}.get(run.state):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 import time
 from collections import defaultdict
@@ -11,7 +12,14 @@ from pathlib import Path
 
 from safestep.cli.runs.record import StatusRecord, read_status
 from safestep.events import records, state_folder
-from safestep.events.run_log import LONGEST_STOP_S, End, LoggedRun, read_folder, run_folders
+from safestep.events.run_log import (
+    LONGEST_STOP_S,
+    End,
+    LoggedRun,
+    as_integer,
+    read_folder,
+    run_folders,
+)
 from safestep.watch.restarts import History, join_restarts
 
 RUNNING, STALLED, STOPPED, FAILED, FINISHED = "running", "stalled", "stopped", "failed", "finished"
@@ -24,14 +32,21 @@ VANISHED = "vanished"
 _SILENT_S, _GONE_S = 60, 600
 
 
+class _Logs(dict[Path, LoggedRun]):
+    """Reads each folder once."""
+
+    def __missing__(self, folder: Path) -> LoggedRun:
+        return self.setdefault(folder, read_folder(folder, state_folder.path()))
+
+
 class RunView:
-    def __init__(self, folder: Path, record: StatusRecord | None) -> None:
-        self.folder, self.record = folder, record
+    def __init__(self, folder: Path, record: StatusRecord | None, logs: _Logs) -> None:
+        self.folder, self.record, self._logs = folder, record, logs
         self.name = folder.resolve().name
 
     @functools.cached_property
     def log(self) -> LoggedRun:
-        log = read_folder(self.folder, state_folder.path())
+        log = self._logs[self.folder]
         if self.record is not None:
             log.learn_from(self.record.identity)
         return log
@@ -95,8 +110,22 @@ class RunView:
         restart, record = self.log.restart, self.record
         if restart is not None:
             done = restart.resumed_from
-            return None if done is None else done + 1 - restart.first_step
+            return None if done is None else done + self._earlier_skips() + 1 - restart.first_step
         return 0 if record is None or record.first_step is None else record.step_offset
+
+    def _earlier_skips(self) -> int:
+        """Those before the checkpoint, where the optimizer's count has left them out."""
+        skips, restart, most_updates = 0, self.log.restart, math.inf
+        folders = {path.name: path for path in self.folder.resolve().parent.glob("*")}
+        while restart and restart.counts_updates and restart.resumed_from is not None:
+            if (folder := folders.pop(restart.previous, None)) is None:
+                break
+            most_updates, earlier = min(most_updates, restart.resumed_from), self._logs[folder]
+            restart = earlier.restart
+            offset = (restart.resumed_from or 0) - restart.first_step if restart else -1
+            steps = sorted(set(skipped_steps(earlier)))
+            skips += sum(offset + step - n < most_updates for n, step in enumerate(steps))
+        return skips
 
     @property
     def steps_before(self) -> int | None:
@@ -128,10 +157,16 @@ class Job:
     earlier: list[RunView] = dataclasses.field(default_factory=list)
 
 
+def skipped_steps(log: LoggedRun) -> list[int]:
+    skips = (e for e in log.incidents if (e.get("kind"), e.get("action")) == ("step", "skip"))
+    return [step for each in skips if (step := as_integer(each.get("step"))) is not None]
+
+
 def recorded_runs() -> list[RunView]:
     """All that are in the user's state folder, the oldest first."""
     found = filter(None, map(read_status, state_folder.record_paths()))
-    return [RunView(each.folder, each) for each in sorted(found, key=lambda each: each.began)]
+    logs = _Logs()
+    return [RunView(each.folder, each, logs) for each in sorted(found, key=lambda each: each.began)]
 
 
 def runs_in(folder: Path) -> tuple[list[RunView], list[RunView]]:
@@ -140,11 +175,12 @@ def runs_in(folder: Path) -> tuple[list[RunView], list[RunView]]:
     recorded = defaultdict(list)
     for run in recorded_runs():
         recorded[run.name].append(run)
-    logged = []
+    logged, logs = [], _Logs()
     for each in run_folders(folder) if os.path.lexists(folder) else []:
         copies = [run.record for run in recorded.pop(each.resolve().name, [])[:1]]
         copies.append(read_status(each / records.PROGRESS_FILE))
-        logged.append(RunView(each, max(filter(None, copies), key=lambda c: c.time, default=None)))
+        newest = max(filter(None, copies), key=lambda copy: copy.time, default=None)
+        logged.append(RunView(each, newest, logs))
     others = [
         run
         for run, *_ in recorded.values()

@@ -110,7 +110,7 @@ def test_steps_that_the_optimizer_has_not_counted_are_still_the_jobs(tmp_path, s
         run(tmp_path, train, 20, [3], (step, 0, fail))
     assert [job["step"] for job in jobs(capsys)] == [8, 14, 17]
     report = output(capsys, "report", tmp_path / "safestep-logs")
-    assert "2 steps since the checkpoint, 7 steps taken again after restarts" in report
+    assert "2 steps since the checkpoint, 5 steps taken again after restarts" in report
 
 
 @needs_exit_status

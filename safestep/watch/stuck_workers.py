@@ -90,7 +90,7 @@ def _line_of(thread: int) -> str:
 
 def workers_at_work() -> list[Worker]:
     """This rank's. Once it has waited long for a batch, the others have run out of tasks."""
-    found = []
+    found: list[Worker] = []
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process().children(recursive=True):
             found += _notes_of(child.pid)

@@ -13,6 +13,7 @@ PLACES = [
     *(place for places in source.COLLECTIVES.values() for place in places),
     *source.GATHERS,
     *source.NATIVE_WAITS,
+    source.WORKER_LOOP,
     source.DEVICE_SYNC,
     source.ELASTIC_RECORD,
 ]

@@ -43,7 +43,7 @@ def _named_in(incident: dict[str, Any], run: RunView) -> Saved | None:
 def _last_rise(run: RunView) -> dict[str, Any]:
     """The incident of a rise of the loss that no rollback has undone."""
     rises = (each for each in reversed(run.log.incidents) if "good_step" in each)
-    last = next(rises, {})
+    last: dict[str, Any] = next(rises, {})
     return {} if last.get("kind") == "rollback" else last
 
 

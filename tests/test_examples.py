@@ -89,6 +89,7 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         r"Mapped files that shrank: \S+/shard-1.bin",
         r"rank 1 got SIGTERM. All ranks saved step 12 to out/checkpoint-12",
         r"(?s)ran 30 steps, and the weights add up to (\S+) .*ran 18 steps, .* add up to \1 ",
+        r"(?s)true targets: (?!0\.0)\d.*checkpoint-40.*true targets: 0\.0",
     ):
         assert re.search(line, done.stdout), done.stdout
 

@@ -11,7 +11,7 @@ from safestep.errors import SetupError, require_framework
 # Each is a module in safestep.cli.demos. See Scene there.
 SCENES = (
     *("nan", "update", "replicas", "token", "timeouts", "lightning", "hang", "sigbus"),
-    "preemption",
+    *("preemption", "rollback"),
 )
 
 

@@ -152,6 +152,8 @@ def _play(name: str, guarded: bool, rank: int, port: int, folder: str) -> None:
         TORCHELASTIC_RESTART_COUNT="0",
         TORCHELASTIC_USE_AGENT_STORE="True",
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        # An older Accelerate calls the device "cpu:0", to which Trainer cannot load a checkpoint.
+        ACCELERATE_TORCH_DEVICE="cpu",
     )
     if guarded:
         safestep.patch_all(**getattr(load_scene(name), "OPTIONS", {}))

@@ -61,6 +61,19 @@ def test_persistent_workers_learn_of_it(start):
     assert steps_lost() == 2 and rows_left_out() == [3, BAD]
 
 
+def test_a_row_whose_micro_batch_was_dropped_is_left_out():
+    loop, model, seen = skipping(on_invalid="drop"), programs.Listener(), []
+    wrapped, optimizer = loop.set_up(model, sgd(model, 0.001))
+    for _ in range(2):
+        for batch in DataLoader(Clips(), 4):
+            loop.backward(wrapped(batch["audio"]))
+            seen.append(batch["number"].tolist())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [each["action"] for each in incidents()] == ["drop", "skip"]
+    assert rows_in(seen[8:]) == all_but(BAD)
+
+
 def test_a_bad_row_does_not_stand_in_for_another():
     _, seen = train(skipping(), DataLoader(Clips(bad=(0, 20, 21), unreadable=(22,)), 1), epochs=2)
     assert len(seen) == 64 and rows_in(seen[32:]) == all_but(0, 20, 21, 22)

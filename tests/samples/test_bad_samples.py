@@ -136,8 +136,10 @@ def failing(kind):
 
 
 def error_of(loader):
+    batches = iter(loader)
     with pytest.raises(OSError, match="truncated") as caught:
-        list(loader)
+        list(batches)
+    list(batches)  # or else torch waits for the worker when the iterator is collected
     lines = str(caught.value).splitlines()
     return caught.type, lines[0], lines[-1], vars(caught.value), torch.rand(1).item()
 
@@ -165,8 +167,10 @@ def test_of_a_spawned_worker_the_batch_is_named(caplog):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_error_of_the_collate_function_is_blamed_on_no_sample(workers, caplog):
     safestep.patch_all()
+    batches = iter(DataLoader(clips(), 32, collate_fn=lambda _: 1 / 0, num_workers=workers))
     with pytest.raises(ZeroDivisionError):
-        list(DataLoader(clips(), 4, collate_fn=lambda _: 1 / 0, num_workers=workers))
+        next(batches)
+    assert list(batches) == []
     assert incidents() == [] and "safestep" not in caplog.text
 
 

@@ -123,10 +123,11 @@ class SameBatches(Check):
             "work of one.\n  Give the loader a DistributedSampler, or split the stream by rank."
         )
         if len(groups) > 1:
+            largest: list[int] = max(groups, key=len)
             text = (
                 f"the {size} ranks got only {len(groups)} different batches in each step that was "
                 f"compared. Ranks with the same LOCAL_RANK got the same batch, such as "
-                f"{job.describe_ranks(max(groups, key=len))}.\n"
+                f"{job.describe_ranks(largest)}.\n"
                 "  Split the data by torch.distributed.get_rank(), and not by the local rank."
             )
         return Finding(notices.SAME_BATCHES, text, list(measurements))

@@ -127,10 +127,10 @@ def places_at_failure(run: RunView) -> list[Place]:
         places.append(Place(describe_ranks(others, 3), "ended in other places", None, ""))
     # The watchdog has asked all ranks, and has grouped them already.
     for hang in [each for each in run.log.incidents if each.get("kind") in ("hang", "stall")][-1:]:
-        stacks, step = hang.get("stacks"), run.job_step(as_integer(hang.get("step")))
+        stacks = hang.get("stacks")
         if isinstance(stacks, dict) and (hang["kind"] == "hang" or run.stalled_now_s):
             asked = [
-                Place(label, "at the watchdog's last look", step, _line_of(stack))
+                Place(label, "at the watchdog's last look", None, _line_of(stack))
                 for label, stack in list(stacks.items())[:_MOST_PLACES]
             ]
             known = {place.ranks for place in places}

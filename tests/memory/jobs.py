@@ -31,6 +31,7 @@ class Job:
     layer: str | None = None
     ddp: dict = field(default_factory=dict)
     precision: str = "32-true"
+    device: str = "cpu"
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -190,7 +191,7 @@ def under_lightning(job, model):
 
     world = rank_and_world()[1]
     pl.Trainer(
-        accelerator="cpu",
+        accelerator=job.device,
         devices=world,
         strategy=pl.strategies.DDPStrategy(**job.ddp) if world > 1 else "auto",
         precision=job.precision,

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.contract.setups import older
 from tests.harness import run_job, run_ranks
@@ -160,3 +162,34 @@ def test_where_even_a_skip_would_leave_ranks_waiting_the_error_says_why(job, why
     assert all(ended.exit_codes)
     assert "can be neither split nor skipped" in ended.output
     assert why in ended.output
+
+
+@pytest.mark.nccl
+def test_a_split_on_a_gpu_has_the_loss_scale_and_runs_on_autograds_thread():
+    jobs = in_each_phase(LIGHTNING.but(device="cuda", precision="16-mixed", room=LONG))
+    ((*ours, reference),) = run_ranks(
+        train_each, [*jobs, jobs[0].reference()], world=1, backend="nccl"
+    )
+    for each in ours:
+        assert [found["cause"] for found in each.incidents] == ["split"] * 2, each.incidents
+        assert difference(each, reference) < 2e-3
+
+
+def activations_alive_in_parts(front):
+    alive, first = [], []
+
+    def note(module, inputs, output):
+        # The pass fails in this layer's backward, so the input that it has saved is not freed.
+        if isinstance(module, nn.Linear) and output.shape[:2] == (ROWS, LONG) and not first:
+            first.append(StorageWeakRef(inputs[0].untyped_storage()))
+        elif first and len(output) < ROWS:
+            alive.append(not first[0].expired())
+
+    with nn.modules.module.register_module_forward_hook(note):
+        train(Job(front, phase="backward", long=(1,)))
+    return set(alive)
+
+
+@pytest.mark.parametrize("front", ["trainer", "lightning"])
+def test_the_activations_of_a_failed_backward_pass_are_freed_before_the_parts(front):
+    assert run_ranks(activations_alive_in_parts, front, world=1, backend=None) == [{False}]

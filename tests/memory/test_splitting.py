@@ -182,7 +182,7 @@ def activations_alive_in_parts(front):
         # The pass fails in this layer's backward, so the input that it has saved is not freed.
         if isinstance(module, nn.Linear) and output.shape[:2] == (ROWS, LONG) and not first:
             first.append(StorageWeakRef(inputs[0].untyped_storage()))
-        elif first and len(output) < ROWS:
+        elif isinstance(module, nn.Linear) and first and len(output) < ROWS:
             alive.append(not first[0].expired())
 
     with nn.modules.module.register_module_forward_hook(note):

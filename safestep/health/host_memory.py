@@ -122,7 +122,9 @@ class MemoryWatch:
         growth, of_all = self._own.growth(), self._all.growth()
         # Pages that forked workers copy show only in the cgroup's count.
         is_filling_up = not room.is_shared and room.bytes_left < room.limit / 4
-        if of_all and (is_filling_up or (growth and growth.bytes >= _LEAST_GROWTH)):
+        # The host's other ranks may leak as this one does. Another job's burst is over sooner.
+        is_alike = growth and of_all and of_all.seconds >= growth.seconds
+        if of_all and (is_filling_up or (growth and is_alike and growth.bytes >= _LEAST_GROWTH)):
             growth = max(filter(None, (growth, of_all)), key=lambda each: each.per_second)
         if growth is None or growth.bytes < min(_LEAST_GROWTH, room.bytes_left / 4):
             return None

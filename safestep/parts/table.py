@@ -36,6 +36,7 @@ BASE = Part(
     names=(
         *_of("torch:", "_disable_dynamo", "_C._TorchDispatchModeKey"),
         *_of(_LOADERS, "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"),
+        "torch.utils._python_dispatch:TorchDispatchMode",
         f"{C10D}:_world",
         f"{C10D}:_get_default_store or {_GROUP}get_group_store",
         *_of(_GROUP, "_get_backend", "_device_types"),
@@ -132,7 +133,6 @@ OUT_OF_MEMORY = Part(
     "going on after an out-of-memory error",
     homes=("integrations.out_of_memory", "integrations.splitting"),
     names=(
-        "torch.utils._python_dispatch:TorchDispatchMode",
         "torch.nn.modules.batchnorm:_BatchNorm",
         "torch._ops:OpOverload._schema",
         *_of("torch:Tensor.", "_backward_hooks", "_post_accumulate_grad_hooks", "_is_view"),

@@ -27,6 +27,7 @@ JOBS = {
     table.ZERO3_LOADING: "pretrained",
     table.LOADER_WORKERS: "lightning",
     table.RECOVERY: "trainer",
+    table.OUT_OF_MEMORY: "trainer",
     table.TRAINER_ROLLBACK: "trainer",
 }
 # The part without which a job's steps are as in stock.
@@ -115,10 +116,12 @@ def check_without(name, job, world, ranks=None):
 )
 def test_each_name_in_turn(part, name):
     job = JOBS.get(part, "plain")
-    assert check_without(name, job, world=2) or part in RECOVERIES + ROLLBACKS
+    is_for_an_option = part in (*RECOVERIES, *ROLLBACKS, table.OUT_OF_MEMORY)
+    assert check_without(name, job, world=2) or is_for_an_option
     if not part.is_extra:
         env = RECOVER if part in RECOVERIES else {}
         env = {"SAFESTEP_ON_DIVERGENCE": "rollback"} if part in ROLLBACKS else env
+        env = {"SAFESTEP_ON_OUT_OF_MEMORY": "split"} if part is table.OUT_OF_MEMORY else env
         # With one rank, Lightning's handlers stay as they are.
         world = 2 if part in (LIGHTNING.stops, OLD_LIGHTNING.stops) else 1
         asking = functools.partial(error_of, asked=not env)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from safestep.integrations.splitting.loss_terms import (
     HasCollective,
@@ -206,7 +205,7 @@ def _miss(_: None) -> Tensor:
 
 def _batch_norm_in(module: nn.Module) -> str | None:
     for name, each in module.named_modules():
-        if isinstance(each, _BatchNorm) and each.training:
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training:
             return f"{plain_name(name)} is a BatchNorm, whose output depends on all rows"
     return None
 

@@ -31,7 +31,9 @@ def run_script(name):
 def output_of(command, folder):
     words = shlex.split(command)
     settings = list(itertools.takewhile(lambda word: "=" in word, words))
-    options = {"env": dict(each.split("=") for each in settings), "cwd": folder, "backend": None}
+    variables = dict(each.split("=") for each in settings)
+    variables |= {"XDG_STATE_HOME": str(folder / "state"), "COLUMNS": "300"}
+    options = {"env": variables, "cwd": folder, "backend": None}
     match words[len(settings) :]:
         case ["torchrun", "--nproc-per-node", ranks, script]:
             return run_job(run_script, script, world=int(ranks), **options).output

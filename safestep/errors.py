@@ -50,8 +50,15 @@ class SkipBudgetError(SafeStepError):
 class DivergenceError(SafeStepError):
     """The loss has risen and stays up, and `on_divergence` ends the job. All ranks raise it.
 
-    The text names the last checkpoint from before the rise.
+    Under Trainer and Lightning, the text names the last checkpoint from before the rise.
+
+    Attributes:
+        good_step: A checkpoint of this step, or of an earlier one, is from before the rise.
     """
+
+    def __init__(self, message: str = "", good_step: int = 0) -> None:
+        super().__init__(message)
+        self.good_step = good_step
 
 
 def require_framework(module: str, *, extra: str, needed_by: str) -> None:

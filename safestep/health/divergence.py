@@ -223,7 +223,7 @@ class Divergence(Check):
             return Finding(notices.DIVERGENCE, text, details=details)
         if policy.on_divergence == "rollback":
             text += "\n  safestep rolls back only under Trainer and Lightning, so it stops here."
-        self.error = DivergenceError(f"safestep: {text}")
+        self.error = DivergenceError(f"safestep: {text}", rise.good_step)
         course.rewind(rise.good_step)  # the script may load a checkpoint and go on
         if moment.is_reporter:
             finding = Finding(notices.DIVERGENCE, text, details=details)

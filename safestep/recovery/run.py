@@ -60,7 +60,9 @@ class Run:
         ``request``, checkpoints record their job, and the choice is left to the script.
         """
         self._resume = Resume(search, facts, self.policy, self.voters)
-        return named if request is None else self._resume.choose(request, named)
+        path = named if request is None else self._resume.choose(request, named)
+        self.healing.resumes_own_job = self.resumes_own_job
+        return path
 
     @property
     def resumes_own_job(self) -> bool:

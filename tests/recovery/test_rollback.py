@@ -1,16 +1,25 @@
 """on_divergence="rollback" goes back to a checkpoint, and leaves out the batches that did harm."""
 
+import re
+import types
+
 import pytest
+import torch
 
 from tests.contract.setups import stock_cannot_run
+from tests.harness import run_ranks
+from tests.harness.launchers import ROOT
 from tests.recovery.diverging import (
     ROLLBACK,
+    Net,
+    Rows,
     Spec,
     checkpoints,
     finish,
     incidents,
     left_out,
     start,
+    train,
 )
 
 FRONTS = ["trainer", "lightning"]
@@ -67,11 +76,20 @@ def test_the_run_ends_as_if_it_had_never_seen_the_stretch(front, back, tmp_path)
 
 
 @both
-@pytest.mark.parametrize("streams", [False, pytest.param(True, marks=slow)])
-def test_each_step_keeps_its_batch_and_its_learning_rate_across_epochs(front, streams, tmp_path):
-    spec = Spec(front, steps_per_epoch=14, poisoned=(46,), steps=120, streams=streams)
+@pytest.mark.parametrize(
+    ("back", "streams"),
+    [
+        ("single", False),
+        pytest.param("single", True, marks=slow),
+        pytest.param("zero1", False, marks=exhaustive),
+    ],
+)
+def test_each_step_keeps_its_batch_and_its_learning_rate_across_epochs(
+    front, back, streams, tmp_path
+):
+    spec = Spec(front, back, steps_per_epoch=14, poisoned=(46,), steps=120, streams=streams)
     job = finish(spec, tmp_path / "run")
-    (healed,), (stock,) = job.results, finish(spec.clean(), tmp_path / "stock").results
+    healed, stock = job.results[0], finish(spec.clean(), tmp_path / "stock").results[0]
     stretch = left_out(tmp_path / "run")
     trained = [step for step in range(1, 121) if step not in stretch]
     assert list(healed.rows) == trained
@@ -114,13 +132,25 @@ def test_three_rollbacks_without_progress_end_the_job(front, tmp_path):
     assert f"before that is out/{NAME[front].format(30)}." in str(error)
     assert [each["tries"] for each in incidents(tmp_path, kind="rollback")] == [1, 2, 3]
     assert checkpoints(tmp_path) == ["_diverged", NAME[front].format(30)]
+    # Leaving the steps out was no cure, so the mended job trains on them.
+    mended = Spec(front, steps=40, poisoned=(), resume=f"out/{NAME[front].format(30)}")
+    assert list(finish(mended, tmp_path).results[0].rows) == list(range(31, 41))
 
 
 @both
-def test_weights_that_are_not_finite_are_rolled_back(front, tmp_path):
-    spec = Spec(front, steps=60, poisoned=(), nan_after=36)
+def test_a_run_that_ends_in_a_second_rise_is_no_success(front, tmp_path):
+    (error,) = start(Spec(front, steps=76, poisoned=range(36, 77)), tmp_path).errors
+    assert "No steps are left for another rollback" in str(error)
+    assert error.good_step == 30
+    assert checkpoints(tmp_path) == ["_diverged", NAME[front].format(30)]
+
+
+@both
+@pytest.mark.parametrize("step", [36, 39], ids=["found in a vote", "found at a save"])
+def test_weights_that_are_not_finite_are_rolled_back(front, step, tmp_path):
+    spec = Spec(front, steps=60, poisoned=(), nan_after=step)
     healed, stretch = check_as_if_never_seen(spec, tmp_path)
-    assert 36 in stretch and "weights are not finite" in healed.output
+    assert step in stretch and "weights are not finite" in healed.output
 
 
 @both
@@ -153,6 +183,34 @@ def test_a_restart_between_the_rise_and_the_verdict_still_goes_back(front, tmp_p
     again, _ = check_restart(spec, tmp_path)
     assert "resuming after step 52" in again.output
     assert incidents(tmp_path / "run", kind="rollback")[0]["checkpoint_step"] == 30
+
+
+@slow
+def test_a_job_that_starts_from_anothers_checkpoint_leaves_that_folder_alone(tmp_path):
+    finish(Spec("trainer", policy={}, steps=50), tmp_path)
+    before = checkpoints(tmp_path)
+    assert before == ["checkpoint-30", "checkpoint-40", "checkpoint-50"]
+    fork = Spec("trainer", steps=140, resume="out/checkpoint-50", options={"output_dir": "fork"})
+    assert "Rolling back to out/checkpoint-30" in finish(fork, tmp_path).output
+    assert checkpoints(tmp_path) == before
+
+
+def train_with_a_load_that_fails(spec):
+    def refuse(_, state):
+        if state["state"]:  # Accelerate loads an empty one at the start
+            raise KeyError("the script's own")
+
+    torch.optim.AdamW.load_state_dict = refuse
+    return train(spec)
+
+
+@both
+def test_a_load_that_fails_ends_the_job_and_loses_nothing(front, tmp_path):
+    spec, name = Spec(front, policy=ROLLBACK | {"recover": True}), NAME[front].format(30)
+    (error,) = start(spec, tmp_path, train_with_a_load_that_fails).errors
+    assert "the rollback has failed, as loading raised KeyError" in str(error)
+    assert str(error).endswith(f"out/{name}.")
+    assert checkpoints(tmp_path) == ["_diverged", name]
 
 
 @both
@@ -206,3 +264,31 @@ def test_what_keeps_a_rollback_from_working_is_said_at_the_start(
     assert type(error).__name__ == "DivergenceError", job.output
     assert "There is no rollback, as" in str(error)
     assert job.output.index(at_the_start) < job.output.index("the loss rose")
+
+
+def follow_the_recipe():
+    page = (ROOT / "docs/divergence.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    torch.manual_seed(0)
+    net = Net(Spec("plain", poisoned=(130, 330)))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, **batch):
+            net.step += 1
+            return types.SimpleNamespace(**net(**batch))
+
+    model = torch.nn.parallel.DistributedDataParallel(Model())
+    loader = torch.utils.data.DataLoader(Rows(range(840)), batch_size=2)
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "loader": loader}
+    exec(code, names)
+    return net.step, float(net.gain), sorted(names["saved"])
+
+
+@pytest.mark.tooling
+def test_the_manuals_recipe_heals_a_hand_written_loop_twice(tmp_path):
+    assert run_ranks(follow_the_recipe, cwd=tmp_path) == [(420, 1.0, [0, 100, 200, 300, 400])] * 2
+    assert len(incidents(tmp_path, cause="divergence", action="raise")) == 2

@@ -126,7 +126,9 @@ class SafeStepCallback(_Callback):
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
         state = self._fit.state_dict() if self._fit else self._saved_state
         if self._fit and self._rewinder and self._rewinder.has_begun:
-            state = state | {HEALING_KEY: self._rewinder.healing.state()}
+            state = state | {
+                HEALING_KEY: self._rewinder.healing.state(is_read=trainer.is_global_zero)
+            }
         if state is not None:
             checkpoint[STATE_KEY] = state
         if self._boundaries and self._boundaries.follower:
@@ -164,7 +166,7 @@ class SafeStepCallback(_Callback):
         if self._fit:
             self._fit.training_ends()
             if self._rewinder:
-                self._rewinder.healing.training_ends()
+                self._rewinder.training_ends()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         phase.enter("evaluation")

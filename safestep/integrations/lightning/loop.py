@@ -82,6 +82,8 @@ class LightningLoop(Loop):
         self.random_state: State | None = None
         # Whether the last batch has ended a step. No checkpoint has gradients that accumulate.
         self.batch_has_stepped = False
+        # Set by the rewinder, while a rollback can leave the loop.
+        self.is_training = False
         # A load after this is a rollback's.
         self._has_begun = False
         self._stopped: str | None = None
@@ -200,6 +202,8 @@ class LightningLoop(Loop):
 
     def around_save(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Every rank must call this, with ``trainer.save_checkpoint``."""
+        if self.is_training and self._stopped is None and self._saving.mark is None:
+            self._run.healing.before_periodic_save()
         with runtime[StopRequests].saving():
             self._saving.positions = self._voters.all_gather_json(self._own_position())
             try:

@@ -22,6 +22,7 @@ from safestep.recovery.healing.healing import HEALING_KEY, Rewinder, RollBack
 from safestep.recovery.healing.keeper import Saved, copy, place_of
 from safestep.recovery.run import Run
 from safestep.recovery.saving.latest import is_local, is_remote
+from safestep.step import phase
 from safestep.step.guard import Adapter
 from safestep.step.history import STATE_KEY
 from safestep.step.names import is_a
@@ -47,8 +48,9 @@ class LightningRewinder(Rewinder):
         """Every rank must call this when training starts. ``state`` is the checkpoint's."""
         path, self._adapter = self.trainer.ckpt_path, adapter
         own = state.get(HEALING_KEY) if isinstance(state, dict) else None
-        self.healing.begin(self, os.fspath(path) if is_local(path) else None, own, self._undo)
+        self.healing.begin(self, adapter, os.fspath(path) if is_local(path) else None, own)
         self.has_begun = True
+        self._set_training(True)
         if self.healing.stretches.left_out:
             self._follow_steps()
 
@@ -56,7 +58,12 @@ class LightningRewinder(Rewinder):
         if self._is_loading and self._adapter is not None and STATE_KEY in checkpoint:
             self._adapter.load_state_dict(checkpoint[STATE_KEY])
 
+    def training_ends(self) -> None:
+        self._set_training(False)
+        self.healing.training_ends()
+
     def close(self) -> None:
+        self._set_training(False)
         self._stretch.close()
         self._until_trained.close()
         self._undo.close()
@@ -71,6 +78,10 @@ class LightningRewinder(Rewinder):
         else:
             steps = trainer.max_steps
         return steps if steps >= 0 else math.inf
+
+    def folders(self) -> list[Path]:
+        given = (each.dirpath for each in self._model_checkpoints() if is_local(each.dirpath))
+        return list(map(place_of, [*given, self.trainer.default_root_dir]))
 
     def why_no_saves(self) -> str | None:
         savers = [each for each in self._model_checkpoints() if each.save_top_k or each.save_last]
@@ -113,6 +124,10 @@ class LightningRewinder(Rewinder):
             if good is not None and callback.last_model_path and self._voters.is_first:
                 self._point_last_at(callback, good)
         self._voters.all_gather_json(None)
+
+    def _set_training(self, is_training: bool) -> None:
+        if self._boundaries and self._boundaries.follower:
+            self._boundaries.follower.is_training = is_training
 
     def _model_checkpoints(self) -> list[Any]:
         return [each for each in self.trainer.checkpoint_callbacks if is_a(each, "ModelCheckpoint")]
@@ -162,9 +177,12 @@ class LightningRewinder(Rewinder):
             while True:
                 try:
                     return method()
-                except RollBack as rollback:
-                    path = rollback.path
-                self._load(path)
+                except RollBack as raised:
+                    rollback = raised.with_traceback(None)  # which holds a step's tensors
+                try:
+                    self._load(rollback.path)
+                except Exception as error:
+                    raise rollback.failure(f"loading raised {type(error).__name__}") from error
                 undo.close()
                 undo.callback(wrap_method(self.trainer.fit_loop, "on_run_start", self._begin_again))
 
@@ -173,19 +191,22 @@ class LightningRewinder(Rewinder):
         connector, savers = trainer._checkpoint_connector, self._model_checkpoints()
         live = [(e.best_k_models, e.best_model_path, e.last_model_path) for e in savers]
         self._stretch.close()
-        loop._data_fetcher.teardown()
-        loop._combined_loader = None  # it is then set up as for a restart
         trainer.should_stop = False
         trainer._logger_connector.reset_results()
         trainer.lightning_module.zero_grad()
         # This process has written the file, or has loaded it before.
         is_asked = "weights_only" in inspect.signature(connector.restore).parameters
-        named, self._is_loading = connector._ckpt_path, True
-        try:
-            connector.restore(path, **{"weights_only": False} if is_asked else {})
-        finally:
+        with contextlib.ExitStack() as undo:
             # ModelCheckpoint never deletes the checkpoint that this names.
-            connector._ckpt_path, self._is_loading = named, False
+            undo.callback(setattr, connector, "_ckpt_path", connector._ckpt_path)
+            undo.callback(setattr, self, "_is_loading", False)
+            self._is_loading = True
+            for callback in trainer.callbacks:
+                if is_a(callback, "Timer"):  # its clock has not stopped, and would count twice
+                    undo.callback(wrap_method(callback, "load_state_dict", _mute))
+            connector.restore(path, **{"weights_only": False} if is_asked else {})
+        loop._data_fetcher.teardown()
+        loop._combined_loader = None  # it is then set up as for a restart
         for callback, (scores, best, last) in zip(savers, live, strict=True):
             # The checkpoint knows of files that rotation has deleted, and not of later ones.
             callback.best_k_models = {**callback.best_k_models, **scores}
@@ -271,6 +292,7 @@ class LightningRewinder(Rewinder):
 
     def _pass_over_batch(self, *_: Any, **__: Any) -> None:
         epoch_loop = self._epoch_loop
+        phase.enter("between steps", self.step() + 1)  # the watchdog sees it move
         if self._boundaries:
             self._boundaries.batch_starts()
         if self.trainer.lightning_module.automatic_optimization:

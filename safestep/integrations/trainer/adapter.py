@@ -162,7 +162,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             SharedJitCheckpoint(jit_callback, run, self.undo)
         attach.start(self, voters)
         self._shared = share_decisions(trainer, self, voters) if voters.size > 1 else None
-        self._healing.begin(self._rewinder, self._checkpoint, state.get(HEALING_KEY), self.undo)
+        self._healing.begin(self._rewinder, self, self._checkpoint, state.get(HEALING_KEY))
         follows_data = run.policy.recover or self._healing.may_roll_back
         self._loop = loop = TrainerLoop(trainer, run, self) if follows_data else None
         self._wrap_steps()

@@ -242,6 +242,8 @@ class TrainerLoop(Loop):
         return self._is_stopping and has_steps_left and bool(control.should_training_stop)
 
     def _save_checkpoint(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_between_steps:
+            self._run.healing.before_periodic_save()
         with runtime[StopRequests].saving():
             result = method(*args, **kwargs)
         is_full = self._is_between_steps and not self._trainer.args.save_only_model

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 
 from safestep.checkpoints.file_formats import TRAINER_STATE
-from safestep.errors import SetupError
+from safestep.errors import SafeStepError
 from safestep.integrations.accelerate import unwrapped
 from safestep.patches import wrap_method
 from safestep.recovery.healing.healing import Healing, Rewinder, RollBack
-from safestep.recovery.healing.keeper import Saved
+from safestep.recovery.healing.keeper import Saved, place_of
+from safestep.step import phase
 
 _DUE = ("should_evaluate", "should_save")
 
@@ -50,6 +51,9 @@ class TrainerRewinder(Rewinder):
 
     def last_step(self) -> float:
         return self.trainer.state.max_steps
+
+    def folders(self) -> list[Path]:
+        return [place_of(self.trainer.args.output_dir)]
 
     def why_no_saves(self) -> str | None:
         args, state = self.trainer.args, self.trainer.state
@@ -89,10 +93,7 @@ class TrainerRewinder(Rewinder):
         self._loading.close()
         is_same = all(a is b for a, b in zip(self._parts, self._trained(), strict=True))
         if not is_same or self.step() != rollback.step:
-            raise SetupError(
-                f"safestep: {type(trainer).__name__} has a training loop that cannot go back to "
-                f"a checkpoint. Start the job again from {rollback.path}."
-            )
+            raise rollback.failure(f"the loop of {type(trainer).__name__} cannot go back")
         trainer.control = type(trainer.control)()
         _forget_lost_best(trainer.state)
         _restore_callbacks(trainer)
@@ -107,6 +108,7 @@ class TrainerRewinder(Rewinder):
         if not healing.is_leaving_out and self.step() + 1 in healing.stretches:
             healing.is_leaving_out = True
             self._step.callback(setattr, healing, "is_leaving_out", False)
+            phase.enter("between steps", self.step() + 1)  # the watchdog sees it move
             zero, handler = torch.zeros(()), trainer.callback_handler
             _replace(self._step, trainer.accelerator, "clip_grad_norm_", lambda *_, **__: zero)
             _replace(self._step, trainer.optimizer, "step", self._pass_over_update)
@@ -167,12 +169,17 @@ class TrainerRewinder(Rewinder):
         self.reports_steps, self._loader = True, None
         while True:
             try:
+                if self.rollback is not None:
+                    kwargs["resume_from_checkpoint"] = self.rollback.path
+                    self._prepare_to_load(self.rollback.path)
                 return method(*args, **kwargs)
             except RollBack as rollback:
                 # Its traceback holds the loop's frames, and with them the loader's workers.
                 self.rollback = rollback.with_traceback(None)
-            kwargs["resume_from_checkpoint"] = self.rollback.path
-            self._prepare_to_load(self.rollback.path)
+            except Exception as error:
+                if self.rollback is None or isinstance(error, SafeStepError):
+                    raise
+                raise self.rollback.failure(f"loading raised {type(error).__name__}") from error
 
     def _prepare_to_load(self, path: str) -> None:
         """Leave only the loading to what the loop does before its first step."""

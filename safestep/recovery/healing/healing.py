@@ -24,12 +24,14 @@ from safestep.events import Event, Show, emit, notices
 from safestep.events.formats import Format
 from safestep.health.check import Finding, report
 from safestep.health.divergence import Course, Rise
+from safestep.health.monitor import Monitor
 from safestep.health.weights import RuinedWeights
 from safestep.policy import Policy
 from safestep.recovery.healing.keeper import Keeper, Keepers, Saved, is_usable, place_of
 from safestep.recovery.healing.stretches import MOST_TRIES, Stretches
 from safestep.recovery.saving import hosts
 from safestep.runtime import log_dir_for, runtime
+from safestep.step.guard import Adapter
 from safestep.text import list_some, printable
 
 # Within the state that each checkpoint holds of safestep.
@@ -47,6 +49,14 @@ class RollBack(BaseException):
     def __init__(self, path: str, step: int) -> None:
         self.path, self.step = path, step
 
+    def failure(self, why: str) -> DivergenceError:
+        """For a load that has not worked in this process."""
+        message = (
+            f"safestep: the rollback has failed, as {why}. The checkpoint is unchanged: start the "
+            f"job again from {self.path}."
+        )
+        return DivergenceError(printable(message), self.step)
+
 
 class Rewinder(abc.ABC):
     """What a framework's adapter gives to ``Healing``."""
@@ -61,6 +71,10 @@ class Rewinder(abc.ABC):
 
     @abc.abstractmethod
     def last_step(self) -> float: ...
+
+    @abc.abstractmethod
+    def folders(self) -> list[Path]:
+        """Where the framework saves. There is at least one."""
 
     @abc.abstractmethod
     def why_no_saves(self) -> str | None:
@@ -89,6 +103,7 @@ class Healing:
     # From begin() on.
     keeper: Keeper
     _rewinder: Rewinder
+    _adapter: Adapter
 
     def __init__(self, policy: Policy, voters: Voters, state_is_lost: Callable[[], None]) -> None:
         """``state_is_lost`` is called once the present state must no longer be saved."""
@@ -100,36 +115,42 @@ class Healing:
         self.stretches = Stretches()
         # Set by the adapter. Such steps have no vote.
         self.is_leaving_out = False
+        # Whether recover has found that the loaded checkpoint is this same job's.
+        self.resumes_own_job = False
         # The same in all checkpoints that descend from one start.
         self._lineage = ""
         self._why_no_replay: str | None = None
         self._looks_at = 0
 
-    def begin(
-        self, rewinder: Rewinder, loaded: str | None, state: Any, undo: contextlib.ExitStack
-    ) -> None:
+    def begin(self, rewinder: Rewinder, adapter: Adapter, loaded: str | None, state: Any) -> None:
         """``state`` is what :meth:`state` has put in the checkpoint that was ``loaded``."""
-        self._rewinder, step = rewinder, rewinder.step()
+        self._rewinder, self._adapter, step = rewinder, adapter, rewinder.step()
         self.keeper = Keeper(rewinder.trainer, self._horizon)
-        self._take_over_course(undo)
+        self._take_over_course(adapter.undo)
         state = state if loaded and isinstance(state, dict) else {}
         runtime[Course].rewind(step, state.get("course"))
-        with contextlib.suppress(TypeError, ValueError, OverflowError):  # from a file
-            self.keeper.load(state.get("checkpoints", []))
         if loaded is not None:
-            self.keeper.add(loaded, step, is_full=True)
+            is_looking = job.rank() == hosts.own_host()[0]
+            for folder in {place_of(loaded).parent, rewinder.folders()[0]} if is_looking else ():
+                with contextlib.suppress(TypeError, ValueError, OverflowError):  # from a file
+                    self.keeper.load(state.get("checkpoints", []), folder)
+            self.keeper.inherited.add(self.keeper.add(loaded, step, is_full=True))
         if self.may_roll_back:
             self._load_stretches(loaded, state)
             self._say_what_is_lacking(loaded)
 
-    def state(self, reads_losses: bool = False) -> dict[str, Any]:
-        """For a checkpoint. Only the training thread may have the latest losses read."""
+    def state(self, reads_losses: bool = False, is_read: bool = True) -> dict[str, Any]:
+        """For a checkpoint. Only the training thread may have the latest losses read.
+
+        ``is_read`` is false on a rank whose copy no restart goes by. It then opens no file.
+        """
         if reads_losses:
             runtime[Course].good_step()
         state: dict[str, Any] = {"course": (course := runtime[Course].state())}
         good_step = course["good_step"]
-        if self.acts or good_step is not None:
-            state["checkpoints"] = self.keeper.state(math.inf if good_step is None else good_step)
+        if is_read and (self.acts or good_step is not None):
+            horizon = math.inf if good_step is None else good_step
+            state["checkpoints"] = self.keeper.state(horizon, self._rewinder.folders()[0])
         if self.may_roll_back:
             state |= {"lineage": self._lineage, **self.stretches.state()}
         return state
@@ -144,11 +165,33 @@ class Healing:
                 self.keeper.release()
             self._looks_at = step + _STEPS_BETWEEN_LOOKS * bool(self.keeper.held)
 
+    def before_periodic_save(self) -> None:
+        """Every rank must call this. Non-finite weights would end the job in the save."""
+        if not (self.may_roll_back and runtime[Course].is_handled):
+            return
+        monitors = [(guard, guard.observer) for guard in self._adapter.guards]
+        texts = (each.weights.find(guard) for guard, each in monitors if isinstance(each, Monitor))
+        answers = self._gather([next(filter(None, texts), None), runtime[Course].good_step()])
+        if text := next((text for text, _ in answers if text), None):
+            step, good_step = self._rewinder.step(), answers[0][1]
+            good_step = step - 1 if good_step is None else good_step
+            self._act(Rise(good_step, step, text.partition("\n")[0].rstrip("."), {}), step)
+
     def training_ends(self) -> None:
-        """A healthy run is left with the checkpoints that it would have without safestep."""
+        """A healthy run is left with the checkpoints that it would have without safestep.
+
+        After a rollback it is a collective, and raises if the loss has risen again at once.
+        """
         course, latest, step = runtime[Course], self.stretches.latest, self._rewinder.step()
+        if latest is not None:
+            good_step = self._gather(course.good_step() if course.is_high() else None)[0]
+            if good_step is not None and self.stretches.on_trial(good_step):
+                self._state_is_lost()
+                self._rewinder.finish_saves()
+                rise = Rise(good_step, step, f"the loss rose again after step {good_step}", {})
+                self._give_up(rise, step, "No steps are left for another rollback.")
         with quietly():
-            good_step = course.good_step() if self.keeper.held else None
+            good_step = course.good_step() if self.keeper.held or self.acts else None
             is_told = course.verdict is not None or runtime[RuinedWeights].are_in_use
             if good_step is None or not (is_told or course.is_high()):
                 self.keeper.release(is_over=True)
@@ -208,13 +251,16 @@ class Healing:
             for each in (state, note if note.get("lineage") == lineage else {}):
                 with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
                     found.append(Stretches.from_state(each))
-        newest = max(found, key=lambda each: each.rollbacks)
+        newest = max(reversed(found), key=lambda each: each.rollbacks)
         self._lineage, shared = self._gather([lineage, newest.state()])[0]
         self.stretches = Stretches.from_state(shared)
         to_come = [f"{first} to {last}" for first, last in self.stretches.left_out if last > step]
         if to_come and self._voters.is_first:
-            message = f"leaving out steps {list_some(to_come, 4)}, as an earlier rollback decided."
-            emit(Event(message, show=Show.INFO))
+            message = (
+                f"leaving out steps {list_some(to_come, 4)}, as an earlier rollback decided. With "
+                'on_divergence="stop" they would be trained on.'
+            )
+            emit(Event(message))
 
     def _say_what_is_lacking(self, loaded: str | None) -> None:
         """A collective."""
@@ -248,7 +294,7 @@ class Healing:
         if self._why_no_replay:
             self._stop(rise, step, f"There is no rollback, as {self._why_no_replay}.")
         if self.stretches.next_try(rise.good_step) > MOST_TRIES:
-            self._stop(rise, step, f"{MOST_TRIES} rollbacks in a row have not cured it.")
+            self._give_up(rise, step, f"{MOST_TRIES} rollbacks in a row have not cured it.")
         if not (usable := self._on_all_ranks(rise.good_step)):
             why = "There is no rollback, as that needs a checkpoint with the optimizer's state"
             self._stop(rise, step, why + ", on every host" * (self._voters.size > 1) + ".")
@@ -269,8 +315,7 @@ class Healing:
         self.stretches = stretches = self.stretches.after(
             rise.good_step, step, good.step, last_step
         )
-        if self._voters.is_first:
-            self._write_note(good.path.parent / DIVERGED / _NOTE_FILE)
+        self._write_note(good)
         kept, moved = self._go_back(good, good.step)
         assert kept is not None and stretches.latest is not None
         first, last = stretches.latest
@@ -298,6 +343,14 @@ class Healing:
         self._looks_at = 0
         raise RollBack(str(kept.path), kept.step)
 
+    def _give_up(self, rise: Rise, step: int, why: str) -> NoReturn:
+        """Go back to before the stretch that was no cure."""
+        assert self.stretches.latest is not None
+        rise = rise._replace(good_step=min(rise.good_step, self.stretches.latest.first - 1))
+        self.stretches = self.stretches.without_latest()
+        self._write_note(self.keeper.good(rise.good_step))
+        self._stop(rise, step, why)
+
     def _stop(self, rise: Rise, step: int, why: str) -> NoReturn:
         good = self.keeper.good(rise.good_step) if self._voters.is_first else None
         good, moved = self._go_back(good, rise.good_step)
@@ -316,7 +369,7 @@ class Healing:
             finding = Finding(notices.DIVERGENCE, text, details=_details(rise, good, moved))
             report(finding, step, log_dir_for(self._policy), is_raised=True)
         self._gather(None)  # a launcher ends all ranks as soon as one has exited
-        raise DivergenceError(f"safestep: {text}")
+        raise DivergenceError(f"safestep: {text}", rise.good_step)
 
     def _go_back(self, good: Saved | None, step: int) -> tuple[Saved | None, list[Path]]:
         """Make ``good`` the newest checkpoint, for any restart. The first rank's values count."""
@@ -324,22 +377,32 @@ class Healing:
         self._gather(None)  # no rank is still writing
         later, moved = keeper.later_than(step), []
         if is_first:
-            moved = keeper.set_aside(later)
+            moved = keeper.set_aside(list(filter(self._is_ours, later)))
             keeper.forget(later)
-            good = good and keeper.put_back(good)
+            good = good and (keeper.put_back(good) if self._is_ours(good.path) else good)
         shared = self._gather([good and _to_json(good), [*map(str, later)], [*map(str, moved)]])[0]
         good = shared[0] and _from_json(shared[0])
         later, moved = (list(map(Path, each)) for each in shared[1:])
         gone = [path for path in later if good is None or path != good.path]
         if not is_first and job.rank() == hosts.own_host()[0]:
-            keeper.set_aside([path for path in gone if hosts.may_have_own_disks(path.parent)])
+            own = (path for path in gone if hosts.may_have_own_disks(path.parent))
+            keeper.set_aside(list(filter(self._is_ours, own)))
         keeper.forget(gone)
         if good is not None and good not in keeper.up_to(good.step):
             keeper.add(good.path, good.step, good.is_full)
         self._rewinder.go_back(good, later)
         return good, moved
 
-    def _write_note(self, path: Path) -> None:
+    def _is_ours(self, checkpoint: Path) -> bool:
+        """A job that has started from another's checkpoint leaves that job's folder alone."""
+        is_inherited = checkpoint in self.keeper.inherited and not self.resumes_own_job
+        return not is_inherited or checkpoint.parent in self._rewinder.folders()
+
+    def _write_note(self, good: Saved | None) -> None:
+        """For a restart from ``good``, which was saved before the decision."""
+        if good is None or not (self._voters.is_first and self._is_ours(good.path)):
+            return
+        path = good.path.parent / DIVERGED / _NOTE_FILE
         try:
             path.parent.mkdir(exist_ok=True)
             _NOTE_FORMAT.write(path, {"lineage": self._lineage, **self.stretches.state()})

@@ -52,13 +52,16 @@ class Keeper:
         # Whether the user limits the number of checkpoints.
         self.rotates = False
         self._set_aside: list[Path] = []
+        # What an earlier run has saved.
+        self.inherited: set[Path] = set()
 
-    def add(self, path: str | os.PathLike[str], step: int, is_full: bool) -> None:
+    def add(self, path: str | os.PathLike[str], step: int, is_full: bool) -> Path:
         place = place_of(os.path.realpath(path) if os.path.islink(path) else path)
         self._forget(place)
         self._known[place] = Saved(place, step, is_full)
         if len(self._known) > _MOST_KNOWN:
             del self._known[next(each for each in self._known if each not in self.held)]
+        return place
 
     def up_to(self, step: float) -> list[Saved]:
         """Best first: the full ones, the newest, and of one step the first that was saved."""
@@ -114,9 +117,10 @@ class Keeper:
                 remove(target)
                 shutil.move(path, target)
                 moved.append(target)
+                self._set_aside = [each for each in self._set_aside if each != target]
+                self._set_aside += [] if path in self.inherited else [target]
             except OSError as error:
                 emit(Event(f"cannot move {path} aside ({error}). Do not resume from it."))
-        self._set_aside = [each for each in self._set_aside if each not in moved] + moved
         return moved
 
     def limit_set_aside(self) -> None:
@@ -140,25 +144,26 @@ class Keeper:
         for path in paths:
             self._forget(path)
 
-    def state(self, good_step: float) -> list[list[Any]]:
+    def state(self, good_step: float, folder: Path) -> list[list[Any]]:
         """For a restart. The time tells each checkpoint from another of the same name."""
-        recent = self.up_to(good_step)[:_MOST_RECORDED] + self.up_to(math.inf)[:_MOST_RECORDED]
+        recent = {*self.up_to(good_step)[:_MOST_RECORDED], *self.up_to(math.inf)[:_MOST_RECORDED]}
         return [
-            [str(path), step, is_full, origin and str(origin), time, path in self.held]
-            for path, step, is_full, origin in self._known.values()
-            if self._known[path] in recent and (time := _time_of(path))
+            [os.path.relpath(path, folder), step, is_full, origin and origin.name, time]
+            for path, step, is_full, origin in list(self._known.values())
+            if (path, step, is_full, origin) in recent and (time := _time_of(path))
         ]
 
-    def load(self, state: list[list[Any]]) -> None:
-        for name, step, is_full, origin, time, is_held in state:
-            if _time_of(path := Path(name)) == time and time:
-                self._known[path] = Saved(path, int(step), is_full, origin and Path(origin))
-                if is_held:
-                    self.held[path] = functools.partial(remove, path)
+    def load(self, state: list[list[Any]], folder: Path) -> None:
+        """None of these is held: a restart deletes only what the framework asks it to."""
+        for name, step, is_full, origin, time in state:
+            if time and _time_of(path := place_of(folder / name)) == time:
+                self._known[path] = Saved(path, int(step), is_full, origin and path.parent / origin)
+                self.inherited.add(path)
 
     def _forget(self, place: Path) -> None:
         self._known.pop(place, None)
         self.held.pop(place, None)
+        self.inherited.discard(place)
 
 
 def place_of(path: str | os.PathLike[str]) -> Path:

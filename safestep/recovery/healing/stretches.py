@@ -65,6 +65,11 @@ class Stretches:
         left_out = tuple(sorted([*apart, latest]))
         return Stretches(left_out, latest, self.next_try(good_step), self.rollbacks + 1)
 
+    def without_latest(self) -> Stretches:
+        """Leaving it out has not helped, and a mended job must train on it."""
+        left_out = tuple(each for each in self.left_out if each != self.latest)
+        return Stretches(left_out, rollbacks=self.rollbacks)
+
     def state(self) -> dict[str, Any]:
         left_out, latest = [list(each) for each in self.left_out], list(self.latest or ())
         return vars(self) | {"left_out": left_out, "latest": latest}

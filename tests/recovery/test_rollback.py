@@ -100,6 +100,15 @@ def test_each_step_keeps_its_batch_and_its_learning_rate_across_epochs(
     assert ("reads the data stream again" in job.output) == streams
 
 
+@pytest.mark.parametrize("evaluates", [False, True], ids=["in its last batch", "after it"])
+def test_lightning_goes_on_from_a_checkpoint_at_the_end_of_an_epoch(evaluates, tmp_path):
+    limit = {"max_steps": -1, "max_epochs": 9}
+    spec = Spec("lightning", steps_per_epoch=10, streams=True, evaluates=evaluates, options=limit)
+    (healed,) = finish(spec, tmp_path).results
+    trained = [step for step in range(1, 91) if step not in left_out(tmp_path)]
+    assert healed.rows == {step: [(step - 1) % 10 * 2, (step - 1) % 10 * 2 + 1] for step in trained}
+
+
 @both
 def test_with_no_fault_the_run_and_its_checkpoints_are_stocks(front, tmp_path):
     limit = {"save_total_limit": 1} if front == "trainer" else {}

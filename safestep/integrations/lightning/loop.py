@@ -217,6 +217,8 @@ class LightningLoop(Loop):
     def go_on(self) -> None:
         """Call it when training starts, and after a rollback."""
         trainer, self._has_begun = self._trainer, True
+        if self._loaded and self._run.healing.may_roll_back:
+            self._count_saved_batch()
         if stopped := self._loaded.get("stopped"):
             trainer.fit_loop._last_train_dl_reload_epoch = self._loaded["loaders_made_in_epoch"]
             self.restore_metrics()
@@ -228,6 +230,14 @@ class LightningLoop(Loop):
         """Those that callbacks and schedulers monitor."""
         device, metrics = self._trainer.strategy.root_device, self._loaded.get("metrics", {})
         self._trainer.callback_metrics.update({k: v.to(device) for k, v in metrics.items()})
+
+    def _count_saved_batch(self) -> None:
+        """Older releases repeat the batch whose hook has saved, which shifts all later steps."""
+        loop = self._trainer.fit_loop.epoch_loop
+        batches = loop.batch_progress.current
+        if not hasattr(loop, "update_restart_stage") and batches.processed > batches.completed:
+            loop.batch_progress.increment_completed()
+            loop._batches_that_stepped += 1
 
     def _gather_facts(self) -> Facts:
         """When the checkpoint is chosen or the strategy is set up, whichever comes first."""

@@ -40,6 +40,8 @@ class LightningRewinder(Rewinder):
         self._adapter: Adapter | None = None
         self.has_begun = False
         self._is_following_steps = self._is_loading = self._epoch_has_trained = False
+        # Of the checkpoint that a rollback has loaded.
+        self._is_between_epochs = False
         self._steps_per_batch = 1.0
         if self.healing.may_roll_back:
             self._undo.callback(wrap_method(trainer.fit_loop, "run", self._fit))
@@ -205,6 +207,8 @@ class LightningRewinder(Rewinder):
                 if is_a(callback, "Timer"):  # its clock has not stopped, and would count twice
                     undo.callback(wrap_method(callback, "load_state_dict", _mute))
             connector.restore(path, **{"weights_only": False} if is_asked else {})
+        epochs = loop.epoch_progress.current
+        self._is_between_epochs = epochs.processed == epochs.ready
         loop._data_fetcher.teardown()
         loop._combined_loader = None  # it is then set up as for a restart
         for callback, (scores, best, last) in zip(savers, live, strict=True):
@@ -225,7 +229,7 @@ class LightningRewinder(Rewinder):
         assert self._boundaries and self._boundaries.follower
         self._boundaries.follower.go_on()
         # From the end of an epoch, with max_steps, Lightning would count one more that is empty.
-        if epochs.current.processed == epochs.current.ready:
+        if self._is_between_epochs:
             epochs.total.completed = epochs.total.processed
             epochs.current.completed = epochs.current.processed
             self._boundaries.follower.forget_restart()

@@ -237,7 +237,7 @@ class LightningLoop(Loop):
         batches = loop.batch_progress.current
         if not hasattr(loop, "update_restart_stage") and batches.processed > batches.completed:
             loop.batch_progress.increment_completed()
-            loop._batches_that_stepped += 1
+            self._loaded["stopped"] = IN_VALIDATION  # what follows the batch is still to come
 
     def _gather_facts(self) -> Facts:
         """When the checkpoint is chosen or the strategy is set up, whichever comes first."""

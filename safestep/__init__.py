@@ -6,7 +6,7 @@ The names in ``__all__`` are the public surface. They load on first use, so that
 
 import sys
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 # Type checkers know this name. Importing typing would slow every process under SAFESTEP_ENABLE.
 TYPE_CHECKING = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def newest_first(paths: Iterable[Path]) -> list[Path]:
     steps, times = {}, {}
     for path in highest_first(paths):  # for equal times
         found = _marker_of(path) or marker.Marker(ranks=0)
-        times[path] = found.time or written_at(path)
+        times[path] = found.time or _saved_at(path)
         step = global_step_in(path) if found.global_step is None else found.global_step
         if step is not None:
             steps[path] = step
@@ -76,6 +77,15 @@ def written_at(path: Path) -> float:
     try:
         files = marker.files_in(path) or [path]
         return max(file.lstat().st_mtime for file in files)
+    except OSError:
+        return 0.0
+
+
+def _saved_at(path: Path) -> float:
+    """By most of its tensor files. A script may add results or an export to an old checkpoint."""
+    try:
+        tensors = [file for file in marker.files_in(path) if file.name.endswith(TENSOR_SUFFIXES)]
+        return statistics.median_low(file.lstat().st_mtime for file in tensors or [path])
     except OSError:
         return 0.0
 

@@ -75,6 +75,7 @@ def latest():
         ("step_10/model_10.pt step_20/model_20.pt", "step_20"),
         ("checkpoint-2/model.pt final/model.pt model.safetensors", "checkpoint-2"),
         ("1/model.pt 2/model.pt 2/export.pt 3/model.pt", "3"),
+        ("1/model.pt 2/model.pt 1/export.pt 1/scores.json", "2"),
         ("notes.txt", None),
     ],
 )

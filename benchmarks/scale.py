@@ -1,7 +1,8 @@
 """What our control traffic costs one rank of a large job: ``python -m benchmarks.scale``.
 
 One process runs the real code of one rank. A stand-in for the all_reduce gives it the sums that
-the other ranks' data would, so the times leave out the network. See docs/scale.md.
+the other ranks' data would, so the times leave out the network.
+See docs/contributing/scale.md.
 """
 
 from __future__ import annotations

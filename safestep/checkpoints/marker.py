@@ -1,7 +1,7 @@
 """The files in a checkpoint's folder that tell a finished save from one that was cut short.
 
 One rank of each host writes a marker when the save begins, and each rank adds a file of its own
-when it has finished. So no rank waits for another. docs/formats.md describes them.
+when it has finished. So no rank waits for another. See docs/contributing/formats.md.
 
 The files are not hidden, so a script that empties the folder with ``glob("*")`` removes them too.
 Only names that a listing has shown are opened, because NFS remembers a lookup that failed.

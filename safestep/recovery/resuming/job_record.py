@@ -1,7 +1,7 @@
 """What each checkpoint says about the job that wrote it, and the notes that are added later.
 
 Nothing is written beside the checkpoints, where it would get in the way of the script's listings.
-docs/formats.md has the keys.
+docs/contributing/formats.md has the keys.
 """
 
 from __future__ import annotations

@@ -132,6 +132,9 @@ class Divergence(Check):
             if loss.value is not None and not loss.dropped:
                 values.append(loss.value)
         if not values:
+            if moment.updates == LEVEL_STEPS and course.check is None:
+                advice = "Under protect(), pass each loss through guard.check()"
+                _tell_of_no_effect(moment, f"safestep has seen no loss. {advice}")
             return None
         if course.check is not self:
             self._take_turn(course)
@@ -250,12 +253,9 @@ class Divergence(Check):
         gap = LEVEL_STEPS if self.trend.is_off else READ_EVERY
         self._read_at = moment.updates + gap - (not self._read_at)
         self._ask_to_tell(moment)
-        if self.trend.is_negative and moment.guard.policy.on_divergence != "warn":
-            text = (
-                "on_divergence has no effect on this run: its loss has been negative, so a rise "
-                "cannot be measured against its level."
-            )
-            emit(Event(text, notices.UNGUARDED))
+        if self.trend.is_negative:
+            why = "its loss has been negative, so a rise cannot be measured against its level"
+            _tell_of_no_effect(moment, why)
 
     def _observe_skip(self, moment: Moment) -> Finding | None:
         fault, policy = moment.decision.fault, moment.guard.policy
@@ -277,6 +277,11 @@ class Divergence(Check):
         rise = self.trend.rise
         if moment.is_reporter and rise is not None and rise is not self._told:
             self.untold = self._told = rise
+
+
+def _tell_of_no_effect(moment: Moment, why: str) -> None:
+    if moment.guard.policy.on_divergence != "warn":
+        emit(Event(f"on_divergence has no effect on this run: {why}.", notices.UNGUARDED))
 
 
 def _has_faulty_gradients(moment: Moment) -> bool:

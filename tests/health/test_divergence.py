@@ -80,6 +80,21 @@ def test_a_saved_state_brings_back_the_level_after_a_restart():
     assert Trend.at(399, after.state()).is_high() and not Trend.at(300, after.state()).is_high()
 
 
+@pytest.mark.parametrize(
+    ("option", "checks", "notices"), [("stop", False, 1), ("stop", True, 0), ("warn", False, 0)]
+)
+def test_a_loop_that_shows_no_loss_is_told_that_it_cannot_stop(option, checks, notices, caplog):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    guard = safestep.protect(model, optimizer, policy=safestep.Policy(on_divergence=option))
+    for _ in range(20):
+        loss = model(torch.randn(4, 2)).square().mean()
+        (guard.check(loss) if checks else loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert caplog.text.count("pass each loss through guard.check()") == notices
+
+
 def test_a_negative_loss_may_grow():
     run_away(Loop("patch_all"), sign=-1)
     assert findings() == {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -18,10 +19,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.backends.deepspeed_engine import engine_of
 from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.wrappers import wrappers_of
 from safestep.backends.zero_loss import zero_loss
 from safestep.events import Event, emit, notices
+from safestep.integrations.deepspeed.memory import EngineReductions, engine_obstacle
 from safestep.integrations.splitting.gradients import (
     Gradients,
     LateGradients,
@@ -72,12 +75,17 @@ def note_obstacle(adapter: Adapter, model: GuardedModel, policy: Policy) -> None
 def _obstacle(adapter: Adapter, module: nn.Module) -> str | None:
     if not adapter.runs_forward:
         return "only Trainer and Lightning let safestep catch the error"
-    has_shards = is_sharded(module) or any(map(is_distributed_tensor, module.parameters()))
-    if adapter.facts().deepspeed_config is not None or has_shards:
-        return "under DeepSpeed, FSDP or tensor parallelism, one rank cannot leave a pass halfway"
+    if (engine := _engine_in(adapter)) is not None and (why := engine_obstacle(engine)):
+        return why
+    if is_sharded(module) or any(map(is_distributed_tensor, module.parameters())):
+        return "FSDP and tensor parallelism have collectives throughout both passes"
     if job.world_size() > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in module.modules()):
         return "the other ranks would wait in SyncBatchNorm"
     return None
+
+
+def _engine_in(adapter: Adapter) -> Any:
+    return next((each for each in map(engine_of, adapter.guards) if each is not None), None)
 
 
 class Outcome(NamedTuple):
@@ -108,6 +116,8 @@ class MemoryGuard:
         self._wrappers = [
             each for each in wrappers_of(self._model) if isinstance(each, DistributedDataParallel)
         ][-1:]
+        engine = _engine_in(adapter)
+        self._reductions = None if engine is None else EngineReductions(engine)
         self._is_in_a_part = False
         self._pass: _Pass | None = None
         self._last_fitting: Rows | None = None
@@ -146,6 +156,8 @@ class MemoryGuard:
                 raise
             error = self._without_activations(caught)
         self._pass = None
+        if self._reductions and (doubt := self._reductions.doubt()):
+            self._give_up(error, doubt)
         try:
             splitter, parts = self._plan(current.job, looks_for_collectives=compute is not None)
         except HasCollective as why:
@@ -153,8 +165,13 @@ class MemoryGuard:
         except CannotSplit as why:
             self._skip("forward", current.job, why)
             return Outcome(None, {})
-        waiting = self._parameters()
-        finish = functools.partial(self._finish, "forward", splitter, parts, waiting)
+        if self._reductions:
+            # The parameters are reached from within, as by a reentrant checkpoint.
+            waiting = [torch.zeros((), requires_grad=True)]
+            finish = functools.partial(self._finish_for_engine, splitter, parts, error)
+        else:
+            waiting = self._parameters()
+            finish = functools.partial(self._finish, "forward", splitter, parts, waiting)
         with torch.enable_grad():
             loss = LateGradients.apply(joined_loss(parts), finish, *waiting)
         return Outcome(loss, joined_extras(parts), len(current.job.rows))
@@ -175,13 +192,16 @@ class MemoryGuard:
         current, self._pass = self._pass, None
         if current is None or current.loss is None:
             return run(loss)
+        forward = self._model.current
         try:
             with noting_arrivals(parameters := self._parameters()) as arrived:
                 result = run(loss)
             self._last_fitting = current.job.rows if self._splits else None
+            if self._reductions and not (forward and forward.has_stand_in_loss):
+                self._reductions.note(arrived)
             return result
         except Exception as caught:
-            if not is_out_of_memory(caught):
+            if self._reductions or not is_out_of_memory(caught):
                 raise
             error = caught
             waiting = self._still_waiting(error, parameters, arrived, loss)
@@ -216,12 +236,16 @@ class MemoryGuard:
         if type(output) is not Outcome:
             return self.watched(output)
         if (loss := output.loss) is None:
-            loss = zero_loss(self._module(), self._model.device())
+            loss = zero_loss(self._module(), self._model.device(), self.gradient_order())
         for ddp in self._wrappers:
             if ddp not in entered:
                 ddp._pre_forward(loss)  # broadcasts buffers, as the other ranks are doing
             loss = ddp._post_forward(loss)
-        return loss
+        return self._reductions.as_output(loss) if self._reductions else loss
+
+    def gradient_order(self) -> list[Tensor] | None:
+        """The one that a stand-in for the loss must keep, if any."""
+        return self._reductions.order() if self._reductions else None
 
     def _module(self) -> nn.Module:
         assert self._model.module is not None
@@ -240,7 +264,7 @@ class MemoryGuard:
         return error
 
     def _still_waiting(
-        self, error: Exception, parameters: list[Tensor], arrived: set[int], loss: Tensor
+        self, error: Exception, parameters: list[Tensor], arrived: Counter[int], loss: Tensor
     ) -> list[Tensor]:
         """The parameters that a failed backward pass has yet to reach. Raises if in doubt."""
         if any(each._post_accumulate_grad_hooks for each in parameters):
@@ -275,8 +299,9 @@ class MemoryGuard:
         if compute is None:
             raise CannotSplit("the script calls backward itself")
         with contextlib.ExitStack() as undo, torch.enable_grad():
-            for ddp in self._wrappers:  # its own forward has collectives, and prepares the reducer
-                undo.callback(wrap_method(ddp, "forward", functools.partial(_past, ddp)))
+            # A wrapper's own forward prepares a reduction, and DDP's has collectives.
+            for each in [self._reductions.engine] if self._reductions else self._wrappers:
+                undo.callback(wrap_method(each, "forward", functools.partial(_past, each)))
             undo.callback(setattr, self, "_is_in_a_part", False)
             self._is_in_a_part = True
             return compute(batch)
@@ -306,6 +331,32 @@ class MemoryGuard:
         with torch.enable_grad():
             zero = zero_loss(self._module(), splitter.job.device, waiting)
         return list(torch.autograd.grad(zero, waiting))
+
+    def _finish_for_engine(
+        self, splitter: Splitter, parts: list[Part], error: Exception, scale: Tensor
+    ) -> Gradients:
+        """As :meth:`_finish`, but it hands the gradients over itself."""
+        reductions, parameters = self._reductions, self._parameters()
+        assert reductions is not None
+        backward = PartsBackward(self._module(), splitter, parameters, set())
+        try:
+            with torch.enable_grad(), _eagerly():
+                gradients = backward.run(parts, scale)
+        except CannotSplit as why:
+            self._skip("forward", splitter.job, why)
+            gradients = []
+        finally:
+            backward.release()
+        if not reductions.is_usual(backward.orders):
+            self._give_up(error, "its gradients do not come in the order that ZeRO has had so far")
+        if gradients:
+            reductions.send(parameters, gradients)
+            self._tell_of_split("forward", splitter.job, backward.parts_run)
+        else:
+            free_memory()
+            with torch.enable_grad():
+                zero_loss(self._module(), splitter.job.device, reductions.order()).backward()
+        return [None]
 
     def _skip(self, phase: str, described: Job, why: CannotSplit) -> None:
         note = Cause.OUT_OF_MEMORY, f"the {phase} pass ran out of memory"
@@ -339,8 +390,8 @@ class MemoryGuard:
         raise error from error.__cause__
 
 
-def _past(ddp: DistributedDataParallel, _: Any, *args: Any, **kwargs: Any) -> Any:
-    return ddp.module(*args, **kwargs)
+def _past(wrapper: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -116,7 +116,10 @@ def _advice(model: GuardedModel, phase: str, largest: Tensor | None) -> str:
     if phase not in ("forward", "backward") or not model.guards:
         return ""
     in_training = "only Trainer and Lightning let safestep catch the error"
-    if obstacle := runtime[Obstacles].by_id.get(id(model), in_training):
+    obstacle = runtime[Obstacles].by_id.get(id(model), in_training)
+    if phase == "backward" and any(each.facts().deepspeed_config for each in model.adapters):
+        obstacle = obstacle or "DeepSpeed may have taken or sent some of the gradients already"
+    if obstacle:
         return (
             f"on_out_of_memory cannot help here, as {obstacle}. "
             "Use smaller batches, or cap the length of samples."

@@ -11,9 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safestep
+from tests.harness import cpu_shims
 
 VOCABULARY, WIDTH, SHORT, LONG = 24, 8, 6, 30
 ROWS, STEPS = 4, 3
+PRECISIONS = {"32-true": "fp32", "16-true": "fp16", "bf16-true": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Job:
     option: str | None = "split"
     loss: str = "tokens"
     # The most tokens that fit, and the pass in which more fail. None is no limit.
+    # With "activations", that is a forward pass, unless it is one of those that keep none.
     room: int | None = 2 * LONG
     phase: str = "forward"
     # The last rank's micro-batches that have a long sample.
@@ -32,6 +35,9 @@ class Job:
     ddp: dict = field(default_factory=dict)
     precision: str = "32-true"
     device: str = "cpu"
+    # DeepSpeed's "zero_optimization", and the rest of its config.
+    zero: dict | None = None
+    config: dict = field(default_factory=dict)
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -47,7 +53,11 @@ def exhaust(*_):
 def limit(module, job):
     def hook(module, inputs, output):
         if job.room is not None and output.shape[0] * output.shape[1] > job.room:
-            exhaust() if job.phase == "forward" else output.register_hook(exhaust)
+            is_measured = torch._C._len_torch_dispatch_stack() > 0
+            if job.phase == "backward":
+                output.register_hook(exhaust)
+            elif job.phase == "forward" or not is_measured:
+                exhaust()
 
     module.register_forward_hook(hook)
 
@@ -100,6 +110,9 @@ class Net(nn.Module):
             self.passes += 1
         elif layer == "collective":
             dist.all_reduce(torch.ones(1))
+        elif layer == "other order" and hidden.shape[1] == LONG:
+            hidden = self.first(self.second(self.table(input_ids)))
+            return {"loss": self.loss_of(hidden, attention_mask, labels)}
         if layer in ("checkpoint", "shared checkpoint"):
             hidden = checkpoint(self.second, hidden, use_reentrant=True)
         if layer == "shared checkpoint":
@@ -137,8 +150,21 @@ def llama(job):
     return model
 
 
+def deepspeed_config(job):
+    cpu_shims.deepspeed_on_cpu()
+    config = cpu_shims.deepspeed_config(0, PRECISIONS[job.precision], accumulation=job.accumulation)
+    # Several buckets, so that ranks with another order of gradients would add up wrong ones.
+    config["zero_optimization"] |= {"reduce_bucket_size": 200} | job.zero
+    return config | {"gradient_clipping": 0.0, "steps_per_print": 10**6} | job.config
+
+
 def under_trainer(job, model):
     import transformers
+
+    options = {}
+    if job.zero is not None:
+        cpu_shims.accelerate_deepspeed_on_cpu()
+        options = {"deepspeed": deepspeed_config(job), "per_device_train_batch_size": 2}
 
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
@@ -151,14 +177,15 @@ def under_trainer(job, model):
         max_grad_norm=0,
         logging_steps=1,
         save_strategy="no",
-        use_cpu=True,
+        use_cpu=job.zero is None,
         report_to="none",
         disable_tqdm=True,
         ddp_backend="gloo" if dist.is_initialized() else None,
         ddp_find_unused_parameters=job.ddp.get("find_unused_parameters", False),
+        **options,
     )
     optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.5, weight_decay=0.01)
-    trainer = Trainer(model, arguments, optimizers=(optimizer, None))
+    trainer = Trainer(model, arguments, train_dataset=[0], optimizers=(optimizer, None))
     trainer.train()
     return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
@@ -190,10 +217,17 @@ def under_lightning(job, model):
             return torch.optim.SGD(self.parameters(), 0.3, momentum=0.5, weight_decay=0.01)
 
     world = rank_and_world()[1]
+    strategy = pl.strategies.DDPStrategy(**job.ddp) if world > 1 else "auto"
+    if job.zero is not None:
+        config = deepspeed_config(job)
+        del config["gradient_accumulation_steps"]
+        strategy = cpu_shims.lightning_deepspeed_on_cpu(pl)(
+            config=config, parallel_devices=[torch.device("cpu", 0)] * world
+        )
     pl.Trainer(
         accelerator=job.device,
         devices=world,
-        strategy=pl.strategies.DDPStrategy(**job.ddp) if world > 1 else "auto",
+        strategy=strategy,
         precision=job.precision,
         max_epochs=1,
         accumulate_grad_batches=job.accumulation,

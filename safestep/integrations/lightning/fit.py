@@ -182,7 +182,8 @@ class GuardedFit(Adapter):
     def _stand_in_loss(self) -> Tensor:
         model = self.models[0]
         model.open_forward().has_stand_in_loss = True
-        return zero_loss(self._module, model.device())
+        order = self._memory.gradient_order() if self._memory else None
+        return zero_loss(self._module, model.device(), order)
 
     def _untoggle(self) -> None:
         """Undo ``toggle_optimizer()`` for a step that did not get as far."""

@@ -51,6 +51,9 @@ class LightningMemory:
         others, self._other_outputs = self._other_outputs, []
         return self._guard.backward(run, loss, others)
 
+    def gradient_order(self) -> list[Tensor] | None:
+        return self._guard.gradient_order()
+
     def _log(self, method: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         result = method(name, *args, **kwargs)
         self._logged.add(name)

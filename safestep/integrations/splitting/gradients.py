@@ -43,13 +43,17 @@ class LateGradients(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def noting_arrivals(parameters: list[Tensor]) -> Iterator[set[int]]:
-    """The ids of those whose gradient is in place, and has been through DDP's hook."""
-    arrived: set[int] = set()
+def noting_arrivals(parameters: list[Tensor]) -> Iterator[Counter[int]]:
+    """The ids of those whose gradient is in place, and has been through DDP's hook, in order."""
+    arrived: Counter[int] = Counter()
+
+    def note(key: int, *_: Any) -> None:
+        arrived[key] += 1
+
     # A node that nothing holds would be made anew, as for a reentrant checkpoint.
     with torch.enable_grad():
         nodes = {id(each): torch.autograd.graph.get_gradient_edge(each).node for each in parameters}
-    handles = [node.register_hook(lambda *_, k=key: arrived.add(k)) for key, node in nodes.items()]
+    handles = [node.register_hook(functools.partial(note, key)) for key, node in nodes.items()]
     try:
         yield arrived
     finally:
@@ -65,6 +69,8 @@ class PartsBackward:
     ) -> None:
         """``waiting`` lack the gradient. ``trained`` has the ids of all that optimizers hold."""
         self.parts_run = 0
+        # In which the parameters have got the parts' gradients.
+        self.orders: set[tuple[int, ...]] = set()
         self._module, self._splitter, self._waiting = module, splitter, waiting
         self._twins = {id(p): self._twin_of(p) for p in module.parameters() if p.requires_grad}
         self._originals = trained | self._twins.keys()
@@ -114,6 +120,7 @@ class PartsBackward:
                 "a reentrant checkpoint has left a shared parameter's gradient half done"
             )
         self.parts_run += 1
+        self.orders.add(tuple(self._arrivals.elements()))
         return True
 
     def _forward(self, part: Part) -> Tensor:

@@ -170,6 +170,11 @@ def under_trainer(job, model):
         def get_train_dataloader(self):
             return torch.utils.data.DataLoader(batches(job), batch_size=None)
 
+        # Old releases take no ready optimizer under DeepSpeed.
+        def create_optimizer(self, *_, **__):
+            self.optimizer = optimizer
+            return optimizer
+
     arguments = transformers.TrainingArguments(
         "out",
         max_steps=STEPS,
@@ -185,7 +190,7 @@ def under_trainer(job, model):
         **options,
     )
     optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.5, weight_decay=0.01)
-    trainer = Trainer(model, arguments, train_dataset=[0], optimizers=(optimizer, None))
+    trainer = Trainer(model, arguments, train_dataset=[0])
     trainer.train()
     return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 

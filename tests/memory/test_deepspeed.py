@@ -26,10 +26,10 @@ MORE = [
     TRAINER.but(layer="clipping hook", zero={"stage": 2, "contiguous_gradients": False}),
     LIGHTNING.but(zero={"stage": 0}),
     LIGHTNING.but(accumulation=1, loss="rows"),
-    LIGHTNING.but(precision="16-true"),
     LIGHTNING.but(precision="bf16-true"),
 ]
-if not older("deepspeed", "0.15"):  # whose BF16_Optimizer does not run on a CPU
+if not older("deepspeed", "0.15"):  # that stack cannot run these on a CPU
+    MORE.append(LIGHTNING.but(precision="16-true"))
     FLOAT32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
     MORE.append(LIGHTNING.but(precision="bf16-true", zero={"stage": 1}, config=FLOAT32_SUMS))
 TOLERANCES = {"32-true": 2e-6, "16-true": 4e-3, "bf16-true": 2e-2}

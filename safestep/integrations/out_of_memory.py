@@ -24,7 +24,7 @@ from safestep.backends.fsdp import is_distributed_tensor, is_sharded
 from safestep.backends.wrappers import wrappers_of
 from safestep.backends.zero_loss import zero_loss
 from safestep.events import Event, emit, notices
-from safestep.integrations.deepspeed.memory import EngineReductions, engine_obstacle
+from safestep.integrations.splitting.deepspeed_engine import EngineReductions, engine_obstacle
 from safestep.integrations.splitting.gradients import (
     Gradients,
     LateGradients,

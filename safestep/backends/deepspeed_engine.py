@@ -72,10 +72,10 @@ class _EngineBackend(Backend):
         self._layout.name, self._layout.is_sharded = f"ZeRO-{stage}", stage == 3
         self._layout.voters = Voters()
         self._arrivals: dict[int, None] = {}
-        self._hooks: list[RemovableHandle] | None = None if stage == 2 else []
+        self._hooks: list[RemovableHandle] | None = None if stage in (1, 2) else []
 
     def watch_first_backward(self, engine: Any) -> None:
-        """ZeRO-2 fills its buckets as gradients come, so a stand-in must keep their order."""
+        """ZeRO fills its buckets with the gradients that come, so a stand-in must give the same."""
         if self._hooks is None:
             trained = (each for each in engine.module.parameters() if each.requires_grad)
             self._hooks = [each.register_hook(self._noter(id(each))) for each in trained]

@@ -318,6 +318,8 @@ def replace_a_loss_with_zero(back_end, steps):
         )
     else:
         config = cpu_shims.deepspeed_config(int(back_end[-1]))
+        if back_end.startswith("overlapping"):
+            config["zero_optimization"]["overlap_comm"] = True
         run = optimizer = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         backward = run.backward
     for is_zero in steps:
@@ -328,7 +330,7 @@ def replace_a_loss_with_zero(back_end, steps):
     return values_of(model)
 
 
-@pytest.mark.parametrize("back_end", ["ddp", "zero2"])
+@pytest.mark.parametrize("back_end", ["ddp", "zero1", "overlapping zero1", "zero2"])
 def test_a_zero_loss_is_skipped_whatever_order_gradients_come_in(back_end):
     expected = run_ranks(replace_a_loss_with_zero, back_end, [False, False])
     assert run_ranks(replace_a_loss_with_zero, back_end, [False, True, False]) == expected

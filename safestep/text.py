@@ -36,3 +36,12 @@ def describe_bytes(count: float) -> str:
     if count >= 2**20:
         return f"{count / 2**20:,.0f} MiB"
     return f"{count / 2**10:,.0f} KiB" if count >= 2**10 else f"{count:,.0f} bytes"
+
+
+def describe_seconds(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.2g} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

@@ -10,9 +10,9 @@ from typing import Any
 from safestep.cli.output import Screen, show
 from safestep.cli.runs.checkpoint import saves_of
 from safestep.cli.runs.view import RunView, recorded_runs
-from safestep.cli.runs.words import STYLES, clock, duration, report_command, tell_place, tell_state
+from safestep.cli.runs.words import STYLES, clock, report_command, tell_place, tell_state
 from safestep.events import state_folder
-from safestep.text import one_line
+from safestep.text import describe_seconds, one_line
 
 FORMAT_VERSION = 1
 
@@ -87,7 +87,7 @@ def _tell(screen: Screen, run: RunView) -> None:
         ("Run", f"{tell_place(run)}, started {clock(record.started)}, {seen}"),
         *(("Guarded", line) for line in record.guarded or ["nothing"]),
         *(("Not guarded", line) for line in record.unguarded),
-        ("Pace", f"{duration(record.pace_s)} a step" if record.pace_s else None),
+        ("Pace", f"{describe_seconds(record.pace_s)} a step" if record.pace_s else None),
         ("Skipped", run.skipped),
         ("Checkpoint", checkpoint),
     ]
@@ -97,4 +97,4 @@ def _tell(screen: Screen, run: RunView) -> None:
 
 
 def _ago(when: float) -> str:
-    return f"{duration(max(1.0, round(time.time() - when)))} ago"
+    return f"{describe_seconds(max(1.0, round(time.time() - when)))} ago"

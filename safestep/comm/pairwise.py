@@ -51,7 +51,7 @@ def exchanges_of(member: int, size: int) -> list[Exchange]:
     return [*guest, *(Exchange(member ^ 2**bit) for bit in range(doublings)), *guest]
 
 
-class Progress(NamedTuple):
+class Calls(NamedTuple):
     """One value, so that the watchdog's thread never reads half of a change."""
 
     issued: int = 0
@@ -77,7 +77,7 @@ class PairwiseChannel:
     ) -> None:
         self.name = name
         self.ranks = ranks
-        self.progress = Progress()
+        self.progress = Calls()
         self._exchanges = exchanges
         self._pairs = pairs
 
@@ -85,13 +85,13 @@ class PairwiseChannel:
         options = dist.AllreduceOptions()
         options.timeout = timeout  # old gloo goes by the one that the pair was made with
         number = self.progress.issued + 1
-        self.progress = Progress(number, pending=True)
+        self.progress = Calls(number, pending=True)
         runtime[LastSum].view = values.view(-1)
         for partner, contributes in self._exchanges:
             if not contributes:
                 values.zero_()
             self._pairs[partner].allreduce([values], options).wait()
-        self.progress = Progress(number)
+        self.progress = Calls(number)
 
 
 class Connection(NamedTuple):

@@ -18,7 +18,7 @@ from safestep.runtime import log_dir_for, runtime
 from safestep.step.gradients import local_values
 from safestep.step.guard import Guard
 from safestep.step.stop_requests import MEMORY, StopRequests
-from safestep.text import describe_bytes
+from safestep.text import describe_bytes, describe_seconds
 
 # In updates. The first ones make the optimizer's state and fill the loader's queues.
 _FIRST_LOOK, _LONGEST_GAP = 8, 256
@@ -56,7 +56,7 @@ class Growth(NamedTuple):
         return self.bytes / self.seconds
 
 
-class Trend:
+class Readings:
     """A leak may show in seconds, or only over the saves of a day. So this keeps several scales."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class MemoryWatch:
 
     def __init__(self) -> None:
         self.looked_at = -math.inf
-        self._own, self._all = Trend(), Trend()
+        self._own, self._all = Readings(), Readings()
         self._limit: tuple[int, str] | None = None
         self._warnings, self._room_at_warning = 0, math.inf
 
@@ -115,7 +115,7 @@ class MemoryWatch:
     def add(self, when: float, own: int, room: Room) -> Growth | None:
         """Returns the growth, if it is steady and this job has a part in it."""
         if self._limit != (room.limit, room.name):
-            self._all, self._limit = Trend(), (room.limit, room.name)
+            self._all, self._limit = Readings(), (room.limit, room.name)
         self.looked_at = when
         self._own.add(when, own)
         self._all.add(when, -room.bytes_left)
@@ -195,8 +195,8 @@ def _warn(guard: Guard, growth: Growth, room: Room, number: int, can_stop: bool)
         ending = "The job will save and stop before that." if can_stop else ""
     text = (
         f"host memory has grown steadily on rank {job.rank()}, by {describe_bytes(growth.bytes)} "
-        f"in {_duration(growth.seconds)}. At this rate it reaches {room.name} "
-        f"({describe_bytes(room.limit)}) in about {_duration(seconds)}.\n"
+        f"in {describe_seconds(growth.seconds)}. At this rate it reaches {room.name} "
+        f"({describe_bytes(room.limit)}) in about {describe_seconds(seconds)}.\n"
         "  Look for what is kept after each step, evaluation or save, also in loader workers. "
         f"{ending}"
     )
@@ -209,9 +209,3 @@ def _warn(guard: Guard, growth: Growth, room: Room, number: int, can_stop: bool)
         "limit": room.name,
     }
     emit(Event(text.rstrip(), notices.HOST_MEMORY, incident=incident, log_dir=log_dir))
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 2 * 3600:
-        return f"{seconds / 3600:.0f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"

@@ -33,8 +33,8 @@ from safestep.integrations.splitting.gradients import (
 )
 from safestep.integrations.splitting.loss_terms import HasCollective, Kind
 from safestep.integrations.splitting.parts import (
-    Job,
-    Part,
+    BatchPart,
+    MicroBatchPass,
     Splitter,
     free_memory,
     joined_extras,
@@ -100,7 +100,7 @@ class Outcome(NamedTuple):
 class _Pass:
     """A micro-batch, from its forward pass to its backward pass."""
 
-    job: Job
+    micro_batch: MicroBatchPass
     # What the framework got as the loss, its node, and the gradient that arrived there.
     loss: Tensor | None = None
     node: Any = None
@@ -138,7 +138,7 @@ class MemoryGuard:
         compute: Callable[[Any], tuple[Any, dict[Any, Any]]] | None,
         step_count: object = None,
     ) -> Any:
-        """What ``run`` returns, or an :class:`Outcome`. For the other arguments, see ``Job``.
+        """What ``run`` returns, or an :class:`Outcome`. ``MicroBatchPass`` explains the rest.
 
         ``compute`` is None if the script calls ``backward`` itself.
         """
@@ -147,7 +147,7 @@ class MemoryGuard:
         device, passes = self._model.device(), runtime.status.backward_passes
         state = random_states.capture(device=device) if self._splits else {}
         in_a_part = functools.partial(self._compute_part, compute)
-        current = _Pass(Job(Rows(batch), in_a_part, step_count, device, state))
+        current = _Pass(MicroBatchPass(Rows(batch), in_a_part, step_count, device, state))
         self._pass = current
         try:
             return run()
@@ -159,11 +159,13 @@ class MemoryGuard:
         if self._reductions and (doubt := self._reductions.doubt()):
             self._give_up(error, doubt)
         try:
-            splitter, parts = self._plan(current.job, looks_for_collectives=compute is not None)
+            splitter, parts = self._plan(
+                current.micro_batch, looks_for_collectives=compute is not None
+            )
         except HasCollective as why:
             self._give_up(error, f"{why}")
         except CannotSplit as why:
-            self._skip("forward", current.job, why)
+            self._skip("forward", current.micro_batch, why)
             return Outcome(None, {})
         if self._reductions:
             # The parameters are reached from within, as by a reentrant checkpoint.
@@ -174,7 +176,7 @@ class MemoryGuard:
             finish = functools.partial(self._finish, "forward", splitter, parts, waiting)
         with torch.enable_grad():
             loss = LateGradients.apply(joined_loss(parts), finish, *waiting)
-        return Outcome(loss, joined_extras(parts), len(current.job.rows))
+        return Outcome(loss, joined_extras(parts), len(current.micro_batch.rows))
 
     def watched(self, loss: Any) -> Any:
         """The loss of a forward pass that has fitted, as the framework must get it."""
@@ -196,7 +198,7 @@ class MemoryGuard:
         try:
             with noting_arrivals(parameters := self._parameters()) as arrived:
                 result = run(loss)
-            self._last_fitting = current.job.rows if self._splits else None
+            self._last_fitting = current.micro_batch.rows if self._splits else None
             if self._reductions and not (forward and forward.has_stand_in_loss):
                 self._reductions.note(arrived)
             return result
@@ -214,12 +216,14 @@ class MemoryGuard:
                 each.detach_()
         self._without_activations(error)
         try:
-            splitter, parts = self._plan(current.job, looks_for_collectives=False)
+            splitter, parts = self._plan(current.micro_batch, looks_for_collectives=False)
             if len(current.scales) != 1 or not is_only_term:
                 raise CannotSplit("the backward pass began from more than that batch's loss")
         except CannotSplit as why:
-            self._skip("backward", current.job, why)
-            return run(loss.detach() + zero_loss(self._module(), current.job.device, waiting))
+            self._skip("backward", current.micro_batch, why)
+            return run(
+                loss.detach() + zero_loss(self._module(), current.micro_batch.device, waiting)
+            )
 
         def finish(_: Tensor) -> Gradients:
             return self._finish("backward", splitter, parts, waiting, current.scales[0])
@@ -278,7 +282,9 @@ class MemoryGuard:
             self._give_up(error, "the error came after the last parameter's gradient")
         return waiting
 
-    def _plan(self, described: Job, looks_for_collectives: bool) -> tuple[Splitter, list[Part]]:
+    def _plan(
+        self, described: MicroBatchPass, looks_for_collectives: bool
+    ) -> tuple[Splitter, list[BatchPart]]:
         if not self._splits:
             raise CannotSplit
         splitter = Splitter(self._module(), described)
@@ -310,7 +316,7 @@ class MemoryGuard:
         self,
         phase: str,
         splitter: Splitter,
-        parts: list[Part],
+        parts: list[BatchPart],
         waiting: list[Tensor],
         scale: Tensor,
     ) -> Gradients:
@@ -321,19 +327,19 @@ class MemoryGuard:
             with torch.enable_grad(), _eagerly():
                 gradients = backward.run(parts, scale)
         except CannotSplit as why:
-            self._skip(phase, splitter.job, why)
+            self._skip(phase, splitter.micro_batch, why)
         else:
-            self._tell_of_split(phase, splitter.job, backward.parts_run)
+            self._tell_of_split(phase, splitter.micro_batch, backward.parts_run)
             return gradients
         finally:
             backward.release()
         free_memory()
         with torch.enable_grad():
-            zero = zero_loss(self._module(), splitter.job.device, waiting)
+            zero = zero_loss(self._module(), splitter.micro_batch.device, waiting)
         return list(torch.autograd.grad(zero, waiting))
 
     def _finish_for_engine(
-        self, splitter: Splitter, parts: list[Part], error: Exception, scale: Tensor
+        self, splitter: Splitter, parts: list[BatchPart], error: Exception, scale: Tensor
     ) -> Gradients:
         """As :meth:`_finish`, but it hands the gradients over itself."""
         reductions, parameters = self._reductions, self._parameters()
@@ -343,7 +349,7 @@ class MemoryGuard:
             with torch.enable_grad(), _eagerly():
                 gradients = backward.run(parts, scale)
         except CannotSplit as why:
-            self._skip("forward", splitter.job, why)
+            self._skip("forward", splitter.micro_batch, why)
             gradients = []
         finally:
             backward.release()
@@ -351,27 +357,29 @@ class MemoryGuard:
             self._give_up(error, "its gradients do not come in the order that ZeRO has had so far")
         if gradients:
             reductions.send(parameters, gradients)
-            self._tell_of_split("forward", splitter.job, backward.parts_run)
+            self._tell_of_split("forward", splitter.micro_batch, backward.parts_run)
         else:
             free_memory()
             with torch.enable_grad():
-                zero_loss(self._module(), splitter.job.device, reductions.order()).backward()
+                zero_loss(
+                    self._module(), splitter.micro_batch.device, reductions.order()
+                ).backward()
         return [None]
 
-    def _skip(self, phase: str, described: Job, why: CannotSplit) -> None:
+    def _skip(self, phase: str, described: MicroBatchPass, why: CannotSplit) -> None:
         note = Cause.OUT_OF_MEMORY, f"the {phase} pass ran out of memory"
         self._model.open_forward().notes.append(note)
         ending = f"It cannot be split, as {why}." if self._splits else ""
         self._tell(phase, described, ending, {"cause": "not_split"} if self._splits else None)
 
-    def _tell_of_split(self, phase: str, described: Job, parts: int) -> None:
+    def _tell_of_split(self, phase: str, described: MicroBatchPass, parts: int) -> None:
         self._count = count = self._count + 1
         runtime.status.out_of_memory = ""
         if count <= _MOST_SPLITS_TOLD or count.bit_count() == 1:
             ending = f"Did it again in {parts} parts ({count} so far on this rank)."
             self._tell(phase, described, ending, {"cause": "split", "parts": parts, "count": count})
 
-    def _tell(self, phase: str, described: Job, ending: str, details: Any) -> None:
+    def _tell(self, phase: str, described: MicroBatchPass, ending: str, details: Any) -> None:
         runtime.status.out_of_memory = ""
         shape, origin = describe_batch(Batch(described.rows.value))
         text = (

@@ -17,13 +17,13 @@ class Attempt:
 
 
 @dataclass
-class History:
+class Restarts:
     script: str | None
     attempts: list[Attempt]
     steps_lost: int
 
 
-def join_restarts(runs: list[LoggedRun]) -> list[History]:
+def join_restarts(runs: list[LoggedRun]) -> list[Restarts]:
     """One history for each job that was restarted. ``runs`` has the oldest first."""
     following: dict[str, LoggedRun] = {}
     for run in runs:
@@ -39,7 +39,7 @@ def join_restarts(runs: list[LoggedRun]) -> list[History]:
             restarts = [*(run.restart for run in chain[1:]), None]
             attempts = list(map(_attempt, chain, restarts))
             total = sum(attempt.steps_lost or 0 for attempt in attempts)
-            histories.append(History(first.script, attempts, total))
+            histories.append(Restarts(first.script, attempts, total))
     return histories
 
 

@@ -13,7 +13,7 @@ from safestep.cli.runs import groups, plots, words
 from safestep.cli.runs.costs import time_spent
 from safestep.cli.runs.verdict import summarize
 from safestep.cli.runs.view import Job, RunView
-from safestep.text import printable
+from safestep.text import describe_seconds, printable
 
 _MOST_JOBS, _MOST_RUNS, _MOST_EXAMPLES, _MOST_ROWS, _LONGEST_TEXT = 5, 5, 5, 100, 5000
 
@@ -23,7 +23,7 @@ def render(jobs: list[Job]) -> str:
     environment = jinja2.Environment(
         autoescape=True, finalize=_as_text, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"clock": words.clock, "duration": words.duration}
+    environment.filters |= {"clock": words.clock, "duration": describe_seconds}
     environment.filters |= {"message": words.message_of, "state": words.tell_state}
     source = (resources.files("safestep.cli.runs") / "page.html").read_text(encoding="utf-8")
     others = [run for job in jobs[_MOST_JOBS:] for run in job.runs[-1:]]

@@ -10,10 +10,10 @@ from safestep.cli.runs.checkpoint import Choice, choose, good_step
 from safestep.cli.runs.costs import Cost, losses_of
 from safestep.cli.runs.samples import bad_samples
 from safestep.cli.runs.view import Job, RunView
-from safestep.cli.runs.words import clock, count, duration, message_of, tell_place, tell_state
+from safestep.cli.runs.words import clock, count, message_of, tell_place, tell_state
 from safestep.events.run_log import Entry, entry_of
 from safestep.job import describe_ranks
-from safestep.text import list_some
+from safestep.text import describe_seconds, list_some
 
 _MOST_LISTED = 5
 _WARNINGS = ("health", "evaluation", "memory")
@@ -76,7 +76,7 @@ def _headline(run: RunView, entry: Entry) -> str:
 
 def _tell_losses(job: Job, losses: list[Cost]) -> str:
     parts = [
-        f"{count(cost.steps, 'step') if cost.steps else duration(cost.seconds)} {cost.what}"
+        f"{count(cost.steps, 'step') if cost.steps else describe_seconds(cost.seconds)} {cost.what}"
         for cost in losses
     ]
     if job.history and any(each.steps_lost is None for each in job.history.attempts[:-1]):
@@ -85,7 +85,9 @@ def _tell_losses(job: Job, losses: list[Cost]) -> str:
         return "nothing" if job.runs[-1].record else "nothing that is on record"
     seconds = sum(cost.seconds for cost in losses)
     is_told = len(losses) == 1 and not losses[0].steps
-    return ", ".join(parts) + (f" (about {duration(seconds)})" if seconds and not is_told else "")
+    return ", ".join(parts) + (
+        f" (about {describe_seconds(seconds)})" if seconds and not is_told else ""
+    )
 
 
 def _tell_checkpoint(run: RunView, checkpoint: Choice | None) -> str:

@@ -20,7 +20,7 @@ from safestep.events.run_log import (
     read_folder,
     run_folders,
 )
-from safestep.watch.restarts import History, join_restarts
+from safestep.watch.restarts import Restarts, join_restarts
 
 RUNNING, STALLED, STOPPED, FAILED, FINISHED = "running", "stalled", "stopped", "failed", "finished"
 # Only for a folder without a status record, as release 0.2.0 left them.
@@ -152,7 +152,7 @@ class RunView:
 class Job:
     # The oldest comes first.
     runs: list[RunView]
-    history: History | None = None
+    history: Restarts | None = None
     # The same script's runs before these. One of them may have saved what this job went on from.
     earlier: list[RunView] = dataclasses.field(default_factory=list)
 

@@ -7,6 +7,7 @@ import time
 
 from safestep.cli.runs.view import FAILED, FINISHED, RUNNING, STALLED, STOPPED, VANISHED, RunView
 from safestep.events.run_log import Entry
+from safestep.text import describe_seconds
 
 STYLES = {
     RUNNING: "bold green",
@@ -27,15 +28,6 @@ def clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
-def duration(seconds: float) -> str:
-    if seconds < 10:
-        return f"{seconds:.2g} s" if seconds >= 0.1 else f"{seconds * 1000:.2g} ms"
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -53,7 +45,7 @@ def tell_state(run: RunView) -> str:
     state, end = run.state, run.end
     step, cause = run.tell_step(end.step), _CAUSES.get(end.cause or "", end.cause)
     words = {
-        STALLED: f"stalled for {duration(run.stalled_now_s)}",
+        STALLED: f"stalled for {describe_seconds(run.stalled_now_s)}",
         STOPPED: f"stopped by {cause}",
         FAILED: f"failed: {cause}",
     }.get(state, state)

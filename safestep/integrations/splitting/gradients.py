@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safestep.integrations.splitting.parts import Part, Splitter, free_memory
+from safestep.integrations.splitting.parts import BatchPart, Splitter, free_memory
 from safestep.integrations.splitting.rows import CannotSplit
 from safestep.step import random_states
 from safestep.step.graphs import graph_nodes, leaves_of
@@ -78,7 +78,7 @@ class PartsBackward:
         self._complete: set[int] = set()
         self._arrivals: Counter[int] = Counter()
 
-    def run(self, parts: list[Part], scale: Tensor) -> Gradients:
+    def run(self, parts: list[BatchPart], scale: Tensor) -> Gradients:
         """Returns what is still to be added to each waiting parameter's gradient."""
         # A parameter's own hooks must see the micro-batch's gradient, and see it once.
         direct = [each for each in self._waiting if not each._backward_hooks]
@@ -91,14 +91,14 @@ class PartsBackward:
             each.grad, twin.grad = twin.grad, None
         return [self._twins[id(each)].grad for each in self._waiting]
 
-    def _run(self, parts: list[Part], scale: Tensor, complete: set[int]) -> None:
+    def _run(self, parts: list[BatchPart], scale: Tensor, complete: set[int]) -> None:
         for part in parts:
             if part.share and not self._fits(part, scale, complete):
                 free_memory()
                 arrived = complete | self._arrivals.keys()
                 self._run(self._splitter.split_further(part), scale, arrived)
 
-    def _fits(self, part: Part, scale: Tensor, complete: set[int]) -> bool:
+    def _fits(self, part: BatchPart, scale: Tensor, complete: set[int]) -> bool:
         self._complete, self._arrivals = complete, Counter()
         kept = {key: self._twins[key].grad for key in complete}
         for key in kept:
@@ -123,14 +123,14 @@ class PartsBackward:
         self.orders.add(tuple(self._arrivals.elements()))
         return True
 
-    def _forward(self, part: Part) -> Tensor:
-        job = self._splitter.job
-        present = random_states.capture(device=job.device)
-        random_states.restore(part.random_state, device=job.device)
+    def _forward(self, part: BatchPart) -> Tensor:
+        micro_batch = self._splitter.micro_batch
+        present = random_states.capture(device=micro_batch.device)
+        random_states.restore(part.random_state, device=micro_batch.device)
         try:
-            return job.compute(part.rows.copy())[0]
+            return micro_batch.compute(part.rows.copy())[0]
         finally:
-            random_states.restore(present, device=job.device)
+            random_states.restore(present, device=micro_batch.device)
 
     def _twin_of(self, parameter: Tensor) -> nn.Parameter:
         twin = nn.Parameter(parameter.detach())

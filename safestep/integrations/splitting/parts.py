@@ -19,7 +19,7 @@ from safestep.integrations.splitting.loss_terms import (
     kinds_of,
     shares_of,
 )
-from safestep.integrations.splitting.rows import CannotSplit, Rows, has_rows, map_leaves
+from safestep.integrations.splitting.rows import CannotSplit, Rows, has_rows, map_batch
 from safestep.step import random_states
 from safestep.step.buffers import BufferSnapshot
 from safestep.step.memory_errors import is_out_of_memory
@@ -28,7 +28,7 @@ from safestep.step.names import plain_name
 ONE_ROW = "one row alone does not fit"
 
 
-class Job(NamedTuple):
+class MicroBatchPass(NamedTuple):
     """A micro-batch, as its framework describes it before the forward pass."""
 
     rows: Rows
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 
 @dataclass
-class Part:
+class BatchPart:
     rows: Rows
     # From before its forward pass, which is run once to be measured and once more to train.
     random_state: random_states.State
@@ -59,15 +59,15 @@ class _NeedsActivations(BaseException):
 class Splitter:
     """Raises :class:`CannotSplit` wherever the parts might not add up to the whole."""
 
-    def __init__(self, module: nn.Module, job: Job) -> None:
-        self.job = job
+    def __init__(self, module: nn.Module, micro_batch: MicroBatchPass) -> None:
+        self.micro_batch = micro_batch
         self.kinds: list[Kind] | None = None
         self._module = module
         self._keeps_activations = False
 
-    def plan(self, earlier: Rows | None, known_kinds: list[Kind] | None) -> list[Part]:
+    def plan(self, earlier: Rows | None, known_kinds: list[Kind] | None) -> list[BatchPart]:
         """``earlier``, a batch that has fitted, and ``known_kinds`` serve if no two rows fit."""
-        rows = self.job.rows
+        rows = self.micro_batch.rows
         if why := rows.why_not_divisible() or _batch_norm_in(self._module):
             raise CannotSplit(why)
         if len(rows) < 2:
@@ -75,7 +75,7 @@ class Splitter:
         buffers = BufferSnapshot(self._module)
         buffers.save()
         self.kinds = self._compare(rows) or self._compare(earlier) or known_kinds
-        random_states.restore(self.job.random_state, device=self.job.device)
+        random_states.restore(self.micro_batch.random_state, device=self.micro_batch.device)
         parts = self._fitting(rows.halves())
         if name := _changed_buffer(self._module, buffers):
             raise CannotSplit(f"each forward pass changes the buffer {name}")
@@ -84,7 +84,7 @@ class Splitter:
             self.kinds = [Kind.SUM] * len(parts[0].terms)
         return self._with_shares(parts, 1.0)
 
-    def split_further(self, part: Part) -> list[Part]:
+    def split_further(self, part: BatchPart) -> list[BatchPart]:
         if len(part.rows) < 2:
             raise CannotSplit(ONE_ROW)
         return self._with_shares(self._fitting(part.rows.halves()), part.share)
@@ -99,7 +99,7 @@ class Splitter:
         except CannotSplit:
             pass  # plan() finds the better reason
 
-    def _with_shares(self, parts: list[Part], total: float) -> list[Part]:
+    def _with_shares(self, parts: list[BatchPart], total: float) -> list[BatchPart]:
         if self.kinds is None:
             raise CannotSplit(
                 "no two rows have fitted together yet, so it is not known how their losses add up"
@@ -109,7 +109,7 @@ class Splitter:
             part.share = share * total
         return parts
 
-    def _fitting(self, stretches: list[Rows]) -> list[Part]:
+    def _fitting(self, stretches: list[Rows]) -> list[BatchPart]:
         parts = []
         for rows in stretches:
             if (part := self._measure(rows)) is not None:
@@ -131,21 +131,23 @@ class Splitter:
             return None
         return kinds_of(whole.terms, [each.terms for each in pieces if each], whole.tolerance)
 
-    def _measure(self, rows: Rows, without_noise: bool = False) -> Part | None:
+    def _measure(self, rows: Rows, without_noise: bool = False) -> BatchPart | None:
         """A forward pass that keeps nothing for a backward pass. None if even that does not fit."""
-        job = self.job
+        micro_batch = self.micro_batch
         # What Python and NumPy draw once for a batch, such as a scale, stays the batch's.
-        state = {} if without_noise else random_states.capture(device=job.device)
-        state = job.random_state | {k: v for k, v in state.items() if k not in ("python", "numpy")}
-        random_states.restore(state, device=job.device)
-        recorder = LossRecorder(job.step_count, without_noise)
+        state = {} if without_noise else random_states.capture(device=micro_batch.device)
+        state = micro_batch.random_state | {
+            k: v for k, v in state.items() if k not in ("python", "numpy")
+        }
+        random_states.restore(state, device=micro_batch.device)
+        recorder = LossRecorder(micro_batch.step_count, without_noise)
         try:
             with contextlib.ExitStack() as modes:
                 if not self._keeps_activations:
                     modes.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _miss))
                 batch = rows.copy()
                 modes.enter_context(recorder)
-                loss, extras = job.compute(batch)
+                loss, extras = micro_batch.compute(batch)
         except _NeedsActivations:
             self._keeps_activations = True
             return self._measure(rows, without_noise)
@@ -156,8 +158,8 @@ class Splitter:
         else:
             if not (terms := recorder.terms_of(loss)):
                 raise CannotSplit("the loss of a part is not one number with a gradient")
-            extras = map_leaves(extras, lambda x: x.detach() if isinstance(x, Tensor) else x)
-            return Part(rows, state, loss.detach(), extras, terms, recorder.tolerance)
+            extras = map_batch(extras, lambda x: x.detach() if isinstance(x, Tensor) else x)
+            return BatchPart(rows, state, loss.detach(), extras, terms, recorder.tolerance)
         del recorder, batch
         free_memory()
         return None
@@ -169,18 +171,18 @@ def free_memory() -> None:
     gc.collect()
 
 
-def joined_loss(parts: list[Part]) -> Tensor:
+def joined_loss(parts: list[BatchPart]) -> Tensor:
     """A part with no share has no labels, and its mean is NaN."""
     return torch.stack([part.loss * part.share for part in parts if part.share]).sum(0)
 
 
-def joined_extras(parts: list[Part]) -> dict[Any, Any]:
+def joined_extras(parts: list[BatchPart]) -> dict[Any, Any]:
     """As near as can be to what one pass would have given. No update depends on them."""
     names = [name for name in parts[0].extras if all(name in part.extras for part in parts)]
     return {name: _joined(parts, [part.extras[name] for part in parts]) for name in names}
 
 
-def _joined(parts: list[Part], values: list[Any]) -> Any:
+def _joined(parts: list[BatchPart], values: list[Any]) -> Any:
     rows, first = [len(part.rows) for part in parts], values[0]
     if all(map(has_rows, values, rows)):
         if not isinstance(first, Tensor):

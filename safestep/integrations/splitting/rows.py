@@ -25,7 +25,7 @@ class Rows:
 
     def __init__(self, batch: Any) -> None:
         self._leaves: list[Any] = []
-        self.value = map_leaves(batch, self._note_leaf)
+        self.value = map_batch(batch, self._note_leaf)
         self._tensors = list(filter(is_readable, self._leaves))
         self._versions = self._read_versions()
 
@@ -54,12 +54,12 @@ class Rows:
 
     def copy(self) -> Any:
         """A batch that a forward pass is free to change."""
-        return map_leaves(self.value, lambda leaf: leaf.clone() if is_readable(leaf) else leaf)
+        return map_batch(self.value, lambda leaf: leaf.clone() if is_readable(leaf) else leaf)
 
     def _stretch(self, start: int, stop: int) -> Rows:
         count = len(self)
         return Rows(
-            map_leaves(self.value, lambda x: x[start:stop] if has_rows(x, count) else x),
+            map_batch(self.value, lambda x: x[start:stop] if has_rows(x, count) else x),
         )
 
     def _note_leaf(self, leaf: Any) -> Any:
@@ -75,21 +75,21 @@ def has_rows(value: Any, count: int) -> bool:
     return is_sequence and len(value) == count
 
 
-def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+def map_batch(tree: Any, function: Callable[[Any], Any]) -> Any:
     """New containers of the same classes, made without running any code of those classes."""
     kind = type(tree)
     if kind in (dict, OrderedDict):
-        return kind((key, map_leaves(value, function)) for key, value in tree.items())
+        return kind((key, map_batch(value, function)) for key, value in tree.items())
     if kind in (list, tuple) and not _is_column(tree):
-        return kind(map_leaves(each, function) for each in tree)
+        return kind(map_batch(each, function) for each in tree)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return tuple.__new__(kind, [map_leaves(each, function) for each in tuple.__iter__(tree)])
+        return tuple.__new__(kind, [map_batch(each, function) for each in tuple.__iter__(tree)])
     is_user_dict = UserDict in kind.__mro__
     is_dataclass = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
     if is_user_dict or (is_dataclass and kind.__dictoffset__ and not hasattr(kind, "__slots__")):
         twin, attributes = object.__new__(kind), vars(tree)
         inner = {"data": attributes["data"]} if is_user_dict else attributes
-        vars(twin).update(attributes | map_leaves(inner, function))
+        vars(twin).update(attributes | map_batch(inner, function))
         return twin
     return function(tree)
 

@@ -19,7 +19,7 @@ _State = TypeVar("_State")
 class Runtime(dict[type, Any]):
     """``runtime[SomeState]`` is the process's one ``SomeState()``, made at its first use.
 
-    So a higher floor keeps its state here, though this module cannot import it. A state may have
+    So a higher layer keeps its state here, though this module cannot import it. A state may have
     the methods ``close()`` and ``after_fork()``, and with ``outlasts_reset = True`` it is kept
     by ``unpatch_all()``. This is a dict, so a lookup costs no Python call.
     """

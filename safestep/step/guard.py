@@ -200,7 +200,7 @@ class Guard:
         self.step = Step()
         self.counts = StepCounts()
         self.observer = Observer()
-        # From a higher floor: called before the first vote of some voters, and the first step.
+        # From a higher layer: called before the first vote of some voters, and the first step.
         self.on_start: Callable[[Guard, Voters | None], None] = lambda *_: None
         self.on_first_step: Callable[[Guard], None] = lambda _: None
         self.has_begun = self.has_voted = False

@@ -76,6 +76,11 @@ def main():
         for window in leg[1:]
         if dice.random() < FAULT_RATE
     }
+    # An infinite loss with finite gradients is skipped only while it is rare: twice in 100 steps.
+    infinite = [key for key, kind in faults.items() if kind == "inf_loss"]
+    for first, third in zip(infinite, infinite[2:], strict=False):
+        if third[0] - first[0] <= 100:
+            faults[third] = "nan_input"
     started = time.monotonic()
     jobs, incidents = run(legs, faults, guarded=True)
     seconds = time.monotonic() - started

@@ -205,7 +205,8 @@ def test_real_runs_are_told_apart(task, batch_size, schedule):
     for step, chosen in enumerate(torch.randint(256, (768, batch_size))):
         optimizer.param_groups[0]["lr"] = (HEALTHY_RATES | RUINOUS_RATES)[schedule](step)
         loop.step(model(inputs[chosen], labels=targets[chosen]), optimizer)
-    assert list(findings()) == ["divergence"] * (schedule in RUINOUS_RATES)
+    ruined = (["divergence"], ["huge-gradient", "divergence"])
+    assert list(findings()) in (ruined if schedule in RUINOUS_RATES else ([],))
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def disable_dynamo(function: _F) -> _F:
     """
     import torch
 
-    frames = torch._C._dynamo.eval_frame
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     strategy = getattr(frames, "_FrameExecStrategy", None)
     skip = getattr(getattr(frames, "_FrameAction", None), "SKIP", None)
     if strategy is None or skip is None or not hasattr(frames, "set_code_exec_strategy"):

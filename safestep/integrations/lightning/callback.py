@@ -100,11 +100,11 @@ class SafeStepCallback(_Callback):
             parts = LIGHTNING[_namespace_of(trainer)]
             if self._policy.recover:
                 parts.recovery.check()
+            follows = self._policy.on_divergence == "rollback" and parts.rollback.check()
             if not parts.steps.check():
                 self._unguarded.enter_context(unguarded(pl_module))
                 return
             listens = self._policy.recover or trainer.world_size > 1
-            follows = self._policy.on_divergence == "rollback" and parts.rollback.check()
             if listens or follows:
                 listens = listens and parts.stops.check()
                 self._boundaries = Boundaries(trainer, self._policy, listens, follows)

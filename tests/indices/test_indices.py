@@ -1,6 +1,7 @@
 """Index checks, on the models and in the modes where they could go wrong."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
@@ -162,6 +163,8 @@ def test_gradient_checkpointing(reentrant):
             return checkpoint(lambda x: self.table(ids) * x, scale, use_reentrant=reentrant).sum()
 
     assert "index 7 is out of range for table" in step(Model(), lambda m: m(torch.tensor([7])))
+    # After an error, old torch leaves checkpoint's hooks on until the traceback is freed.
+    gc.collect()
 
 
 class Classifier(nn.Module):

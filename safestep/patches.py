@@ -143,8 +143,8 @@ def patch(
     return lambda wrapper: Patch(module, attribute, wrapper, reason, optional)
 
 
-def replacement(patch: Patch, owner: Any, original: Any) -> Any:
-    """The usual ``build``. Each kind costs one Python frame before the wrapper."""
+def wrapper_for_proxy(patch: Patch) -> Callable[..., Any]:
+    """For wrapt's ``FunctionWrapper``. It passes the call on while the patch is off."""
 
     @keep_out_of_dynamo
     def through_proxy(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -152,8 +152,13 @@ def replacement(patch: Patch, owner: Any, original: Any) -> Any:
             return patch.wrapper(wrapped, instance, args, kwargs)
         return wrapped(*args, **kwargs)
 
+    return through_proxy
+
+
+def replacement(patch: Patch, owner: Any, original: Any) -> Any:
+    """The usual ``build``. Each kind costs one Python frame before the wrapper."""
     if not inspect.isfunction(original):
-        return wrapt.FunctionWrapper(original, through_proxy)
+        return wrapt.FunctionWrapper(original, wrapper_for_proxy(patch))
 
     # Not a proxy, which torch.compile would take for the original function and look inside.
     @keep_out_of_dynamo

@@ -33,7 +33,6 @@ HARMLESS = {
         ["_metadata", "_is_hf_initialized", "_initialize_missing_keys"],
         "only written, or a fix for a function that only some releases have",
     ),
-    "integrations.lightning.callback": (["_results"], "its caller is quiet"),
     "health.ddp_errors": (["_get_ddp_logging_data"], "its caller is quiet"),
     "integrations.splitting.loss_terms": (
         ["_to_copy", "_unsafe_view", "_like"],
@@ -52,7 +51,6 @@ HARMLESS = {
     "samples.patches": (["_remove_unused_columns"], "a sample is then named by its row alone"),
     "step.announce": (["_voters"], "our own"),
     "indices.functional": (["_inductor"], "compared with the names of frames"),
-    "indices.builtin_patches": (["_self_wrapper"], "wrapt's"),
     "step.names": ([ALL], "they only shorten the names in messages"),
     "comm.pairwise": (
         ["_Options", "_devices", "_threads", "_timeout"],

@@ -311,7 +311,7 @@ class _Validation:
         """Lightning keeps only this rank's running sums, so one bad batch hides the later ones."""
         sums = {
             key: metric.value
-            for key, metric in (trainer._results or {}).items()
+            for key, metric in (getattr(trainer, "_results", None) or {}).items()
             if metric.is_tensor
             and metric.meta.on_epoch
             and metric.meta.is_mean_reduction

@@ -1,6 +1,7 @@
 """A job whose state is ruined by the batches of chosen steps, under Trainer or Lightning."""
 
 import dataclasses
+import functools
 import json
 import os
 import signal
@@ -15,8 +16,8 @@ from torch import nn
 import safestep
 from tests.contract import fronts
 from tests.contract.toy import Plan, Setup
-from tests.harness import run_job
 from tests.harness.devices import lightning_layout
+from tests.recovery import preempted
 from tests.recovery.preempted import seed_each_rank, whole
 
 WIDTH, BATCH, SAVE_EVERY = 6, 2, 10
@@ -292,18 +293,8 @@ def train(spec):
     return (by_trainer if spec.front == "trainer" else by_lightning)(spec, Net(spec))
 
 
-def start(spec, folder, function=train, **options):
-    folder.mkdir(exist_ok=True)
-    world, backend = (1, None) if spec.back == "single" else (2, fronts.BACKEND)
-    job = run_job(function, spec, cwd=folder, world=world, backend=backend, **options)
-    assert not job.timed_out, job.output
-    return job
-
-
-def finish(spec, folder, **options):
-    job = start(spec, folder, **options)
-    assert set(job.exit_codes) == {0}, job.output
-    return job
+start = functools.partial(preempted.start, function=train)
+finish = functools.partial(preempted.finish, function=train)
 
 
 def checkpoints(folder):

@@ -331,11 +331,11 @@ def train(spec):
     return [whole(parameter) for parameter in model.parameters()], step, losses
 
 
-def start(spec, folder, world=None, **options):
+def start(spec, folder, world=None, function=train, **options):
     folder.mkdir(exist_ok=True)
     world = world or (1 if spec.back == "single" else 2)
     backend = None if spec.back == "single" else fronts.BACKEND
-    job = run_job(train, spec, cwd=folder, world=world, backend=backend, **options)
+    job = run_job(function, spec, cwd=folder, world=world, backend=backend, **options)
     assert not job.timed_out, job.output
     return job
 

@@ -216,7 +216,7 @@ def train_with_a_load_that_fails(spec):
 @both
 def test_a_load_that_fails_ends_the_job_and_loses_nothing(front, tmp_path):
     spec, name = Spec(front, policy=ROLLBACK | {"recover": True}), NAME[front].format(30)
-    (error,) = start(spec, tmp_path, train_with_a_load_that_fails).errors
+    (error,) = start(spec, tmp_path, function=train_with_a_load_that_fails).errors
     assert "the rollback has failed, as loading raised KeyError" in str(error)
     assert str(error).endswith(f"out/{name}.")
     assert checkpoints(tmp_path) == ["_diverged", name]

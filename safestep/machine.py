@@ -11,6 +11,9 @@ _NETWORK_FILESYSTEMS = {
     *("wekafs", "panfs", "glusterfs", "sshfs", "s3fs", "gcsfuse", "juicefs", "rclone", "ceph-fuse"),
 }
 
+# The first version of cgroups has a huge number for none.
+NO_MEMORY_LIMIT = 2**60
+
 
 def memory_cgroups(root: Path = Path("/")) -> list[Path]:
     """The folders of this process's memory cgroup, of either version, and of those above it."""
@@ -36,3 +39,15 @@ def mount_holding(path: Path, mounts: Iterable[Any]) -> Any:
 
 def is_networked(mount: Any) -> bool:
     return mount is not None and mount.fstype.removeprefix("fuse.") in _NETWORK_FILESYSTEMS
+
+
+def children_of(pid: int) -> list[int]:
+    # psutil would read the status of every process on the host.
+    return [int(child) for child in read_or_empty(Path(f"/proc/{pid}/task/{pid}/children")).split()]
+
+
+def read_or_empty(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""

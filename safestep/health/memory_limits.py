@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
 from collections.abc import Iterator
@@ -11,10 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from safestep.machine import memory_cgroups
-
-# The first version of cgroups has a huge number for none.
-_NO_LIMIT = 2**60
+from safestep.machine import NO_MEMORY_LIMIT, children_of, memory_cgroups, read_or_empty
 
 
 class Room(NamedTuple):
@@ -38,7 +34,7 @@ def least_room(root: Path = Path("/")) -> Room:
 def own_bytes() -> int:
     """What this process and its children, such as loader workers, hold apart from mapped files."""
     own = psutil.Process().pid
-    pids = [own, *_read(Path(f"/proc/{own}/task/{own}/children")).split()]
+    pids = [own, *children_of(own)]
     statuses = [_fields(Path(f"/proc/{pid}/status")) for pid in pids]
     names = ("RssAnon:", "RssShmem:", "VmSwap:")
     return 1024 * sum(status.get(name, 0) for status in statuses for name in names)
@@ -48,7 +44,7 @@ def _cgroup_rooms(root: Path, free_swap: int) -> Iterator[Room]:
     for folder in memory_cgroups(root):
         is_second_version = (folder / "memory.max").exists()
         limit = _number(folder / ("memory.max" if is_second_version else "memory.limit_in_bytes"))
-        if limit >= _NO_LIMIT:
+        if limit >= NO_MEMORY_LIMIT:
             continue
         stat = _fields(folder / "memory.stat")
         if is_second_version:
@@ -66,22 +62,16 @@ def _process_rooms() -> Iterator[Room]:
     if sys.platform == "linux":
         process = psutil.Process()
         for kind, field in ((psutil.RLIMIT_DATA, "data"), (psutil.RLIMIT_AS, "vms")):
-            if 0 <= (limit := process.rlimit(kind)[0]) < _NO_LIMIT:
+            if 0 <= (limit := process.rlimit(kind)[0]) < NO_MEMORY_LIMIT:
                 left = limit - getattr(process.memory_info(), field)
                 yield Room(left, limit, "the process's ulimit", is_per_process=True)
 
 
 def _fields(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
+    rows = (line.split() for line in read_or_empty(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def _number(path: Path, default: float = math.inf) -> float:
-    text = _read(path).strip()
+    text = read_or_empty(path).strip()
     return int(text) if text.isdecimal() else default
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text(errors="replace")
-    return ""

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import psutil
 
-from safestep.machine import is_networked, memory_cgroups, mount_holding
+from safestep.machine import (
+    NO_MEMORY_LIMIT,
+    children_of,
+    is_networked,
+    memory_cgroups,
+    mount_holding,
+    read_or_empty,
+)
 from safestep.text import describe_bytes, list_some
 
 _SHM = "/dev/shm"
@@ -25,7 +32,6 @@ _RECENT_SAMPLES, _TREND_SAMPLES = 10, 60
 _NOT_FILES = re.compile(r"^/(memfd:|SYSV|dev/|\[|anon_hugepage)|/safestep-progress")
 # The loader maps libraries with room to spare.
 _LIBRARY = re.compile(r"\.so(\.|$)")
-_NO_LIMIT = 2**60
 _OOM_KILLS = r"^oom_kill (\d+)"
 _UNSETTLED = "The evidence settles nothing."
 
@@ -54,7 +60,7 @@ class MachineSamples:
 
     def sample(self) -> None:
         """Reads no mount but the kernel's: a dying rank may be waiting, and others can hang."""
-        pids = [self._pid, *_children(self._pid)]
+        pids = [self._pid, *children_of(self._pid)]
         mappings: dict[str, _Mapping] = {}
         for pid in pids:
             mappings |= _mapped_files(pid)
@@ -103,7 +109,7 @@ class MachineSamples:
                 f", from {describe_bytes(first.resident)} {last.when - first.when:.0f} s earlier"
             )
         limits = self._in_cgroup(r"^(\d+)", "memory.max", "memory.limit_in_bytes")
-        limit = min(limits, default=_NO_LIMIT)
+        limit = min(limits, default=NO_MEMORY_LIMIT)
         if self.saw_oom_kill():
             cause = "That count has just risen: out of memory. Raise the limit, or use less."
         elif now.cgroup_kills is None and (now.host_kills or 0) > (first.host_kills or 0):
@@ -111,9 +117,10 @@ class MachineSamples:
         else:
             cause = f"{_UNSETTLED} A scheduler, a launcher or a person may have sent the signal."
         kills = "unknown" if now.cgroup_kills is None else now.cgroup_kills
+        allowed = describe_bytes(limit) if limit < NO_MEMORY_LIMIT else "none"
         return [
             f"Resident memory, workers included: {resident}",
-            f"The cgroup's limit: {describe_bytes(limit) if limit < _NO_LIMIT else 'none'}. "
+            f"The cgroup's limit: {allowed}. "
             f"The host's memory: {describe_bytes(psutil.virtual_memory().total)}",
             f"OOM kills in the cgroup: {kills}",
             cause,
@@ -169,18 +176,13 @@ def _doubtful_mounts(mappings: dict[str, _Mapping]) -> tuple[list[str], list[str
 def _mapped_files(pid: int) -> dict[str, _Mapping]:
     found: dict[str, _Mapping] = {}
     page = os.sysconf("SC_PAGESIZE")
-    for line in _read(Path(f"/proc/{pid}/maps")).splitlines():
+    for line in read_or_empty(Path(f"/proc/{pid}/maps")).splitlines():
         fields = line.split(None, 5)
         if len(fields) == 6 and fields[5].startswith("/"):
             start, end = (int(address, 16) for address in fields[0].split("-"))
             mapping = _Mapping(int(fields[4]), int(fields[2], 16) + end - start - page)
             found[fields[5]] = max(mapping, found.get(fields[5], mapping))
     return found
-
-
-def _children(pid: int) -> list[int]:
-    # psutil would read the status of every process on the host.
-    return [int(child) for child in _read(Path(f"/proc/{pid}/task/{pid}/children")).split()]
 
 
 def _resident_bytes(pid: int) -> int:
@@ -199,15 +201,8 @@ def _is_full(mountpoint: str) -> bool:
 
 
 def _number_in(path: Path, pattern: str) -> int | None:
-    match = re.search(pattern, _read(path), re.MULTILINE)
+    match = re.search(pattern, read_or_empty(path), re.MULTILINE)
     return int(match[1]) if match else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""
 
 
 def files_being_written(pid: int) -> set[str]:

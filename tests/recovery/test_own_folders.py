@@ -239,19 +239,29 @@ def test_a_save_does_not_list_the_folder_that_it_writes_to(monkeypatch):
 
 
 def note_failed_lookups(missed):
-    """Stands in for an NFS client, which would remember each of these for up to a minute."""
+    """Stands in for an NFS client, which would remember each of these for up to a minute.
+
+    A name that the last listing showed does not count. When two hosts remove the same file, the
+    one that comes second finds it gone, and knows no more than the one that came first.
+    """
+    listings = {}
 
     def watched(real):
         def call(path, *args, **kwargs):
             try:
-                return real(path, *args, **kwargs)
+                result = real(path, *args, **kwargs)
             except FileNotFoundError:
                 frame = sys._getframe(1)
                 while frame.f_globals["__name__"].startswith(("pathlib", "genericpath", "posixp")):
                     frame = frame.f_back
-                if frame.f_globals["__name__"].startswith("safestep."):
-                    missed.append(os.path.abspath(path))
+                folder, name = os.path.split(os.path.abspath(path))
+                is_ours = frame.f_globals["__name__"].startswith("safestep.")
+                if is_ours and name not in listings.get(folder, ()):
+                    missed.append(os.path.join(folder, name))
                 raise
+            if isinstance(result, list) and not isinstance(path, int):
+                listings[os.path.abspath(path)] = list(result)
+            return result
 
         return call
 
@@ -279,7 +289,7 @@ def save_on_two_hosts():
     trainer.train()
     accelerator = Accelerator(cpu=True)
     accelerator.prepare(jobs.Net())
-    for step in (1, 1, 2):
+    for step in [1] * 20 + [2]:  # the hosts race in a save over an earlier one
         fitted.save_checkpoint(f"out/lightning/{step}.ckpt")
         accelerator.save_state(f"out/accelerate/{step}")
         engine.save_checkpoint("out/deepspeed", tag=step)

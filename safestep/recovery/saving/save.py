@@ -160,7 +160,8 @@ class Save:
         """One rank does it for each disk. Without them, the marker still says who has finished."""
         with contextlib.suppress(OSError):
             marks = marker.read_marks(self.path)
-            if marks and marks.marker.first_rank == self._signs_as:
+            # Another host may have begun the next save into this folder, and removed the file.
+            if marks and marks.marker.first_rank == self._signs_as and self._signs_as in marks.done:
                 sizes = sizes_in(self.path)
                 marker.write_sizes(self.path, marks.marker.first_rank, sizes)
                 self.size = sum(sizes.values())

@@ -27,7 +27,6 @@ def on_rank(device):
     stopwatch = Stopwatch(time.thread_time)
     # In a healthy run, only a checkup compares reports. Most of Loss.of is the vote's own work.
     for owner, name in [
-        (Monitor, "before_vote"),
         (Monitor, "after_vote"),
         (Vote, "compare_reports"),
         (Loss, "of"),

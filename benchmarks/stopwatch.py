@@ -56,6 +56,7 @@ class Stopwatch:
         """Cover every patch, method wrapper and hook. Call it before anything is guarded."""
         from safestep import patches
         from safestep.backends import closures, deepspeed_engine, reductions, updates
+        from safestep.backends.optimizers import OptimizerGradients
         from safestep.comm.voters import Voters
         from safestep.health.monitor import Monitor
         from safestep.integrations.lightning.fit import GuardedFit
@@ -94,7 +95,7 @@ class Stopwatch:
             (Voters, "all_reduce", COLLECTIVES),
             (Voters, "count", COLLECTIVES),
             (Gradients, "norm", NORM),
-            (Monitor, "before_vote", HEALTH),
+            (OptimizerGradients, "norm", NORM),
             (Monitor, "after_vote", HEALTH),
             (vote, "ballot", BALLOT),
             (reductions, "ballot", BALLOT),

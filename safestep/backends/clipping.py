@@ -6,6 +6,7 @@ are never taken as proof that gradients are finite: a write through ``.data`` le
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -42,9 +43,8 @@ class _NormListener(TorchFunctionMode):
 
 
 def _note(measured: Measured, keys: Iterable[int], norms: Iterable[Tensor], order: float) -> None:
-    for key, norm in zip(keys, norms, strict=True):
-        # The first measurement is the one from before any clipping.
-        measured.setdefault(key, (norm, order))
+    # The first measurement is the one from before any clipping.
+    measured |= dict(zip(keys, zip(norms, itertools.repeat(order)), strict=True)) | measured
 
 
 @keep_out_of_dynamo

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import operator
 import weakref
 from typing import Any
 
@@ -14,10 +16,12 @@ from safestep.backends import fsdp
 from safestep.backends.ddp import DataParallelLayout
 from safestep.backends.wrappers import holds_any
 from safestep.runtime import runtime
-from safestep.step.gradients import Gradients
+from safestep.step.gradients import Gradients, total_norm
 from safestep.step.model import Models
 from safestep.step.names import is_a
 from safestep.step.plan import Backend, Layout
+
+_gradient_of, _is_given = operator.attrgetter("grad"), functools.partial(operator.is_not, None)
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -31,14 +35,18 @@ def is_torchs_step(step: Any) -> bool:
 
 class OptimizerGradients(Gradients):
     def __init__(self, parameters: list[Tensor]) -> None:
-        self._pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
+        self._parameters, self._gradients = parameters, list(map(_gradient_of, parameters))
 
     def by_parameter(self) -> list[tuple[Tensor, Tensor]]:
-        return self._pairs
+        pairs = zip(self._parameters, self._gradients, strict=True)
+        return [pair for pair in pairs if pair[1] is not None]
+
+    def norm(self) -> Tensor | None:
+        return total_norm(list(filter(_is_given, self._gradients)))
 
     def discard(self) -> None:
         # Zeros, not None: the loop's own zero_grad() decides which of the two it wants.
-        for _, gradient in self._pairs:
+        for gradient in filter(_is_given, self._gradients):
             gradient.detach().zero_()
 
 

@@ -16,7 +16,7 @@ from safestep.backends.ddp import DataParallelLayout, collectives_of
 from safestep.backends.wrappers import wrapper_chain
 from safestep.comm.voters import Voters
 from safestep.runtime import runtime
-from safestep.step.early_vote import EarlyVote
+from safestep.step.early_vote import EarlyVote, meeting_point
 from safestep.step.gradients import total_norm
 from safestep.step.guard import Guard
 from safestep.step.model import Models
@@ -34,26 +34,24 @@ class _VotingWrappers:
     def __init__(self) -> None:
         self.date: object = None
         self.layouts: list[tuple[weakref.ref[Any], DataParallelLayout]] = []
-        # The last plan that was asked about, and the answer.
-        self._plan: Plan | None = None
-        self._is_covered = False
+        # The last plan that was compared with them, and whether its optimizer has exactly the
+        # parameters of the one wrapper.
+        self.plan: Plan | None = None
+        self.is_covered = False
 
     def update(self, date: object) -> None:
         # Without patch_all(), each guard comes from an entry point at which all ranks step.
         wrappers = filter(_needs_early_vote, runtime[Models].wrappers) if runtime.policy else ()
         self.layouts = [(weakref.ref(ddp), DataParallelLayout([ddp])) for ddp in wrappers]
-        self.date, self._plan = date, None
+        self.date, self.plan = date, None
 
-    def are_covered_by(self, guard: Guard) -> bool:
-        """Whether there is one wrapper, and the guard's optimizer has exactly its parameters."""
-        if (plan := guard.plan) is not self._plan:
-            wrappers = [reference() for reference, _ in self.layouts]
-            self._plan, self._is_covered = plan, False
-            if len(wrappers) == 1 and wrappers == getattr(plan.layout, "wrappers", list)():
-                own = set(map(id, vars(wrappers[0]).get("_module_parameters", ())))
-                is_same = own == set(map(id, guard.backend.parameters()))
-                self._is_covered = is_same and not plan.all_ranks_call_step
-        return self._is_covered
+    def compare_with(self, guard: Guard) -> None:
+        plan, wrappers = guard.plan, [reference() for reference, _ in self.layouts]
+        self.plan, self.is_covered = plan, False
+        if len(wrappers) == 1 and wrappers == getattr(plan.layout, "wrappers", list)():
+            own = set(map(id, vars(wrappers[0]).get("_module_parameters", ())))
+            is_same = own == set(map(id, guard.backend.parameters()))
+            self.is_covered = is_same and not plan.all_ranks_call_step
 
 
 class Reductions:
@@ -63,8 +61,10 @@ class Reductions:
         known = runtime[_VotingWrappers]
         if (date := (runtime[Models].generation, runtime.policy is None)) != known.date:
             known.update(date)
+        if len(guards) == 1 and guards[0].plan is not known.plan:
+            known.compare_with(guards[0])
         # Then what that guard sees of the backward pass is all that there is to see.
-        self._is_direct = len(guards) == 1 and known.are_covered_by(guards[0])
+        self._is_direct = len(guards) == 1 and known.is_covered
         self._before: list[tuple[Any, DataParallelLayout, list[GradientMark], int]] = []
         for reference, layout in () if self._is_direct else known.layouts:
             # Without a reducer, its constructor has not finished.
@@ -113,19 +113,21 @@ def begin_vote(
     voters: Voters, guards: list[Guard], device: torch.device, has_equal_gradients: bool
 ) -> None:
     """Every voter must call this. Equal gradients need no vote: each rank checks them itself."""
-    if not (key := voters.key):  # a group of one rank
+    last = guards[0].early_vote if guards else None
+    point = last.point if last and last.voters is voters else meeting_point(voters, device)
+    if point is None:
         return
     requests = runtime[StopRequests]
     has_news = bool(requests.polls and requests.own.difference(requests.agreed))
     for guard in guards:
-        has_news = has_news or guard.has_news(key)
+        has_news = has_news or guard.has_news(point.key)
     is_simple = len(guards) == 1 and not guards[0].step.is_pipelined
     evidence = guards[0].step if is_simple else _joined_evidence(guards)
     norm = None if has_equal_gradients else total_norm(_gradients_of(guards))
     mine = ballot(evidence, norm, device, has_news)
     if not has_equal_gradients and runtime.policy and runtime.policy.spike_factor is not None:
         mine = with_square(mine, norm)
-    vote = EarlyVote(voters, key, mine, device)
+    vote = EarlyVote(voters, point, mine, device)
     for guard in guards:
         guard.early_vote, guard.step.is_in_early_vote = vote, True
 

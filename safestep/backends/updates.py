@@ -12,12 +12,12 @@ from typing import Any
 from safestep.backends import autograd, clipping, ddp
 from safestep.backends.closures import ClosureStep
 from safestep.backends.grad_scaler import ScaledGradients
-from safestep.backends.optimizers import OptimizerBackend
+from safestep.backends.optimizers import OptimizerBackend, OptimizerGradients
 from safestep.backends.trials import OptimizerTrial, stop_trial_before
 from safestep.patches import disable_dynamo, keep_out_of_dynamo, patch, patch_class
 from safestep.runtime import runtime
 from safestep.step import phase
-from safestep.step.decision import Action
+from safestep.step.decision import APPLY, Action
 from safestep.step.early_exit import StepAbandoned
 from safestep.step.ending import vote_on_step
 from safestep.step.gradients import Skipped
@@ -28,6 +28,9 @@ from safestep.step.model import ThisThread
 
 _REASON = "The vote comes before the update, and a skipped step never reaches it."
 _GLOBAL_PRE_HOOKS = getattr(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", {})
+
+# What is left of a step() after its vote.
+_Rest = Callable[[], Any]
 
 
 def guard_of(optimizer: Any) -> Guard:
@@ -76,37 +79,32 @@ def _wrap_own_step(optimizer: Any) -> Callable[[], None]:
 
 @keep_out_of_dynamo
 def _step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-    guard, has_hooks, before = _before_update(optimizer, wrapped)
+    guard, before = _voting_guard(optimizer, wrapped)
     if guard is None:
         return wrapped(*args, **kwargs)
     closure = args[0] if args else kwargs.get("closure")
     if not callable(closure):
-        update = functools.partial(wrapped, *args, **kwargs)
-        run = _step_after_hooks if has_hooks else _plain_step
-        return _update(guard, functools.partial(run, guard, optimizer, update), before)
+        return _update(guard, before, _vote_before_step, optimizer, wrapped, args, kwargs)
 
     def step(voting_closure: Any) -> Any:
         if args:
             return wrapped(voting_closure, *args[1:], **kwargs)
         return wrapped(**{**kwargs, "closure": voting_closure})
 
-    return _update(guard, lambda: _closure_step(guard, closure).run(step), None)
+    return _update(guard, None, _vote_after_closure, closure, step)
 
 
 @patch("torch.amp.grad_scaler", "GradScaler.step", "Votes also when the scaler skips a step.")
 @keep_out_of_dynamo
 def _scaler_step(wrapped: Any, scaler: Any, args: Any, kwargs: Any) -> Any:
     """The scaler does not call the optimizer after an overflow, so the vote comes first."""
-    stepped = args[0] if args else kwargs.get("optimizer")
     is_scaling = scaler.is_enabled() and scaler._scale is not None
-    guard, _, before = _before_update(stepped) if is_scaling else (None, False, None)
+    optimizer = args[0] if args else kwargs.get("optimizer")
+    guard, before = _voting_guard(optimizer) if is_scaling else (None, None)
     if guard is None:
         return wrapped(*args, **kwargs)
-    return _update(
-        guard,
-        lambda: None if _skips_scaled(guard, scaler, stepped) else wrapped(*args, **kwargs),
-        before,
-    )
+    step = functools.partial(wrapped, *args, **kwargs)
+    return _update(guard, before, _vote_on_scaled, optimizer, step, scaler)
 
 
 @patch(
@@ -120,70 +118,34 @@ def _init_state(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
 
 
-@keep_out_of_dynamo
-def _update(
-    guard: Guard, vote_and_update: Callable[[], Any], collectives_before: int | None
-) -> Any:
-    here = runtime[ThisThread]
-    here.is_updating = True
-    try:
-        result = vote_and_update()
-    except BaseException as error:
-        guard.unobserved = None  # it holds the gradients
-        explain_out_of_memory(error, guard.models[0])
-        raise
-    finally:
-        here.is_updating = False
-    _after_update(guard, collectives_before)
-    return result
-
-
 @disable_dynamo
-def _before_update(optimizer: Any, step: Any = None) -> tuple[Guard | None, bool, int | None]:
-    """Returns the guard that votes, whether pre-hooks will run, and a count of collectives."""
-    here = runtime[ThisThread]
+def _voting_guard(optimizer: Any, step: Any = None) -> tuple[Guard | None, int | None]:
+    """The guard that votes on this call, if one does. Its plan is then up to date.
+
+    Where this rank would skip by itself, it also returns how many collectives have begun.
+    """
+    here, guards = runtime[ThisThread], runtime[Guards]
     if here.is_on_trial:
         stop_trial_before(optimizer, step)
-    if here.is_updating or (guard := _voting_guard(optimizer)) is None:
-        return None, False, None
-    own = vars(optimizer).get("_optimizer_step_pre_hooks")
-    has_hooks = (
-        own is not None and bool(own or _GLOBAL_PRE_HOOKS) and getattr(step, "hooked", False)
-    )
-    is_isolated = not guard.plan.has_voters and guard.voters() is None
-    return guard, has_hooks, ddp.all_collectives() if is_isolated else None
-
-
-@disable_dynamo
-def _after_update(guard: Guard, collectives_before: int | None) -> None:
-    guard.update_was_launched()
-    phase.enter("between steps")
-    # Where a rank skips by itself, the update must hold no collective. Muon's often does.
-    if collectives_before is not None and ddp.all_collectives() != collectives_before:
-        guard.give_up(
-            "it runs collectives of its own, and ranks that might skip alone would hang there. "
-            "Call safestep.protect() to have them vote"
-        )
-
-
-def _voting_guard(optimizer: Any) -> Guard | None:
-    """The guard that votes on this call, if one does. Its plan is then up to date."""
-    guards = runtime[Guards]
+    if here.is_updating:
+        return None, None
     guard = guards.by_optimizer.by_id.get(id(optimizer)) or guard_within(optimizer)
     # The module that held its parameters may have been made for the moment, and be gone.
-    if (guard is None or guard.forget_freed_models()) and guards.adopt_optimizer is not None:
+    needs_model = guard is None or (guard.has_freed_model and guard.forget_freed_models())
+    if needs_model and guards.adopt_optimizer is not None:
         guard = guards.adopt_optimizer(optimizer) or guard
     if guard is None or guard.is_passive:
-        return None
+        return None, None
     if is_in_backward():
         guard.give_up("it steps during the backward pass")
     elif is_recorded_for_later():
         guard.give_up("they are traced or captured in a CUDA graph")
-    elif (plan := guard.update_plan()).is_meta:
-        return None
-    elif plan.device.type in ("xla", "lazy"):
+    elif (plan := guard.update_plan()).device_type in ("xla", "lazy"):
         guard.give_up("a vote would make this device wait")
-    return None if guard.is_passive else guard
+    elif not plan.is_meta:
+        is_isolated = not plan.has_voters and guard.voters() is None
+        return guard, ddp.all_collectives() if is_isolated else None
+    return None, None
 
 
 def guard_within(optimizer: Any) -> Guard | None:
@@ -197,57 +159,43 @@ def guard_within(optimizer: Any) -> Guard | None:
 
 
 @keep_out_of_dynamo
-def _plain_step(guard: Guard, optimizer: Any, update: Callable[[], Any]) -> Any:
-    is_over, trial = _vote(guard, optimizer, update)
-    if trial is None:
-        return None if is_over else update()
-    return trial.result if is_over else trial.update()
-
-
-@keep_out_of_dynamo
-def _step_after_hooks(guard: Guard, optimizer: Any, update: Callable[[], Any]) -> Any:
-    """Pre-hooks may mend or spoil gradients, so the vote is the last of them."""
-    waiting = [guard]
-
-    def vote(*_: Any) -> None:
-        # Hooks run a second time where a subclass calls its base's step().
-        if waiting and _vote(waiting.pop())[0]:
-            raise Skipped
-
-    hook = optimizer.register_step_pre_hook(vote)
+def _update(
+    guard: Guard, collectives_before: int | None, vote: Callable[..., _Rest], *args: Any
+) -> Any:
+    """``vote(guard, *args)`` runs uncompiled, and what it returns may be compiled."""
+    here = runtime[ThisThread]
+    here.is_updating = True
     try:
-        return update()
-    except Skipped:
-        return None
+        result = vote(guard, *args)()
+    except BaseException as error:
+        guard.unobserved = None  # it holds the gradients
+        explain_out_of_memory(error, guard.models[0])
+        raise
     finally:
-        hook.remove()
+        here.is_updating = False
+    _after_update(guard, collectives_before)
+    return result
 
 
 @disable_dynamo
-def _vote(
-    guard: Guard, optimizer: Any = None, update: Callable[[], Any] | None = None
-) -> tuple[bool, OptimizerTrial | None]:
-    """Returns whether the step is over without ``update``, and the trial if there may be one."""
-    backend = guard.backend
+def _vote_before_step(guard: Guard, optimizer: Any, wrapped: Any, args: Any, kwargs: Any) -> _Rest:
+    backend, step = guard.backend, functools.partial(wrapped, *args, **kwargs)
     assert isinstance(backend, OptimizerBackend)
-    gradients, trial = backend.gradients(), None
-    if update is not None and backend.survived_trials is not None:
-        trial = gradients.trial = OptimizerTrial(backend, optimizer, update, watch_steps)
-    # One of torch's own optimizers leaves the gradients in place for the health checks.
-    may_wait = update is not None and trial is None
-    is_skipped = vote_on_step(guard, gradients, may_wait=may_wait) is Action.SKIP
-    return is_skipped or (trial is not None and trial.has_run), trial
+    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    if hooks is not None and (hooks or _GLOBAL_PRE_HOOKS) and getattr(wrapped, "hooked", False):
+        return functools.partial(_step_after_hooks, guard, optimizer, step)
+    gradients = OptimizerGradients(backend.parameters())
+    if backend.survived_trials is None:
+        # One of torch's own optimizers leaves the gradients in place for the health checks.
+        return _nothing if vote_on_step(guard, gradients, may_wait=True) is Action.SKIP else step
+    trial = gradients.trial = OptimizerTrial(backend, optimizer, step, watch_steps)
+    is_over = vote_on_step(guard, gradients) is Action.SKIP or trial.has_run
+    return (lambda: trial.result) if is_over else trial.update
 
 
 @disable_dynamo
-def _closure_step(guard: Guard, closure: Any) -> ClosureStep:
-    assert isinstance(guard.backend, OptimizerBackend)
-    return ClosureStep(guard, guard.backend, closure)
-
-
-@disable_dynamo
-def _skips_scaled(guard: Guard, scaler: Any, stepped: Any) -> bool:
-    gradients = ScaledGradients(stepped, scaler, guard.policy.spike_factor is not None)
+def _vote_on_scaled(guard: Guard, optimizer: Any, step: _Rest, scaler: Any) -> _Rest:
+    gradients = ScaledGradients(optimizer, scaler, guard.policy.spike_factor is not None)
     try:
         action = vote_on_step(guard, gradients)
     except StepAbandoned:
@@ -255,4 +203,53 @@ def _skips_scaled(guard: Guard, scaler: Any, stepped: Any) -> bool:
         raise
     if action is Action.OVERFLOW:
         gradients.report_overflow()
-    return action is Action.SKIP
+    return _nothing if action is Action.SKIP else step
+
+
+@disable_dynamo
+def _vote_after_closure(guard: Guard, closure: Any, step: Callable[[Any], Any]) -> _Rest:
+    assert isinstance(guard.backend, OptimizerBackend)
+    return functools.partial(ClosureStep(guard, guard.backend, closure).run, step)
+
+
+@keep_out_of_dynamo
+def _step_after_hooks(guard: Guard, optimizer: Any, step: _Rest) -> Any:
+    """Pre-hooks may mend or spoil gradients, so the vote is the last of them."""
+    waiting = [guard]
+
+    def vote(*_: Any) -> None:
+        # Hooks run a second time where a subclass calls its base's step().
+        if waiting and _is_skipped(waiting.pop()):
+            raise Skipped
+
+    hook = optimizer.register_step_pre_hook(vote)
+    try:
+        return step()
+    except Skipped:
+        return None
+    finally:
+        hook.remove()
+
+
+@disable_dynamo
+def _is_skipped(guard: Guard) -> bool:
+    return vote_on_step(guard, OptimizerGradients(guard.backend.parameters())) is Action.SKIP
+
+
+@keep_out_of_dynamo
+def _nothing() -> None:
+    """What is left of a skipped step."""
+
+
+@disable_dynamo
+def _after_update(guard: Guard, collectives_before: int | None) -> None:
+    if guard.unobserved is not None:  # the health checks run now, while the device is busy
+        (vote, number), guard.unobserved = guard.unobserved, None
+        guard.observer.after_vote(guard, vote, APPLY, number)
+    phase.enter("between steps")
+    # Where a rank skips by itself, the update must hold no collective. Muon's often does.
+    if collectives_before is not None and ddp.all_collectives() != collectives_before:
+        guard.give_up(
+            "it runs collectives of its own, and ranks that might skip alone would hang there. "
+            "Call safestep.protect() to have them vote"
+        )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from safestep import job
 from safestep.events import Event, Show, emit
 from safestep.step.decision import Decision
 from safestep.step.guard import Guard
@@ -48,16 +49,20 @@ class Moment(NamedTuple):
     is_update: bool
     # How many updates this guard has let through, this one included.
     updates: int
-    # Whether this rank reports findings for the whole job.
-    is_reporter: bool
     # Given a check, yields the same check of this thread's other guards.
     siblings: Callable[[Any], Iterator[Any]]
+
+    @property
+    def is_reporter(self) -> bool:
+        """Whether this rank reports findings for the whole job."""
+        return job.rank() == 0 if self.vote.is_isolated else self.vote.voters.is_first
 
 
 class Check:
     """One guard's check. It keeps no parameter, and runs no collective outside ``follow_up``."""
 
     # Healthy updates are shown to observe() from this one on. Every other vote is always shown.
+    # Only observe() and a checkup may change it.
     due_at: float = 1
 
     def __init__(self, updates: Updates) -> None:

@@ -6,7 +6,6 @@ whatever their own counts say.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -77,16 +76,21 @@ class Monitor(Observer):
         self.weights: NonFiniteWeights = self.checks[NonFiniteWeights]
         self.divergence: Divergence = self.checks[Divergence]
         self._next_checkup = FIRST_CHECKUP
+        # Until that update, only these checks can be due after a healthy one.
+        self._next_due: float = 0
+        self._due: list[Check] = []
         self.has_raised = self._goes_on_ruined = runtime[RuinedWeights].are_in_use = False
         # Why the last vote raised, if that was for weights, which may be in another rank's shard.
         self.stopped_for: str | None = None
 
-    def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
-        # Within the step of LBFGS or SAM, the weights are on trial and may be put back.
-        if is_final and not (vote.gradients is not None and vote.gradients.is_spent):
-            vote.asks_for_checkup = self.is_checkup_due
-            if not self._goes_on_ruined:
-                vote.find_ruined_weights = functools.partial(self._reason_to_stop_in_vote, guard)
+    def ruined_weights(self, guard: Guard) -> str | None:
+        if self._goes_on_ruined:
+            return None
+        if not runtime[Course].will_roll_back(guard.policy):
+            return self.reason_to_stop(guard)
+        if text := self.weights.find(guard):
+            self.divergence.give_up(text.partition("\n")[0].removesuffix("."))
+        return None
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         is_update, fault = decision.action in (Action.APPLY, Action.DROP), decision.fault
@@ -97,15 +101,12 @@ class Monitor(Observer):
             updates.count, updates.last_step = updates.count + 1, step
             if updates.count == 1:
                 exits.at_exit(_check_weights_at_exit)
-        if vote.is_isolated:
-            is_reporter = job.rank() == 0
-        else:
-            is_reporter = not vote.voters_key or vote.voters.is_first
         count = updates.count
-        moment = Moment(guard, vote, decision, step, is_update, count, is_reporter, _siblings)
+        moment = Moment(guard, vote, decision, step, is_update, count, _siblings)
         is_healthy = is_update and fault is None and not decision.overrun
+        is_routine = is_healthy and count < self._next_due and not vote.is_checkup
         findings = []
-        for check in self.checks.values() if is_counted else ():
+        for check in (self._due if is_routine else self.checks.values()) if is_counted else ():
             if check.due_at <= count or not is_healthy:
                 try:  # quietly() would take longer than most of these
                     findings.append(check.observe(moment))
@@ -116,11 +117,14 @@ class Monitor(Observer):
         if vote.is_checkup:
             checks = list(self.checks.values()) if is_update else [self.divergence]
             findings += self._hold_checkup(moment, checks)
+        if is_counted and not is_routine:
+            self._sort_checks(count)
         self.is_checkup_due = count + 1 >= self._next_checkup or self.divergence.untold is not None
         # The first update changes the weights that checks start from, and any may clear gradients.
         self.can_wait_for_update = count > 0 and self.checks[NoGradient].due_at == NEVER
-        for finding in filter(None, findings) if is_reporter else ():
-            report(finding, step, log_dir_for(guard.policy))
+        for finding in filter(None, findings):
+            if moment.is_reporter:
+                report(finding, step, log_dir_for(guard.policy))
         if self.divergence.error is not None:
             error, self.divergence.error, self.has_raised = self.divergence.error, None, True
             if not decision.discards and vote.gradients is not None:
@@ -177,12 +181,10 @@ class Monitor(Observer):
             report(finding, runtime.status.step, log_dir_for(guard.policy))
         return None
 
-    def _reason_to_stop_in_vote(self, guard: Guard) -> str | None:
-        if not runtime[Course].will_roll_back(guard.policy):
-            return self.reason_to_stop(guard)
-        if text := self.weights.find(guard):
-            self.divergence.give_up(text.partition("\n")[0].removesuffix("."))
-        return None
+    def _sort_checks(self, count: int) -> None:
+        checks = self.checks.values()
+        self._due = [each for each in checks if each.due_at <= count]
+        self._next_due = min((each.due_at for each in checks if each.due_at > count), default=NEVER)
 
     def _hold_checkup(self, moment: Moment, checks: list[Check]) -> list[Finding | None]:
         """Every voter must call this."""

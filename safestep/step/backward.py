@@ -76,9 +76,8 @@ class _Candidate:
         # The losses from check() that this pass starts from.
         self.checked: list[Loss] = []
 
-    def was_reached(self, is_only_one: bool) -> bool:
-        if have_changed(self.parameters, self.marks):
-            return True
+    def may_hide_gradients(self, is_only_one: bool) -> bool:
+        """Whether the pass counts as this guard's, though no ``.grad`` has changed."""
         hides_gradients = self.layout.is_sharded or not self.parameters
         return hides_gradients and (self.awaits_backward or bool(self.checked) or is_only_one)
 
@@ -93,7 +92,6 @@ class Backward:
 
     def __init__(self, guards: list[Guard], roots: list[Tensor], loss: Tensor | None) -> None:
         """``loss`` is the root, free of loss scaling, if there is just one and it is a scalar."""
-        self._is_only_one = len(guards) == 1
         self._candidates = list(map(_Candidate, guards))
         self.roots, self._roots_loss = roots, loss
         self._own: Loss | None = None
@@ -115,8 +113,9 @@ class Backward:
         """Returns the guards whose gradients it has changed, or whose ranks it has gathered."""
         reached: list[_Candidate] = []
         taken: set[Loss] = set()
+        is_only_one = len(self._candidates) == 1
         for each in self._candidates:
-            if each.was_reached(self._is_only_one):
+            if have_changed(each.parameters, each.marks) or each.may_hide_gradients(is_only_one):
                 reached.append(each)
                 taken.update(each.checked)
         backward = BackwardPass(is_shared=len(reached) > 1)
@@ -128,7 +127,7 @@ class Backward:
             if step.inherits_skip:
                 guard.new_work_begins()
             guard.inherited_voters = None
-            step.add_backward(backward, guard.forwards(), self._losses_of(each), each.parameters)
+            step.add_backward(backward, guard.models, self._losses_of(each), each.parameters)
             if layout.name is not None:
                 backward.reduced_over = layout.reduced_over(each.collectives)
                 step.reduced_over = backward.reduced_over or step.reduced_over

@@ -25,9 +25,11 @@ _LEAST_PATIENCE_S = 0.005
 
 
 @dataclass
-class _MeetingPoint:
+class MeetingPoint:
     """What one set of voters keeps from vote to vote."""
 
+    # That of the voters.
+    key: tuple[str, ...]
     # Random, because a store may outlive a restart of the job.
     name: str
     patience_s: float
@@ -36,19 +38,17 @@ class _MeetingPoint:
     agreements: list[tuple[int, Agreement]] = field(default_factory=list)
 
 
-class _MeetingPoints(ByIdentity[dict[object, _MeetingPoint]]):
+class _MeetingPoints(ByIdentity[dict[object, MeetingPoint]]):
     """By a process group, and then by the key of the voters whose first group it is."""
 
 
 class EarlyVote:
     def __init__(
-        self, voters: Voters, key: tuple[str, ...], ballot: Tensor, device: torch.device
+        self, voters: Voters, point: MeetingPoint, ballot: Tensor, device: torch.device
     ) -> None:
-        """Every voter must call this. ``key`` is ``voters.key``."""
-        self.voters, self.key = voters, key
-        self._point = _meeting_point(voters, key, device)
-        self._point.votes += 1
-        self._number = self._point.votes
+        """Every voter must call this."""
+        self.voters, self.point = voters, point
+        self._number = point.votes = point.votes + 1
         self.total = voters.all_reduce(ballot, device)
         # How many calls of step() have read it, as each optimizer's does.
         self.steps = 0
@@ -57,7 +57,7 @@ class EarlyVote:
         """Wait a while for the other voters. All that ask get the same answer, however late."""
         if not has_peers():
             return True
-        point = self._point
+        point = self.point
         agreement = Agreement(f"step/{point.name}/{self._number}/{self.steps}", self.voters.ranks)
         agreement.join()
         if agreement.place == 1:
@@ -72,7 +72,10 @@ class EarlyVote:
         return False
 
 
-def _meeting_point(voters: Voters, key: tuple[str, ...], device: torch.device) -> _MeetingPoint:
+def meeting_point(voters: Voters, device: torch.device) -> MeetingPoint | None:
+    """``None`` for one rank. The first call for these voters is a collective."""
+    if not (key := voters.key):
+        return None
     group = voters.process_groups()[0]
     known = runtime[_MeetingPoints].by_id.get(id(group)) or {}
     if key not in known:
@@ -80,6 +83,6 @@ def _meeting_point(voters: Voters, key: tuple[str, ...], device: torch.device) -
         # A rank that has left step() out may be waiting in a collective of the script's.
         timeout = timeouts.timeout_of(group)
         longest_s = timeout.total_seconds() / 4 if timeout else math.inf
-        point = _MeetingPoint(name, min(runtime.timing.step_arrival_s, longest_s))
+        point = MeetingPoint(key, name, min(runtime.timing.step_arrival_s, longest_s))
         known = runtime[_MeetingPoints][group] = {**known, key: point}
     return known[key]

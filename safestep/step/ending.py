@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import threading
 import time
 from collections.abc import Iterable, Sequence
-
-from torch import Tensor
 
 from safestep.comm.voters import ALONE, Voters, key_of
 from safestep.events import Event, emit, notices
@@ -33,40 +30,43 @@ def vote_on_step(
     """End the step, on every voter. After a skip or a raise, nothing of it is left.
 
     Unless ``is_final``, another vote follows, and a good step is not counted yet. With
-    ``may_wait``, the caller calls ``Guard.update_was_launched`` afterwards. The caller has
+    ``may_wait``, the caller shows ``guard.unobserved`` to the observer later. The caller has
     updated the plan, and keeps dynamo out.
     """
     guard.thread = threading.get_ident()
     if not guard.has_begun:  # compiled code may not have told of its forward pass
         guard.begin()
-    voters, policy, step, early = guard.voters(), guard.policy, guard.step, guard.early_vote
-    if early is not None and early.voters is voters and step.is_in_early_vote:
-        key: tuple[str, ...] | None = early.key
+    voters, plan, step, early = guard.voters(), guard.plan, guard.step, guard.early_vote
+    if voters is None:
+        key = None
+    elif voters is plan.voters or plan.is_alone:
+        key = plan.voters_key
     else:
-        key = None if voters is None else () if guard.plan.is_alone else voters.key
+        key = early.point.key if early is not None and early.voters is voters else voters.key
     if key and runtime[early_exit.RunningStep].exits is not None:
         early_exit.attend(voters)
     phase.enter("vote", number := guard.step_number())
-    step.seal(guard.forwards())
-    peers = _peers(guard, key) if step.is_shared() else []
+    step.seal(guard.models)
+    has_rivals = len(runtime[Guards].by_optimizer.by_id) > 1
+    peers = _peers(guard, key) if has_rivals and step.is_shared() else []
     others: Sequence[Gradients] = ()
     if peers and voters is not None and not (gradients.is_scaled or gradients.is_spent):
         others = list(filter(None, (peer.backend.gradients() for peer in peers)))
 
     quiet_vote = None
-    if key and not guard.plan.all_ranks_call_step:
+    if key and not plan.all_ranks_call_step:
         voters, quiet_vote = _read_early_vote(guard, gradients, peers, others)
-        key = None if voters is None or early is None else early.key
+        key = None if voters is None or early is None else early.point.key
     # Delay start-up until there are gradients or voters.
-    is_new = quiet_vote is None and (key, policy) not in guard.started
+    is_new = quiet_vote is None and (key, guard.policy) not in guard.started
     if is_new and (voters is not None or gradients.by_parameter()):
         guard.on_start(guard, voters)
     vote = quiet_vote or _prepare(guard, gradients, voters, key, peers, others)
     vote.is_final = is_final
-    guard.observer.before_vote(guard, vote, is_final)
+    vote.asks_for_checkup = guard.observer.is_checkup_due and vote.sees_final_weights
     if is_final and (requests := runtime[StopRequests]).polls:
         vote.stop_causes = requests.to_carry(None if voters is None else voters.size)
-    decision = vote.hold() if quiet_vote is None else APPLY
+    decision = APPLY if quiet_vote or vote.hold() else _compare_reports(guard, vote)
     action = _conclude(guard, vote, decision, peers, number, may_wait)
     phase.enter("optimizer")
     return action
@@ -78,12 +78,12 @@ def abort_step(guards: Iterable[Guard], voters: Voters) -> None:
     guard, *peers = guards
     guard.update_plan()
     phase.enter("vote", number := guard.step_number())
-    guard.step.seal(guard.forwards())
+    guard.step.seal(guard.models)
     guard.step.inherits_skip = False
     is_open = bool(guard.step.backwards)
     vote = _prepare(guard, guard.backend.gradients(), voters, voters.key, peers)
-    guard.observer.before_vote(guard, vote, is_final=True)
-    _conclude(guard, vote, vote.compare_reports(), peers, number)
+    vote.asks_for_checkup = guard.observer.is_checkup_due
+    _conclude(guard, vote, _compare_reports(guard, vote), peers, number)
     # The script may go on to step(). An engine's gradients can be cleared only there.
     guard.step.inherits_skip = is_open or guard.backend.can_clear_gradients
     guard.inherited_voters = vote.step.reduced_over
@@ -98,7 +98,7 @@ def _read_early_vote(
         return None, None
     early.steps += 1
     if guard.policy in map(operator.itemgetter(1), guard.started):
-        vote = _prepare(guard, gradients, early.voters, early.key, peers, others)
+        vote = _prepare(guard, gradients, early.voters, early.point.key, peers, others)
         if vote.is_quiet(early.total):
             return early.voters, vote
     if early.have_all_called_step():
@@ -144,7 +144,6 @@ def _prepare(
         step.add_forwards(peer.step.forwards)
     if voters is None:
         step.losses = []  # no rank may act on what the others cannot know
-    name_first_of = functools.partial(_name_first_of, [guard, *peers])
     return Vote(
         step,
         gradients,
@@ -153,10 +152,15 @@ def _prepare(
         guard.plan.device,
         guard.policy,
         guard.history,
-        name_first_of,
+        _models_of([guard, *peers]) if peers else guard.models,
         others,
         is_isolated=voters is None,
     )
+
+
+def _compare_reports(guard: Guard, vote: Vote) -> Decision:
+    ruined = guard.observer.ruined_weights(guard) if vote.sees_final_weights else None
+    return vote.compare_reports(ruined)
 
 
 def _conclude(
@@ -216,11 +220,10 @@ def _discard(guard: Guard, vote: Vote, decision: Decision, peers: list[Guard]) -
     for each in (guard, *peers):
         if each.step.restore_reduction_state is not None:
             each.step.restore_reduction_state()
-    own = _models_of([guard, *peers])
     # A model that took no gradient, such as a frozen critic, may have met the NaN too.
     for model in _models_of([guard, *runtime[Guards].here()]):
-        if model in own or model.window_is_open:
-            model.buffers.restore(only_non_finite=model not in own)
+        if model in vote.models or model.window_is_open:
+            model.buffers.restore(only_non_finite=model not in vote.models)
 
 
 def _end(guard: Guard, vote: Vote, decision: Decision, peers: list[Guard]) -> None:
@@ -238,7 +241,7 @@ def _end(guard: Guard, vote: Vote, decision: Decision, peers: list[Guard]) -> No
         for each in vote.step.forwards:
             each.indices.clear()
     ended = set(vote.step.forwards)
-    for model in _models_of([guard, *peers]) if peers else guard.models:
+    for model in vote.models:
         if model.current in ended:
             model.current = None
         if model.window_is_open or vote.step.backwards or vote.step.losses:
@@ -261,7 +264,3 @@ def _rests_since(guard: Guard, moment: float) -> bool:
 
 def _models_of(guards: list[Guard]) -> list[GuardedModel]:
     return list(dict.fromkeys(itertools.chain.from_iterable(each.models for each in guards)))
-
-
-def _name_first_of(guards: list[Guard], parameters: list[Tensor]) -> tuple[int, str] | None:
-    return next(filter(None, (model.first_of(parameters) for model in _models_of(guards))), None)

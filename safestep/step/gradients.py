@@ -12,6 +12,8 @@ from torch import Tensor
 # Each gradient's norm and that norm's order, by the gradient's id.
 Measured = dict[int, tuple[Tensor, float]]
 _gradient_of_pair = operator.itemgetter(1)
+_kind_of = operator.attrgetter("__class__", "layout", "requires_grad")
+_PLAIN = {(Tensor, torch.strided, False)}
 
 
 class Skipped(BaseException):
@@ -88,12 +90,8 @@ def total_norm(gradients: list[Tensor]) -> Tensor | None:
     """The 2-norm of this rank's part of ``gradients``, in one fused pass."""
     if not gradients:
         return None
-    gradients = [
-        each
-        if type(each) is Tensor and each.layout is torch.strided and not each.requires_grad
-        else local_values(each).detach()
-        for each in gradients
-    ]
+    if set(map(_kind_of, gradients)) != _PLAIN:
+        gradients = [local_values(each).detach() for each in gradients]
     groups = torch._C._group_tensors_by_device_and_dtype([gradients], False)  # type: ignore[list-item]
     if len(groups) == 1:
         return _norm_of_group(gradients)

@@ -10,6 +10,7 @@ import functools
 import operator
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,13 @@ from typing import Any
 from torch import Tensor
 
 from safestep import job
-from safestep.comm.voters import ALONE, Voters
+from safestep.comm.voters import ALONE, Voters, key_of
 from safestep.events import Event, emit, notices
 from safestep.patches import wrap_method
 from safestep.policy import Policy
 from safestep.runtime import effective_policy, runtime
 from safestep.step import forward, history
-from safestep.step.decision import APPLY, Action, Decision
+from safestep.step.decision import Action, Decision
 from safestep.step.diagnosis import RandomState
 from safestep.step.early_vote import EarlyVote
 from safestep.step.evidence import ForwardPass, MicroBatch
@@ -37,7 +38,6 @@ from safestep.step.step import Step
 from safestep.step.vote import Vote
 from safestep.step.weak import ByIdentity, WeakList
 
-_is_freed = operator.attrgetter("is_freed")
 _current_of = operator.attrgetter("current")
 _second = operator.itemgetter(1)
 
@@ -165,8 +165,8 @@ class Observer:
     # Whether the next update is due for a health checkup.
     is_checkup_due = False
 
-    def before_vote(self, guard: Guard, vote: Vote, is_final: bool) -> None:
-        """May set the vote's ``asks_for_checkup`` and ``find_ruined_weights``."""
+    def ruined_weights(self, guard: Guard) -> str | None:
+        """After an alarm: which weights an earlier update has made non-finite, if that matters."""
 
     def after_vote(self, guard: Guard, vote: Vote, decision: Decision, step: int) -> None:
         """Called on every voter. Collectives need ``vote.is_checkup``."""
@@ -203,7 +203,7 @@ class Guard:
         # From a higher layer: called before the first vote of some voters, and the first step.
         self.on_start: Callable[[Guard, Voters | None], None] = lambda *_: None
         self.on_first_step: Callable[[Guard], None] = lambda _: None
-        self.has_begun = self.has_voted = False
+        self.has_begun = self.has_voted = self.has_freed_model = False
         # The voters and policies that training has started with.
         self.started: list[tuple[object, Policy]] = []
         # The thread that trains. None in a forked process, until it trains too.
@@ -253,11 +253,12 @@ class Guard:
         """
         models = runtime[Models]
         parameters = self.backend.parameters() if parameters is None else parameters
+        world = job.world_group()
         setup = (
             models.generation,
             len(models.wrappers.references),
             runtime.policy,
-            job.world_size(),
+            None if world is None else weakref.ref(world),
             parameters[0].device if parameters else None,
             list(map(id, parameters)),
         )
@@ -306,7 +307,7 @@ class Guard:
             # A script that has only made an optimizer need not be about to train.
             may_not_train = not self.has_voted and self.adapter.is_implicit
             # A CPU's kernel raises an error that the script can catch.
-            return not may_not_train and self.plan.device.type != "cpu"
+            return not may_not_train and self.plan.device_type != "cpu"
         return True
 
     def begin(self) -> None:
@@ -334,10 +335,10 @@ class Guard:
 
     def forget_freed_models(self) -> bool:
         """Returns whether there were any. The last model stays, for its name."""
-        if not any(map(_is_freed, self.models)):
-            return False
-        self.models = [model for model in self.models if not model.is_freed] or self.models
-        return True
+        alive = [model for model in self.models if not model.is_freed]
+        had_any, self.has_freed_model = len(alive) < len(self.models), not alive
+        self.models = alive or self.models
+        return had_any
 
     def close(self) -> None:
         self.undo.close()
@@ -352,12 +353,6 @@ class Guard:
         self.thread, self.step = None, Step()
         for model in self.models:
             model.current = None
-
-    def update_was_launched(self) -> None:
-        """The health checks run now, while the device is busy."""
-        if self.unobserved is not None:
-            (vote, number), self.unobserved = self.unobserved, None
-            self.observer.after_vote(self, vote, APPLY, number)
 
     def abandon_if_cleared(self) -> None:
         if not (step := self.step).gradients_were_cleared(self.backend.parameters):
@@ -390,7 +385,7 @@ class Guard:
             self.is_passive = True
             text = f"steps of {self.backend.name} are not guarded, as {why}."
             emit(Event(text, notices.UNGUARDED))
-        self.step.seal(self.forwards())
+        self.step.seal(self.models)
         self.abandon()
         for model in self.models:
             model.current = None
@@ -405,14 +400,17 @@ class Guard:
         self._settle_policy()
         runtime[Guards].generation += 1
         layout, named, is_alone = self.backend.layout(), self.named_voters, job.world_size() == 1
+        voters, device = named or layout.voters, self.backend.device()
         return Plan(
             setup,
             layout,
-            self.backend.device(),
+            device,
+            device.type,
             is_meta=any(each.is_meta for each in self.backend.parameters()[:1]),
             is_alone=is_alone,
             can_vote=layout.can_vote(),
-            voters=named or layout.voters,
+            voters=voters,
+            voters_key=() if is_alone else key_of(voters),
             has_voters=bool(named or layout.name or is_alone),
             all_ranks_call_step=named is not None or any(m.all_ranks_step() for m in self.models),
             records_losses=any(each.records_losses for each in self.adapters),

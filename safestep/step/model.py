@@ -40,6 +40,7 @@ class ModelGuard(Protocol):
 
     policy: Policy
     observer: Any
+    has_freed_model: bool
 
     def step_number(self) -> int: ...
 
@@ -247,6 +248,8 @@ class GuardedModel:
 
     def _release(self, _: object) -> None:
         self.is_freed = True
+        for guard in self.guards:
+            guard.has_freed_model = True
         self.warn_of_unvoted()
         self.buffers.release()
         self.micro_batch_buffers.release()

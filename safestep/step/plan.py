@@ -83,6 +83,7 @@ class Plan:
     setup: tuple[object, ...] = ()
     layout: Layout = field(default_factory=Layout)
     device: torch.device = _CPU
+    device_type: str = "cpu"
     # Whether its parameters have no values yet.
     is_meta: bool = False
     # Whether this process is the whole job.
@@ -91,6 +92,7 @@ class Plan:
     can_vote: bool = True
     # The ranks that always step together. None leaves it to each step's backward passes.
     voters: Voters | None = None
+    voters_key: tuple[str, ...] | None = ()
     # Whether there are such ranks, or a wrapper whose reductions will show who votes.
     has_voters: bool = True
     # Whether a framework, or the contract of protect(), brings every voter to the update.

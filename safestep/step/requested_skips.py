@@ -88,7 +88,7 @@ def _concerned(guards: list[Guard], value: Any) -> list[Guard]:
 def _skip_without_a_guard(request: ForwardPass, voters: Voters, device: torch.device) -> None:
     step, history, policy = Step(), runtime[_UnguardedHistory], effective_policy()
     step.forwards.append(request)
-    vote = Vote(step, None, voters, voters.key, device, policy, history, lambda _: None)
+    vote = Vote(step, None, voters, voters.key, device, policy, history)
     decision = vote.compare_reports()
     assert decision.history is not None
     history.adopt(decision.history)

@@ -17,6 +17,7 @@ from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values, total_norm
 from safestep.step.index_records import any_excess
+from safestep.step.model import GuardedModel
 
 # Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
 _MOST_KEPT_BYTES = 32 * 2**20
@@ -32,6 +33,7 @@ _PASSES_WITH_NORMS = 8
 
 GradientMark = tuple[int, int] | None
 _notes_of, _is_shared = operator.attrgetter("notes"), operator.attrgetter("is_shared")
+_current_of = operator.attrgetter("current")
 
 
 def marks_of(parameters: list[Tensor]) -> list[GradientMark]:
@@ -85,9 +87,9 @@ class Step:
         if len(self.checked) > _MOST_RECORDS:
             del self.checked[0]
 
-    def add_forwards(self, forwards: list[ForwardPass]) -> None:
+    def add_forwards(self, forwards: Iterable[ForwardPass | None]) -> None:
         for each in forwards:
-            if each not in self.forwards:
+            if each is not None and each not in self.forwards:
                 self.forwards.append(each)
                 self._lookups += len(each.indices.entries)
                 self.is_in_early_vote = False
@@ -95,7 +97,7 @@ class Step:
     def add_backward(
         self,
         backward: BackwardPass,
-        forwards: list[ForwardPass],
+        models: list[GuardedModel],
         losses: list[Loss],
         parameters: list[Tensor],
     ) -> None:
@@ -105,7 +107,7 @@ class Step:
             self.backwards[-_PASSES_WITH_NORMS].norms_before_clipping.clear()
         self.backwards.append(backward)
         self.last_backward, self.is_in_early_vote = backward, False
-        self.add_forwards(forwards)
+        self.add_forwards(map(_current_of, models))
         self.losses += losses
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
@@ -152,9 +154,11 @@ class Step:
         sample = self._sample
         return sample is not None and sample.parameter._version != sample.weight_version
 
-    def seal(self, forwards: list[ForwardPass]) -> None:
+    def seal(self, models: list[GuardedModel]) -> None:
         """Before the vote: add what has had no backward pass, or none that could be seen."""
-        self.add_forwards(forwards)
+        for model in models:
+            if model.current is not None and model.current not in self.forwards:
+                self.add_forwards([model.current])
         if self.checked:
             self.losses += [loss for loss in self.checked if not loss.passed_over]
             self.checked, self.is_in_early_vote = [], False

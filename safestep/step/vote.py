@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +15,11 @@ from safestep.comm.voters import Voters, read
 from safestep.policy import Policy
 from safestep.runtime import has_asked, runtime
 from safestep.step.bad_rows import BadRows
-from safestep.step.decision import APPLY, Action, Decision, decide, overflow
+from safestep.step.decision import Action, Decision, decide, overflow
 from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
+from safestep.step.model import GuardedModel
 from safestep.step.step import Step
 from safestep.step.stop_requests import StopRequests
 
@@ -32,7 +33,8 @@ class Vote:
     device: torch.device
     policy: Policy
     history: History
-    name_first_of: Callable[[list[Tensor]], tuple[int, str] | None]
+    # Those whose parameters a report may name.
+    models: Sequence[GuardedModel] = ()
     # The gradients of other optimizers on the same loss. One bad part stops all the updates.
     others: Sequence[Gradients] = ()
     # Whether there are other ranks, which cannot be asked.
@@ -43,8 +45,6 @@ class Vote:
     asks_for_checkup: bool = False
     # Why this rank wants the job to stop. It sounds the alarm too, and the step goes ahead.
     stop_causes: Sequence[str] = ()
-    # Says which weights an earlier update has made non-finite. Called only after an alarm.
-    find_ruined_weights: Callable[[], str | None] | None = None
     # Set by a quiet vote: the ranks' mean gradient norm, if spikes are looked for.
     norm: float = 0.0
     has_gradients: bool = False
@@ -53,11 +53,17 @@ class Vote:
     # By time.perf_counter().
     ended_at: float = 0.0
     # Set by an alarm.
+    reported_norm: float = 0.0
     all_can_replay: bool = False
     is_checkup: bool = False
 
-    def hold(self) -> Decision:
-        """Every voter must call this."""
+    @property
+    def sees_final_weights(self) -> bool:
+        """Within the step of LBFGS or SAM, the weights are on trial and may be put back."""
+        return self.is_final and not (self.gradients is not None and self.gradients.is_spent)
+
+    def hold(self) -> bool:
+        """Every voter must call this. If it returns False, all must then compare reports."""
         own, everything = self._norms()
         is_shared = self.history.shared_with in (None, self.voters_key)
         has_news = self.asks_for_checkup or bool(self.stop_causes) or not is_shared
@@ -67,13 +73,14 @@ class Vote:
                 self.voters.all_reduce_sum(mine, self.device) if self.voters_key else mine.item()
             )
             if 0 < total < math.inf:
-                return APPLY
+                return True
         else:
             own = self._before_clipping(own)
             total, squares = self.voters.all_reduce_sum(with_square(mine, own), self.device)
             if 0 < total < math.inf and self._is_no_spike(squares / self.voters.size):
-                return APPLY
-        return self.compare_reports(self._read_norm(own, everything))
+                return True
+        self.reported_norm = self._read_norm(own, everything)
+        return False
 
     def is_quiet(self, early_total: Tensor) -> bool:
         """Whether neither the sum from the backward pass nor this rank's step shows a fault.
@@ -101,9 +108,9 @@ class Vote:
             return self._is_no_spike(squares[0] / self.voters.size / scale**2)
         return not own_square or self._is_no_spike(own_square[0])
 
-    def compare_reports(self, norm: float = 0.0) -> Decision:
+    def compare_reports(self, ruined_weights: str | None = None) -> Decision:
         """Every voter must call this. It is for when all know that something is wrong."""
-        reports = self.voters.all_gather_json(self._report(norm), self.device)
+        reports = self.voters.all_gather_json(self._report(ruined_weights), self.device)
         self.all_can_replay = all(report["can_replay"] for report in reports)
         self.is_checkup = any(report["asks_for_checkup"] for report in reports)
         runtime[StopRequests].agree((report["rank"], report["stop_causes"]) for report in reports)
@@ -171,8 +178,11 @@ class Vote:
         before = self.gradients.norm_before_clipping(self._measured())
         return norm if before is None else torch.where(before.isfinite(), before, norm).to(norm)
 
-    def _report(self, norm: float) -> Report:
-        is_finite = math.isfinite(norm)
+    def _first_of(self, parameters: list[Tensor]) -> tuple[int, str] | None:
+        return next(filter(None, (model.first_of(parameters) for model in self.models)), None)
+
+    def _report(self, ruined_weights: str | None) -> Report:
+        is_finite = math.isfinite(self.reported_norm)
         every = [] if is_finite or self.gradients is None else [self.gradients, *self.others]
         found = [each.non_finite_parameters(self._measured()) for each in every]
         self.step.forget_cleared_losses()
@@ -186,9 +196,9 @@ class Vote:
             "rank": job.rank(),
             "bad_rows": bad_rows,
             **self.step.report(is_finite),
-            "norm": norm,
-            "parameter": self.name_first_of([p for bad, _ in found for p in bad]),
-            "parameter_before_clipping": self.name_first_of([p for _, bad in found for p in bad]),
+            "norm": self.reported_norm,
+            "parameter": self._first_of([p for bad, _ in found for p in bad]),
+            "parameter_before_clipping": self._first_of([p for _, bad in found for p in bad]),
             "overflow": bool(every) and every[0].can_overflow(),
             "is_skipped_by_stock": bool(every) and every[0].is_skipped_by_stock(),
             "can_try": trial is not None
@@ -198,7 +208,7 @@ class Vote:
             "is_isolated": self.is_isolated,
             "asks_for_checkup": self.asks_for_checkup,
             "stop_causes": self.stop_causes,
-            "ruined_weights": self.find_ruined_weights and self.find_ruined_weights(),
+            "ruined_weights": ruined_weights,
             "history": self.history.state() if self.voters.is_first else None,
         }
 

@@ -25,11 +25,11 @@ STEPS = CHECKUPS[2] + 1
 def on_rank(device):
     """For each step: its seconds, and those of each part."""
     stopwatch = Stopwatch(time.thread_time)
-    # In a healthy run, only a checkup compares reports. Most of Loss.of is the vote's own work.
+    # In a healthy run, only a checkup compares reports. Most of Loss() is the vote's own work.
     for owner, name in [
         (Monitor, "after_vote"),
         (Vote, "compare_reports"),
-        (Loss, "of"),
+        (Loss, "__init__"),
     ]:
         setattr(owner, name, stopwatch.timed(getattr(owner, name), HEALTH))
 

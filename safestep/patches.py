@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
@@ -27,6 +28,8 @@ Build = Callable[["Patch", Any, Any], Any]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ABSENT = object()
+_OFF = SimpleNamespace(is_on=False)
+_is_on = operator.attrgetter("switch.is_on")
 
 
 class Patch:
@@ -58,6 +61,8 @@ class Patch:
         self.fallback = fallback
         self.part = part_of(wrapper.__module__, module) or Part(f"the patch of {self.target}")
         self.active = False
+        # Its part while it is active. The wrapper runs only if this is on.
+        self.switch: Any = _OFF
         # Whether it was made by patch_class(), for a class that is known only at run time.
         self.is_dynamic = False
         self._awaiting_import = False
@@ -71,7 +76,7 @@ class Patch:
     def apply(self) -> None:
         if self.active:
             return
-        self.active = True
+        self.active, self.switch = True, self.part
         runtime[_Table].by_name.append(self)
         if not self._awaiting_import:
             self._awaiting_import = True
@@ -81,7 +86,7 @@ class Patch:
         """Restore the original. Under somebody else's wrapper, stay in place and do nothing."""
         if not self.active:
             return
-        self.active = False
+        self.active, self.switch = False, _OFF
         table = runtime[_Table]
         (table.dynamic if self.is_dynamic else table.by_name).remove(self)
         if self._site is not None and _restore(self.attribute.rpartition(".")[2], *self._site):
@@ -89,7 +94,7 @@ class Patch:
 
     def __reduce__(self) -> Any:
         """cloudpickle and dill copy a script's classes whole. In the copy, the patch is off."""
-        return functools.partial(SimpleNamespace, active=False), ()
+        return functools.partial(SimpleNamespace, active=False, switch=_OFF), ()
 
     def _install(self, module: Any) -> None:
         self._awaiting_import = False
@@ -143,33 +148,26 @@ def patch(
     return lambda wrapper: Patch(module, attribute, wrapper, reason, optional)
 
 
-def wrapper_for_proxy(patch: Patch) -> Callable[..., Any]:
-    """For wrapt's ``FunctionWrapper``. It passes the call on while the patch is off."""
-
-    @keep_out_of_dynamo
-    def through_proxy(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if patch.active and patch.part.is_on:
-            return patch.wrapper(wrapped, instance, args, kwargs)
-        return wrapped(*args, **kwargs)
-
-    return through_proxy
+def proxy(patch: Patch, original: Any, kind: Any = wrapt.FunctionWrapper) -> Any:
+    """wrapt itself passes the call on while the patch is off, which costs no Python frame."""
+    return kind(original, patch.wrapper, functools.partial(_is_on, patch))
 
 
 def replacement(patch: Patch, owner: Any, original: Any) -> Any:
     """The usual ``build``. Each kind costs one Python frame before the wrapper."""
     if not inspect.isfunction(original):
-        return wrapt.FunctionWrapper(original, wrapper_for_proxy(patch))
+        return proxy(patch, original)
 
     # Not a proxy, which torch.compile would take for the original function and look inside.
     @keep_out_of_dynamo
     def function(*args: Any, **kwargs: Any) -> Any:
-        if patch.active and patch.part.is_on:
+        if patch.switch.is_on:
             return patch.wrapper(original, None, args, kwargs)
         return original(*args, **kwargs)
 
     @keep_out_of_dynamo
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if patch.active and patch.part.is_on:
+        if patch.switch.is_on:
             return patch.wrapper(MethodType(original, self), self, args, kwargs)
         return original(self, *args, **kwargs)
 
@@ -240,7 +238,7 @@ def patch_class(
     if any(p.wrapper is wrapper and p._site and p._site[0] is owner for p in list(applied)):
         return True
     new = Patch(owner.__module__, f"{owner.__name__}.{method}", wrapper, reason, build=build)
-    new.active = new.is_dynamic = True
+    new.active, new.switch, new.is_dynamic = True, new.part, True
     applied.add(new)
     new._install(SimpleNamespace(**{owner.__name__: owner}))
     if inspect.isfunction(installed := vars(owner)[method]):

@@ -13,7 +13,7 @@ from safestep.backends.zero_loss import with_stand_in
 from safestep.patches import disable_dynamo, keep_out_of_dynamo, patch
 from safestep.runtime import runtime
 from safestep.step.backward import Backward, guards_for
-from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.graphs import EAGER, current_mode
 from safestep.step.guard import Guards
 from safestep.step.index_records import explain
 from safestep.step.memory_errors import explain_out_of_memory
@@ -41,7 +41,7 @@ def _begin(
     """Returns the arguments too, since a zero loss may have got a stand-in."""
     here = runtime[ThisThread]
     scaled, here.scaled_loss = here.scaled_loss, None
-    if is_in_backward() or is_recorded_for_later():
+    if current_mode() is not EAGER:
         return args, None, None
     runtime.status.backward_passes += 1
     tensors = args[0] if args else kwargs.get("tensors")
@@ -50,7 +50,8 @@ def _begin(
     else:
         roots = [tensors] if isinstance(tensors, Tensor) else []
     is_plain = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None
-    guards, has_peers = guards_for(roots), job.world_size() > 1
+    guards, world = guards_for(roots), job.world_group()
+    has_peers = world is not None and world.size() > 1
     if has_peers and args and is_plain and isinstance(tensors, Tensor) and not kwargs.get("inputs"):
         roots = [with_stand_in(tensors, guards)]
         args = roots[0], *args[1:]

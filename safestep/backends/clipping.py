@@ -43,8 +43,10 @@ class _NormListener(TorchFunctionMode):
 
 
 def _note(measured: Measured, keys: Iterable[int], norms: Iterable[Tensor], order: float) -> None:
-    # The first measurement is the one from before any clipping.
-    measured |= dict(zip(keys, zip(norms, itertools.repeat(order)), strict=True)) | measured
+    new = dict(zip(keys, zip(norms, itertools.repeat(order)), strict=True))
+    for key in new.keys() & measured.keys():
+        del new[key]  # the first measurement is the one from before any clipping
+    measured.update(new)
 
 
 @keep_out_of_dynamo
@@ -62,7 +64,17 @@ def _measure(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 @disable_dynamo
 def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
-    if not (_is_one_fused_pass(args, kwargs) and _fused_norm_is_replaced.acquire(blocking=False)):
+    # get_total_norm calls _foreach_norm if it is given plain tensors, and foreach is not off.
+    gradients = args[0] if args and type(args[0]) is list else []
+    is_fused = (
+        _HAS_TOTAL_NORM
+        and (args[3] if len(args) > 3 else kwargs.get("foreach")) is not False
+        and set(map(type, gradients)) == {Tensor}
+        and (gradients[0].is_cpu or gradients[0].is_cuda)
+        # Another mode may compare functions by identity.
+        and not torch.overrides.has_torch_function(gradients[:1])
+    )
+    if not (is_fused and _fused_norm_is_replaced.acquire(blocking=False)):
         with _NormListener(measured):
             return wrapped(*args, **kwargs)
 
@@ -80,17 +92,6 @@ def _listen(measured: Measured, wrapped: Any, args: Any, kwargs: Any) -> Any:
     finally:
         torch._foreach_norm = fused_norm
         _fused_norm_is_replaced.release()
-
-
-def _is_one_fused_pass(args: Any, kwargs: Any) -> bool:
-    """Whether ``get_total_norm`` is given plain tensors, and so will call ``_foreach_norm``."""
-    foreach = args[3] if len(args) > 3 else kwargs.get("foreach")
-    if foreach is False or not args or type(args[0]) is not list:
-        return False
-    is_plain = _HAS_TOTAL_NORM and set(map(type, args[0])) == {Tensor}
-    # Another mode may compare functions by identity.
-    has_mode = torch.overrides.has_torch_function(args[0][:1])
-    return is_plain and not has_mode and (args[0][0].is_cpu or args[0][0].is_cuda)
 
 
 _REASON = "Clipping's norms show spikes, and the parameter in which a NaN arose."

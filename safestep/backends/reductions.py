@@ -118,9 +118,11 @@ def begin_vote(
     if point is None:
         return
     requests = runtime[StopRequests]
+    # Whether the vote must lead to reports, whatever the steps' evidence shows.
     has_news = bool(requests.polls and requests.own.difference(requests.agreed))
     for guard in guards:
-        has_news = has_news or guard.has_news(point.key)
+        is_shared = guard.history.shared_with in (None, point.key)
+        has_news |= guard.step.inherits_skip or guard.observer.is_checkup_due or not is_shared
     is_simple = len(guards) == 1 and not guards[0].step.is_pipelined
     evidence = guards[0].step if is_simple else _joined_evidence(guards)
     norm = None if has_equal_gradients else total_norm(_gradients_of(guards))

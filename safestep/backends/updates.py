@@ -21,7 +21,7 @@ from safestep.step.decision import APPLY, Action
 from safestep.step.early_exit import StepAbandoned
 from safestep.step.ending import vote_on_step
 from safestep.step.gradients import Skipped
-from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.graphs import BACKWARD, RECORDED, current_mode
 from safestep.step.guard import Guard, Guards
 from safestep.step.memory_errors import explain_out_of_memory
 from safestep.step.model import ThisThread
@@ -136,9 +136,9 @@ def _voting_guard(optimizer: Any, step: Any = None) -> tuple[Guard | None, int |
         guard = guards.adopt_optimizer(optimizer) or guard
     if guard is None or guard.is_passive:
         return None, None
-    if is_in_backward():
+    if (mode := current_mode()) is BACKWARD:
         guard.give_up("it steps during the backward pass")
-    elif is_recorded_for_later():
+    elif mode is RECORDED:
         guard.give_up("they are traced or captured in a CUDA graph")
     elif (plan := guard.update_plan()).device_type in ("xla", "lazy"):
         guard.give_up("a vote would make this device wait")

@@ -196,25 +196,24 @@ def _all_reduce(values: Tensor, group: Any, hint: torch.device | None) -> Tensor
     route = routes.route_of(group)
     if route.device_type != "cpu":
         return _on_group(values.to(routes.accelerator_for(group, hint, values.device)), group)
-    values = values.to("cpu")
-    if not route.has_nccl:
-        return _on_cpu(values, group, route)
-    # One more number counts the ranks that do not use NCCL, so all move to it at the same call.
-    stays = values.new_tensor([not routes.uses_nccl(group)])
-    summed = _on_cpu(torch.cat([values.flatten(), stays]), group, route)
+    summed = values = values.to("cpu")
+    if route.has_nccl:
+        # One more number counts the ranks that do not use NCCL, so all move to it at the same call.
+        summed = torch.cat([values.flatten(), values.new_tensor([not routes.uses_nccl(group)])])
+    if route.has_gloo and group.size() > _LONGEST_RING and (channel := _channel_for_votes(group)):
+        channel.all_reduce(summed, pairwise.timeout_for(group))
+    else:
+        runtime[pairwise.LastSum].view = summed.view(-1)
+        _on_group(summed, group)
+    if summed is values:
+        return values
     if not summed[-1]:
         route.device_type = "cuda"
     return summed[:-1].view_as(values)
 
 
-def _on_cpu(values: Tensor, group: Any, route: routes.Route) -> Tensor:
-    if route.has_gloo and group.size() > _LONGEST_RING:
-        connection = pairwise.connection_of(group, "vote", functools.partial(_by_ring, group))
-        if connection.channel:
-            connection.channel.all_reduce(values, pairwise.timeout_for(group))
-            return values
-    runtime[pairwise.LastSum].view = values.view(-1)
-    return _on_group(values, group)
+def _channel_for_votes(group: Any) -> pairwise.PairwiseChannel | None:
+    return pairwise.connection_of(group, "vote", functools.partial(_by_ring, group)).channel
 
 
 def _by_ring(group: Any, value: Any) -> list[Any]:

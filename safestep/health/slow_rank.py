@@ -10,6 +10,7 @@ import collections
 import socket
 import statistics
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from safestep import job
@@ -43,7 +44,7 @@ class SlowRank(Check):
             maxlen=_MOST_STEPS
         )
         # The guard's one DDP wrapper, if it has just one, and the set-up for which that holds.
-        self._wrapper: weakref.ref[Any] | None = None
+        self._wrapper: Callable[[], Any] = lambda: None
         self._setup: object = None
 
     def observe(self, moment: Moment) -> None:
@@ -52,23 +53,17 @@ class SlowRank(Check):
         is_comparable = moment.is_update and not vote.step.is_pipelined
         if vote.voters_key and vote.voters_key == status.last_voters and is_comparable:
             times = {**status.first_entered, "end": now}
-            if vote.step.reduced_over is not None and (ready := self._last_gradient(moment.guard)):
+            guard = moment.guard
+            if self._setup != (setup := (runtime[Models].generation, len(guard.models))):
+                self._wrapper, self._setup = _only_wrapper(guard), setup
+            wrapper, returned_at = self._wrapper(), guard.models[0].returned_at
+            if vote.step.reduced_over is not None and wrapper is not None and returned_at:
+                # All ranks leave DDP's backward pass together, but it notes when each gradient
+                # came, in nanoseconds from the end of its forward pass.
+                ready = returned_at + max(wrapper.reducer.get_backward_stats(), default=0) / 1e9
                 times["gradients" if len(vote.step.backwards) == 1 else _ACCUMULATED] = ready
             self._steps.append((status.last_vote, times))
         status.last_vote, status.last_voters, status.first_entered = now, vote.voters_key, {}
-
-    def _last_gradient(self, guard: Guard) -> float | None:
-        """All ranks leave DDP's backward pass together, but it notes when each gradient came."""
-        if self._setup != (setup := (runtime[Models].generation, len(guard.models))):
-            wrappers = ddp_wrappers(guard) if len(guard.models) == 1 else []
-            self._wrapper = weakref.ref(wrappers[0]) if len(wrappers) == 1 else None
-            self._setup = setup
-        wrapper = None if self._wrapper is None else self._wrapper()
-        returned_at = guard.models[0].returned_at
-        if wrapper is None or not returned_at:
-            return None
-        # In nanoseconds from the end of its forward pass.
-        return returned_at + max(wrapper.reducer.get_backward_stats(), default=0) / 1e9
 
     def measure(self, moment: Moment) -> Any:
         # Without DDP, FSDP or ZeRO, ranks may have different work, as a pipeline's stages do.
@@ -82,6 +77,11 @@ class SlowRank(Check):
 
     def judge(self, moment: Moment, measurements: Measurements) -> Finding | None:
         return find_slow_rank(measurements)
+
+
+def _only_wrapper(guard: Guard) -> Callable[[], Any]:
+    wrappers = ddp_wrappers(guard) if len(guard.models) == 1 else []
+    return weakref.ref(wrappers[0]) if len(wrappers) == 1 else lambda: None
 
 
 def _spread(seconds: list[float]) -> list[float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from safestep.patches import Patch, wrapper_for_proxy
+from safestep.patches import Patch, proxy
 from safestep.runtime import runtime
 
 
@@ -27,7 +27,7 @@ class _PicklableWrapper(wrapt.FunctionWrapper):
 
 def picklable(patch: Patch, owner: Any, original: Any) -> Any:
     """A patch's ``build``. A script may keep ``torch.gather`` in a model that it saves."""
-    wrapper = _PicklableWrapper(original, wrapper_for_proxy(patch))
+    wrapper = proxy(patch, original, _PicklableWrapper)
     wrapper._self_name = f"{patch.module}:{patch.attribute}"
     return wrapper
 

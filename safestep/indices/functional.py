@@ -28,7 +28,7 @@ from safestep.indices.lookups import (
 from safestep.parts.table import INDICES
 from safestep.patches import Patch, disable_dynamo, keep_out_of_dynamo, on_removal
 from safestep.runtime import runtime
-from safestep.step.graphs import is_recorded_for_later
+from safestep.step.graphs import RECORDED, current_mode
 from safestep.step.model import Models, ThisThread
 
 # Change it whenever an operator below changes.
@@ -151,7 +151,7 @@ def _checks_for(module: Any) -> contextlib.AbstractContextManager[None]:
     here = runtime[ThisThread]
     is_taken = here.model is not None or here.records is not None  # by a step, or an evaluation
     found = runtime[Models].place_of(module) if isinstance(module, nn.Module) else None
-    if is_taken or found is None or is_recorded_for_later():
+    if is_taken or found is None or current_mode() is RECORDED:
         return contextlib.nullcontext()
     device = found[0].device()
     # A CPU's kernels raise at once, at no cost.

@@ -38,7 +38,7 @@ class _OnInstancesOnly:
 def _on_instances_only(patch: Patch, owner: Any, original: Any) -> Any:
     @keep_out_of_dynamo
     def gather(*args: Any, **kwargs: Any) -> Any:
-        if patch.active and patch.part.is_on:
+        if patch.switch.is_on:
             return patch.wrapper(original, None, args, kwargs)
         return original(*args, **kwargs)
 

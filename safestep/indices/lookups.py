@@ -24,7 +24,7 @@ from safestep.errors import BadIndexError
 from safestep.runtime import has_asked, runtime
 from safestep.step.batch_messages import tell_origin
 from safestep.step.batches import rows_holding
-from safestep.step.graphs import graph_nodes, is_in_backward, is_recorded_for_later, leaves_of
+from safestep.step.graphs import RECORDED, current_mode, graph_nodes, is_in_backward, leaves_of
 from safestep.step.index_messages import Table, error_message
 from safestep.step.index_records import IndexRecords, any_excess, explain
 from safestep.step.model import GuardedModel, Models, ThisThread
@@ -64,11 +64,11 @@ def clamp_indices(
         return ids  # decoding comes here for each token
     if not _can_check(ids, in_graph):
         return ids
-    records = _records_for(None, grad_enabled) if is_in_a_pass else None
+    records = here.records or (here.model.open_forward().indices if here.model else None)
     if kernel_raises and records is not None and not records.clamps:
         return ids  # the table's name is needed only after an error
     owner, table = _table_of(weight, frame)
-    records = records or _records_for(owner, grad_enabled)
+    records = records or _records_outside_a_pass(owner, grad_enabled)
     if records is not None and records.clamps:
         return records.clamp(ids, weight.shape[0], table, None, in_graph)
     is_guarded = owner is not None or (records is not None and ids.is_cpu)
@@ -96,8 +96,10 @@ def clamp_labels(
     """Within a step, record ``labels`` and return them in range. Otherwise leave them to torch."""
     if classes == 0 or not _can_check(labels, in_graph):
         return labels
-    model = runtime[ThisThread].model or (_maker_of(scores) if grad_enabled else None)
-    if (records := _records_for(model, grad_enabled)) is None:
+    here = runtime[ThisThread]
+    model = here.model or (_maker_of(scores) if grad_enabled else None)
+    records = here.records or (here.model.open_forward().indices if here.model else None)
+    if (records := records or _records_outside_a_pass(model, grad_enabled)) is None:
         return labels
     table = _classes(model.tokenizer_length if model else None, ignore_index is None)
     if records.clamps:
@@ -161,7 +163,12 @@ def _recording(model: GuardedModel, device: torch.device) -> Iterator[IndexRecor
 
 
 def _table_of(weight: Tensor, frame: FrameType | None) -> tuple[GuardedModel | None, Table]:
-    owner, path = _place_of_caller(frame) or _place_of_weight(weight) or (None, "")
+    """Tied tables share a weight, so only the module that was called can name the right one."""
+    while frame is not None and frame.f_globals.get("__name__") in _PLUMBING:
+        frame = frame.f_back
+    caller = None if frame is None else frame.f_locals.get("self")
+    place = runtime[Models].place_of(caller) if issubclass(type(caller), nn.Module) else None
+    owner, path = place or _place_of_weight(weight) or (None, "")
     model = runtime[ThisThread].model or owner
     name = path or (owner.name if owner else "an embedding table")
     return owner, _table(name, False, model.tokenizer_length if model else None)
@@ -210,18 +217,12 @@ class RuntimeBadIndexError(BadIndexError, RuntimeError):
     """For ``gather`` and ``embedding_bag``, which raise a ``RuntimeError``."""
 
 
-def _records_for(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
-    """Those of the step or the evaluation batch that this lookup is part of."""
-    here = runtime[ThisThread]
-    if here.records is not None:
-        return here.records
-    model = here.model
-    if model is None:
-        is_in_step = grad_enabled or is_in_backward()
-        if owner is None or not (owner.guards and is_in_step and _is_training(owner)):
-            return None
-        model = owner
-    return model.open_forward().indices
+def _records_outside_a_pass(owner: GuardedModel | None, grad_enabled: bool) -> IndexRecords | None:
+    """Those of the owner's step, as when a script calls a submodule, or in a backward pass."""
+    is_in_step = grad_enabled or is_in_backward()
+    if owner is None or not (owner.guards and is_in_step and _is_training(owner)):
+        return None
+    return owner.open_forward().indices
 
 
 def _is_training(model: GuardedModel) -> bool:
@@ -234,7 +235,7 @@ def _can_check(ids: Tensor, in_graph: bool) -> bool:
         (type(ids).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_a(ids, "DTensor"))
         and not (ids.is_nested or ids.is_meta)
         and ids.numel() > 0
-        and (in_graph or not is_recorded_for_later())
+        and (in_graph or current_mode() is not RECORDED)
     )
 
 
@@ -252,14 +253,6 @@ def _maker_of(scores: Tensor | None) -> GuardedModel | None:
     if model is None or model.current is None or model.current.has_backward:
         return None
     return model if scores is None or any(guard.is_sharded() for guard in model.guards) else None
-
-
-def _place_of_caller(frame: FrameType | None) -> _Place | None:
-    """Tied tables share a weight, so only the module that was called can name the right one."""
-    while frame is not None and frame.f_globals.get("__name__") in _PLUMBING:
-        frame = frame.f_back
-    caller = None if frame is None else frame.f_locals.get("self")
-    return runtime[Models].place_of(caller) if issubclass(type(caller), nn.Module) else None
 
 
 def _place_of_weight(weight: Tensor) -> _Place | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -60,13 +61,14 @@ class Ledger:
         self._deliveries: deque[tuple[Delivery, int]] = deque(maxlen=_MOST_DELIVERIES)
         self._total_bytes = 0
 
-    def add(self, delivery: Delivery, nbytes: int) -> None:
+    def add(self, delivery: Delivery) -> None:
         """Forgets the oldest to stay within both limits. The latest is always kept.
 
         It takes no lock. If two threads race, the total is off only while their batches are kept.
         """
         self._deliveries.append((delivery, self._total_bytes))
-        self._total_bytes += nbytes
+        keys = delivery.keys or []
+        self._total_bytes += delivery.sketch.kept_bytes + sum(map(sys.getsizeof, [keys, *keys]))
         while len(self._deliveries) > 1 and self._total_bytes - self._deliveries[0][1] > MOST_BYTES:
             self._deliveries.popleft()
 

@@ -25,7 +25,7 @@ from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Culprit
 from safestep.samples.ledger import Delivery, Ledger, NonFinite, Source
 from safestep.samples.repairs import Answer, Report, Request, TolerantCollate
-from safestep.samples.sketch import MOST_ROWS, Sketch, bytes_of, plain_value, plain_values
+from safestep.samples.sketch import MOST_ROWS, Sketch, plain_value, plain_values
 from safestep.step.bad_rows import BadRows
 from safestep.step.batches import is_readable
 from safestep.step.evidence import NonFiniteRow
@@ -102,8 +102,7 @@ class Feed:
     def note_delivery(self, keys: _Keys, batch: Any, non_finite: NonFinite | None) -> None:
         try:
             sketch = Sketch.of(batch, is_routine=True)
-            nbytes = sketch.kept_bytes + bytes_of(keys or [])
-            runtime[Ledger].add(Delivery(self.source, keys, sketch, non_finite), nbytes)
+            runtime[Ledger].add(Delivery(self.source, keys, sketch, non_finite))
         except Exception:
             note_swallowed_error()
 

@@ -50,7 +50,8 @@ class Probe(NamedTuple):
         is_cheap = tensor.is_cpu and (total <= _LARGEST_COPY or tensor.is_contiguous())
         if (count := tensor.shape[0]) > MOST_ROWS or is_float8 or (is_routine and not is_cheap):
             return None
-        rows, size = tensor.detach().reshape(count, -1), total // count
+        rows, size = tensor.detach() if tensor.requires_grad else tensor, total // count
+        rows = rows if rows.dim() == 2 else rows.reshape(count, -1)
         wanted = max(_VALUES_PER_TENSOR // count, _FEWEST_VALUES_PER_ROW)
         # An odd stride does not keep to one column of an image.
         stride = -(-size // wanted) | 1
@@ -82,7 +83,7 @@ class Sketch(NamedTuple):
             if type(value) in (list, tuple):
                 if is_wanted and len(value) <= MOST_ROWS:
                     fields[name] = plain_values(value)
-                    nbytes += bytes_of(fields[name])
+                    nbytes += sum(map(sys.getsizeof, [fields[name], *fields[name]]))
             elif len(probes) < _MOST_TENSORS and (probe := Probe.of(value, is_routine)):
                 probes[name], tensors[name] = probe, value
                 nbytes += probe.values.nbytes
@@ -143,7 +144,3 @@ def plain_value(value: Any) -> int | str | None:
     if has_type(value, PurePath):
         return PurePath.__str__(value)
     return str.__str__(value) if has_type(value, str) else None
-
-
-def bytes_of(values: list[int | str | None]) -> int:
-    return sys.getsizeof(values) + sum(map(sys.getsizeof, values))

@@ -24,8 +24,8 @@ from safestep.step.step import have_changed, marks_of
 _FEW_MODELS = 8
 # Walking so many nodes takes about as long as looking at one guard's gradients.
 _NODES_FOR_A_GUARD = 16
-_node_of = operator.attrgetter("node")
-_is_passive, _is_shared = operator.attrgetter("is_passive"), operator.attrgetter("is_shared")
+_node_of, _current_of = operator.attrgetter("node"), operator.attrgetter("current")
+_is_shared = operator.attrgetter("is_shared")
 
 
 def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
@@ -36,20 +36,13 @@ def check_loss(guards: Iterable[Guard], loss: Tensor) -> None:
         if guard.step.inherits_skip:
             guard.new_work_begins()
         if recorded is None:
-            recorded = Loss.of(loss, _latest_batch(guard))
+            forward = next(filter(None, map(_current_of, guard.models)), None)
+            recorded = Loss(loss, Batch() if forward is None else forward.batch)
         else:
             recorded.is_shared = True
         # Two entry points may check one loss.
         if recorded.node is None or recorded.node not in map(_node_of, guard.step.checked):
             guard.step.add_check(recorded)
-
-
-def _latest_batch(guard: Guard) -> Batch:
-    """The batch of the forward pass that was seen last, or one that stands for an unseen one."""
-    for model in guard.models:
-        if model.current is not None:
-            return model.current.batch
-    return Batch()
 
 
 class _Candidate:
@@ -69,8 +62,11 @@ class _Candidate:
         is_first = layout.name is not None and not guard.step.backwards
         self.restore = layout.save_reduction_state() if is_first else None
         self.awaits_backward = False
+        # That of the forward pass that was seen last.
+        self.batch: Batch | None = None
         for model in guard.models:
             if (forward := model.current) is not None:
+                self.batch = self.batch or forward.batch
                 self.awaits_backward |= not forward.has_backward
                 forward.backward_has_begun = True
         # The losses from check() that this pass starts from.
@@ -164,7 +160,7 @@ class Backward:
     def _losses_of(self, candidate: _Candidate) -> list[Loss]:
         if candidate.checked or self._roots_loss is None or not candidate.guard.plan.records_losses:
             return candidate.checked
-        self._own = self._own or Loss.of(self._roots_loss, _latest_batch(candidate.guard))
+        self._own = self._own or Loss(self._roots_loss, candidate.batch or Batch())
         return [self._own]
 
     def _drop_if_bad(self, roots: list[Tensor]) -> None:
@@ -252,10 +248,14 @@ class _GuardsByParameter:
 
 def guards_for(roots: list[Tensor]) -> list[Guard]:
     """Those that a backward pass from ``roots`` may concern."""
-    known, guards = runtime[Guards], None
-    if min(len(known.by_optimizer.by_id), len(runtime[Models].by_module.by_id)) > _FEW_MODELS:
-        guards = runtime[_GuardsByParameter].reached_from(roots)
-    return list(itertools.filterfalse(_is_passive, guards or known.here()))
+    guards = runtime[Guards].by_optimizer.by_id
+    is_ensemble = min(len(guards), len(runtime[Models].by_module.by_id)) > _FEW_MODELS
+    reached = runtime[_GuardsByParameter].reached_from(roots) if is_ensemble else None
+    thread, found = threading.get_ident(), []
+    for guard in reached or list(guards.values()):
+        if guard.thread == thread and not guard.is_passive:
+            found.append(guard)
+    return found
 
 
 def _is_of_this_pass(loss: Loss, guard: Guard) -> bool:

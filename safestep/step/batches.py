@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import operator
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +43,8 @@ def named_arguments(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -
     """A call as one batch. A lone container is the batch, and names its own parts."""
     if len(args) == 1 and not kwargs and not (names and has_type(args[0], Tensor)):
         return args[0]
-    return {**{names[n] if n < len(names) else n: arg for n, arg in enumerate(args)}, **kwargs}
+    keys = itertools.chain(names, itertools.count(len(names)))
+    return dict(zip(keys, args, strict=False), **kwargs)
 
 
 def rows_holding(batch: Any, fault: dict[str, Any]) -> dict[str, list[int]]:

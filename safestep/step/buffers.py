@@ -32,7 +32,7 @@ class BufferSnapshot:
     """Copies are needed: BatchNorm and ``.data`` write without bumping a tensor's version."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._owners = [weakref.ref(module) for module in model.modules() if module._buffers]
+        self.owners = [weakref.ref(module) for module in model.modules() if module._buffers]
         self._slots: list[_Slot] = []
         # What the slots were chosen from: the ids of all buffers, and the chosen ones' layout.
         self._ids: list[int] = []
@@ -46,8 +46,6 @@ class BufferSnapshot:
         self._large: dict[tuple[int, str], tuple[object, ...] | None] = {}
 
     def save(self) -> None:
-        if not self._owners:
-            return
         if self._is_outdated():
             self._choose()
         with torch.no_grad():
@@ -96,7 +94,7 @@ class BufferSnapshot:
 
     def _all_ids(self) -> list[int]:
         ids: list[int] = []
-        for owner in self._owners:
+        for owner in self.owners:
             if (module := owner()) is not None:
                 ids += map(id, module._buffers.values())
         return ids
@@ -113,7 +111,7 @@ class BufferSnapshot:
     def _choose(self) -> None:
         self._slots, self._left_out, room = [], [], _MOST_COPIED_BYTES
         counted: set[int] = set()
-        for owner in self._owners:
+        for owner in self.owners:
             for name, buffer in () if (module := owner()) is None else module._buffers.items():
                 if module is None or buffer is None:
                     continue

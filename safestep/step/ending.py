@@ -177,7 +177,9 @@ def _conclude(
     if decision.history is not None and is_counted:
         history.adopt(decision.history)
     elif is_counted:
-        history.count_update(vote.norm, policy)
+        history.budget.count_update()
+        if policy.spike_factor is not None:
+            history.spikes.accept(vote.norm, policy)
     if is_counted:
         # Ranks that do not step together have no use for one history.
         steps_apart = vote.is_isolated and guard.early_vote is not None

@@ -19,6 +19,7 @@ from safestep.step.batches import RowFlags
 from safestep.step.faults import Cause
 from safestep.step.gradients import Measured, local_values
 from safestep.step.index_records import IndexRecords
+from safestep.trees import value_in
 
 
 class NonFiniteRow(NamedTuple):
@@ -70,7 +71,8 @@ class Batch:
     def has_labels(self) -> bool:
         if self._flags is not None:
             return self._flags.unsupervised is not None
-        return batches.labels_of(self.value) is not None
+        labels = value_in(self.value, "labels")
+        return type(labels) is Tensor and labels.dtype is torch.int64 and labels.dim() > 0
 
     def keep_only_flags(self) -> None:
         flags, sketch = self.flags(), self._sketched(is_kept=True)
@@ -129,32 +131,28 @@ class MicroBatch:
     skip_was_agreed: bool = False
 
 
-@dataclass(eq=False)
 class Loss:
-    # On the device: the loss if it is one number, else its greatest absolute value. A copy, since
-    # the script may write to its own.
-    scalar: Tensor
-    batch: Batch
-    # Autograd's number for the node that made it. Keeping the node would keep the activations.
-    node: int | None
     # A later backward pass went without it, as after the script's own check for a NaN.
-    passed_over: bool = False
-    dropped: bool = False
-    # The same tensor, if the loss is one number.
-    value: Tensor | None = None
+    passed_over = False
+    dropped = False
     # Whether it went to several optimizers' steps.
-    is_shared: bool = False
+    is_shared = False
 
-    @classmethod
-    def of(cls, loss: Tensor, batch: Batch) -> Loss:
+    def __init__(self, loss: Tensor, batch: Batch) -> None:
+        self.batch = batch
+        # Autograd's number for the node that made it. Keeping the node would keep the activations.
+        self.node = None if (node := loss.grad_fn) is None else node._sequence_nr()
         values = loss.detach()
         if type(values) is not Tensor or values.layout is not torch.strided:
             values = local_values(values)
-        node = None if loss.grad_fn is None else loss.grad_fn._sequence_nr()
+        # On the device, if the loss is one number. A copy, since the script may write to its own.
+        self.value: Tensor | None = None
+        # The same tensor, or else the loss's greatest absolute value.
+        self.scalar: Tensor
         if values.numel() == 1 and values.is_floating_point():
-            value = values.sum()
-            return cls(value, batch, node, value=value)
-        return cls(values.abs().max() if values.numel() else values.abs().sum(), batch, node)
+            self.scalar = self.value = values.sum()
+        else:
+            self.scalar = values.abs().max() if values.numel() else values.abs().sum()
 
     def is_bad(self) -> bool:
         """Reads from the device. A mean over no rows is NaN, and leaves the gradients sound."""

@@ -22,7 +22,7 @@ from safestep.runtime import runtime
 from safestep.step import phase
 from safestep.step.batches import named_arguments
 from safestep.step.evidence import BatchObserver, MicroBatch
-from safestep.step.graphs import is_in_backward, is_recorded_for_later
+from safestep.step.graphs import EAGER, RECORDED, current_mode
 from safestep.step.index_records import explain
 from safestep.step.memory_errors import explain_out_of_memory
 from safestep.step.model import GuardedModel, Models, ThisThread
@@ -107,14 +107,14 @@ def _enter(module: nn.Module, args: Any, kwargs: Any) -> None:
     here, model = runtime[ThisThread], runtime[Models].by_module.by_id.get(id(module))
     if model is None or here.records is not None or not model.guards.references:
         return
-    if is_recorded_for_later():
+    if (mode := current_mode()) is RECORDED:
         return
     # Checkpointing calls it again in the backward pass.
-    if here.model is not model and not is_in_backward():
+    if here.model is not model and mode is EAGER:
         model.begin_forward(named_arguments(model.argument_names, args, kwargs))
     if model.current is not None and vars(module).get("require_backward_grad_sync"):
         model.current.reducing_wrapper = weakref.ref(module)
-    if (own := model.module) is not None and own.training:
+    if (own := model.reference()) is not None and own.training:
         here.model = model
 
 
@@ -125,7 +125,7 @@ def _check_evaluation(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
     if model is None or model.module is None or model.module.training or model.window_is_open:
         return
     is_frameworks = here.records is not None or any(each.runs_forward for each in model.adapters)
-    if is_frameworks or is_recorded_for_later() or (loss := value_in(output, "loss")) is None:
+    if is_frameworks or current_mode() is RECORDED or (loss := value_in(output, "loss")) is None:
         return
     batch = named_arguments(model.argument_names, args, kwargs)
     runtime[BatchObserver].check_evaluation(batch, loss)

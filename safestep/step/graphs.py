@@ -1,7 +1,8 @@
-"""Walks autograd's graph, nearest nodes first."""
+"""Asks torch how code is being run, and walks autograd's graph, nearest nodes first."""
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,33 @@ _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchM
 _node_of = operator.attrgetter("grad_fn")
 
 
+class Mode(enum.Enum):
+    """How this thread's operations are being run."""
+
+    EAGER = enum.auto()
+    # By autograd's engine, as in a hook or a checkpoint's second forward pass.
+    BACKWARD = enum.auto()
+    # They are traced, transformed or captured, and will run again without us.
+    RECORDED = enum.auto()
+
+
+EAGER, BACKWARD, RECORDED = Mode
+
+
+def current_mode() -> Mode:
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(_is_on, _TRACING_MODES)))
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    ):
+        return RECORDED
+    return EAGER if torch._C._current_graph_task_id() == -1 else BACKWARD
+
+
 def is_in_backward() -> bool:
+    """Cheaper than :func:`current_mode`, and true also while the pass is recorded."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -58,17 +85,6 @@ def nodes_reached(roots: list[Tensor], wanted: set[int]) -> set[int]:
         if found == wanted:
             break
     return found
-
-
-def is_recorded_for_later() -> bool:
-    """Whether code is being traced, transformed or captured, and will run again without us."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(_is_on, _TRACING_MODES)))
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
 
 
 def _is_on(mode: Any) -> bool:

@@ -290,25 +290,16 @@ class Guard:
         voters = plan.voters or self.step.reduced_over or self.inherited_voters
         return voters or (ALONE if plan.is_alone else None)
 
-    def has_news(self, voters_key: object) -> bool:
-        """Whether the next vote must exchange reports, whatever the step's evidence shows."""
-        is_shared = self.history.shared_with in (None, voters_key)
-        return self.step.inherits_skip or self.observer.is_checkup_due or not is_shared
-
-    def will_vote(self) -> bool:
+    def will_vote(self, on_indices: bool = False) -> bool:
         """Whether what this rank alone has seen is likely to reach every rank that it concerns."""
         plan = self.update_plan()
-        return plan.has_voters and plan.can_vote and self.thread is not None and not self.is_passive
-
-    def will_vote_on_indices(self) -> bool:
-        if not self.will_vote():
-            return False
-        if self.plan.is_alone and self.policy.on_bad_index == "raise":
+        if on_indices and plan.is_alone and self.policy.on_bad_index == "raise":
             # A script that has only made an optimizer need not be about to train.
             may_not_train = not self.has_voted and self.adapter.is_implicit
             # A CPU's kernel raises an error that the script can catch.
-            return not may_not_train and self.plan.device_type != "cpu"
-        return True
+            if may_not_train or plan.device_type == "cpu":
+                return False
+        return plan.has_voters and plan.can_vote and self.thread is not None and not self.is_passive
 
     def begin(self) -> None:
         """Call it when the first step begins."""

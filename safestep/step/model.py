@@ -10,7 +10,7 @@ import operator
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -32,7 +32,7 @@ from safestep.step.names import class_name, plain_name
 from safestep.step.weak import ByIdentity, WeakList
 
 MOST_REPLAYS = 3
-_will_vote_on_indices = operator.methodcaller("will_vote_on_indices")
+_will_vote_on_indices = operator.methodcaller("will_vote", on_indices=True)
 
 
 class ModelGuard(Protocol):
@@ -46,7 +46,7 @@ class ModelGuard(Protocol):
 
     def is_sharded(self) -> bool: ...
 
-    def will_vote_on_indices(self) -> bool: ...
+    def will_vote(self, on_indices: bool = False) -> bool: ...
 
     def forward_begins(self) -> None: ...
 
@@ -79,13 +79,13 @@ class GuardedModel:
         self.micro_batch: MicroBatch | None = None
         # The most calls of the model that one backward pass has followed.
         self._most_calls = 0
-        self._module = weakref.ref(module, self._release)
+        self.reference = weakref.ref(module, self._release)
         self._thread = threading.get_ident()
         self.read_structure()
 
     @property
     def module(self) -> nn.Module | None:
-        return self._module()
+        return self.reference()
 
     def read_structure(self) -> None:
         """Calling it again picks up new submodules."""
@@ -93,7 +93,10 @@ class GuardedModel:
         assert module is not None
         models = runtime[Models]
         for path, submodule in module.named_modules():
-            models.submodules[_shared_with_replicas(submodule)] = self, plain_name(path)
+            # DataParallel's replicas share their module's hooks. A dict takes no weak reference.
+            hooks = vars(submodule).get("_forward_hooks")
+            key = hooks if isinstance(hooks, OrderedDict) else submodule
+            models.submodules[key] = self, plain_name(path)
         models.generation += 1
         if not self.window_is_open:
             self.buffers = BufferSnapshot(module)
@@ -122,13 +125,13 @@ class GuardedModel:
     def begin_forward(self, batch: Any, replay: Callable[[], Tensor] | None = None) -> ForwardPass:
         """The model is about to be called with gradients enabled, or a framework says so."""
         runtime.status.forward_passes += 1
-        if (module := self._module()) is not None and module.training:
+        if (module := self.reference()) is not None and module.training:
             self.training_passes += 1
         guards = list(self.guards)
         for guard in guards:
             guard.forward_begins()
         self._thread = threading.get_ident()
-        forward = self.open_forward(seen := Batch(batch))
+        forward = self.open_forward(seen := Batch(batch), guards)
         if guards:
             phase.enter("forward", guards[0].step_number())
             self.open_window()
@@ -146,13 +149,15 @@ class GuardedModel:
         if self.drops_micro_batches:
             self.micro_batch_buffers.save()
 
-    def open_forward(self, batch: Batch | None = None) -> ForwardPass:
+    def open_forward(
+        self, batch: Batch | None = None, guards: Sequence[ModelGuard] = ()
+    ) -> ForwardPass:
         """The pass that the next lookup belongs to. Checkpointing looks up again in backward."""
         forward, here = self.current, runtime[ThisThread]
         if forward is None or (forward.has_backward and not is_in_backward()):
             seen = 0 if forward is None else forward.indices.indices_seen
             indices = IndexRecords(self.cuda_records, seen)
-            indices.clamps = any(map(_will_vote_on_indices, self.guards))
+            indices.clamps = any(map(_will_vote_on_indices, guards or self.guards))
             if batch is None:  # under a framework: a second optimizer's loss, on the same batch
                 batch = Batch() if self.micro_batch is None else self.micro_batch.batch
             forward = self.current = ForwardPass(indices, here.votes, batch)
@@ -179,7 +184,8 @@ class GuardedModel:
         self.window_is_open = False
 
     def save_buffers(self) -> None:
-        self.buffers.save()
+        if self.buffers.owners:
+            self.buffers.save()
         if self.drops_micro_batches:
             self.micro_batch_buffers.save()
         if torch.cuda.is_initialized():
@@ -275,18 +281,13 @@ class Models:
 
     def place_of(self, module: Any) -> tuple[GuardedModel, str] | None:
         """The guarded model that ``module`` is part of, and its path there."""
-        return self.submodules.by_id.get(id(_shared_with_replicas(module)))
+        places = self.submodules.by_id
+        return places.get(id(vars(module).get("_forward_hooks"))) or places.get(id(module))
 
     def close(self) -> None:
         for table in (self.by_module, self.submodules, self.known_modules, self.wrappers):
             table.clear()
         self.generation += 1
-
-
-def _shared_with_replicas(module: Any) -> object:
-    """DataParallel's replicas have their module's hooks. A plain dict takes no weak reference."""
-    hooks = vars(module).get("_forward_hooks")
-    return hooks if isinstance(hooks, OrderedDict) else module
 
 
 class ThisThread(threading.local):

@@ -21,22 +21,13 @@ class StepCounts:
     skipped: int = 0
 
 
+@dataclass
 class SchedulerHold:
-    """Swallows ``step()`` if every optimizer step since the previous call was skipped.
+    """The counts of a scheduler's optimizers, and their totals at its previous ``step()``."""
 
-    So a per-step scheduler misses a skipped step, and a per-epoch one never misses an epoch.
-    """
-
-    def __init__(self, counts: list[StepCounts]) -> None:
-        self._counts = counts
-        self._taken = self._skipped = 0
-        self.holds()
-
-    def holds(self) -> bool:
-        taken, skipped = sum(map(_taken_of, self._counts)), sum(map(_skipped_of, self._counts))
-        is_held = taken == self._taken and skipped > self._skipped
-        self._taken, self._skipped = taken, skipped
-        return is_held
+    counts: list[StepCounts]
+    taken: int = 0
+    skipped: int = 0
 
 
 class SchedulerHolds(ByIdentity[SchedulerHold]):
@@ -47,6 +38,7 @@ def hold_on_skips(scheduler: Any, counts: list[StepCounts]) -> None:
     # On the class: a scheduler's state_dict() would save a wrapper on the instance.
     patch_class(type(scheduler), "step", _held_step, "A skipped step leaves the schedule alone.")
     runtime[SchedulerHolds][scheduler] = SchedulerHold(counts)
+    _is_held(scheduler)  # notes the totals so far
 
 
 def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
@@ -55,5 +47,13 @@ def _held_step(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
 
 @disable_dynamo
 def _is_held(scheduler: Any) -> bool:
-    hold = runtime[SchedulerHolds].by_id.get(id(scheduler))
-    return hold is not None and hold.holds()
+    """Whether every optimizer step since the previous call was skipped.
+
+    So a per-step scheduler misses a skipped step, and a per-epoch one never misses an epoch.
+    """
+    if (hold := runtime[SchedulerHolds].by_id.get(id(scheduler))) is None:
+        return False
+    taken, skipped = sum(map(_taken_of, hold.counts)), sum(map(_skipped_of, hold.counts))
+    is_held = taken == hold.taken and skipped > hold.skipped
+    hold.taken, hold.skipped = taken, skipped
+    return is_held

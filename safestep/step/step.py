@@ -16,7 +16,6 @@ from safestep.step import batches
 from safestep.step.evidence import BackwardPass, Batch, ForwardPass, Loss
 from safestep.step.faults import Cause
 from safestep.step.gradients import local_values, total_norm
-from safestep.step.index_records import any_excess
 from safestep.step.model import GuardedModel
 
 # Batches are kept so that a bad one can be described. Past this, only their rows' flags are.
@@ -33,12 +32,15 @@ _PASSES_WITH_NORMS = 8
 
 GradientMark = tuple[int, int] | None
 _notes_of, _is_shared = operator.attrgetter("notes"), operator.attrgetter("is_shared")
-_current_of = operator.attrgetter("current")
+_current_of, _gradient_of = operator.attrgetter("current"), operator.attrgetter("grad")
 
 
 def marks_of(parameters: list[Tensor]) -> list[GradientMark]:
     """A mark changes whenever the gradient is replaced or written to, except through ``.data``."""
-    return [None if (each := p.grad) is None else (id(each), each._version) for p in parameters]
+    marks: list[GradientMark] = []
+    for gradient in map(_gradient_of, parameters):
+        marks.append(None if gradient is None else (id(gradient), gradient._version))
+    return marks
 
 
 def have_changed(parameters: list[Tensor], marks: list[GradientMark]) -> bool:
@@ -187,13 +189,6 @@ class Step:
             return self.losses[0].scalar.to(device, torch.float32).abs() if self.losses else None
         scalars = [loss.scalar.to(device, torch.float32) for loss in self.losses]
         return torch.stack(scalars).abs().sum()
-
-    def index_alarm(self, device: torch.device) -> Tensor | None:
-        """A scalar that is true if an index was out of range; ``None`` if there was no lookup."""
-        parts: list[Tensor] = []
-        for forward in self.forwards:
-            parts += forward.indices.excesses()
-        return any_excess(parts, device) if parts else None
 
     def first_bad_index(self) -> dict[str, Any] | None:
         return next(filter(None, (each.indices.first_fault() for each in self.forwards)), None)

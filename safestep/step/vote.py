@@ -19,6 +19,7 @@ from safestep.step.decision import Action, Decision, decide, overflow
 from safestep.step.faults import Cause, Report
 from safestep.step.gradients import Gradients, Measured, combined_norm, total_norm
 from safestep.step.history import History
+from safestep.step.index_records import any_excess
 from safestep.step.model import GuardedModel
 from safestep.step.step import Step
 from safestep.step.stop_requests import StopRequests
@@ -229,8 +230,10 @@ def ballot(step: Step, norm: Tensor | None, device: torch.device, has_news: bool
     else:
         # Zero times infinity is NaN, so neither factor can hide the other.
         mine = torch.addcmul(loss if step.losses[0].batch.has_labels() else one, loss, norm.to(one))
-    bad_index = step.index_alarm(device) if step.forwards else None
-    return mine if bad_index is None else mine.masked_fill_(bad_index, math.nan)
+    excesses: list[Tensor] = []
+    for forward in step.forwards:
+        excesses += forward.indices.excesses()
+    return mine.masked_fill_(any_excess(excesses, device), math.nan) if excesses else mine
 
 
 def with_square(ballot: Tensor, norm: Tensor | None) -> Tensor:

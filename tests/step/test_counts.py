@@ -227,7 +227,7 @@ def test_a_fault_is_remembered_past_those_bounds(clamping, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("front", "most"), [("plain", 215), pytest.param("trainer", 235, marks=pytest.mark.slow)]
+    ("front", "most"), [("plain", 150), pytest.param("trainer", 180, marks=pytest.mark.slow)]
 )
 def test_the_python_calls_of_a_healthy_ddp_step(front, most):
     """On Python 3.12 and later there are a few less, since comprehensions have no frames."""

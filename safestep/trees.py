@@ -7,9 +7,11 @@ are tested by ``type``, because ``isinstance`` also reads the object's ``__class
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
 import itertools
-from collections import UserDict, deque
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import MemberDescriptorType
@@ -61,12 +63,27 @@ def every_value(tree: Any, parts_of: Callable[[Any], Iterable[Any]]) -> list[Any
     return list(found.values())
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = _DEEPEST) -> Any:
-    """A copy of nested plain dicts and lists, with ``function`` applied to all else."""
-    if depth and type(tree) is dict:
-        return {key: map_leaves(function, each, depth - 1) for key, each in tree.items()}
-    if depth and type(tree) is list:
-        return [map_leaves(function, each, depth - 1) for each in tree]
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool], depth: int = _DEEPEST
+) -> Any:
+    """New containers of the same classes, with ``function`` applied to all that stays closed."""
+    kind = type(tree)
+    if not depth or is_leaf(tree):
+        return function(tree)
+    mapped = functools.partial(map_leaves, function, is_leaf=is_leaf, depth=depth - 1)
+    if kind in (dict, OrderedDict):
+        return kind((key, mapped(value)) for key, value in tree.items())
+    if kind in (list, tuple):
+        return kind(map(mapped, tree))
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return tuple.__new__(kind, list(map(mapped, tuple.__iter__(tree))))
+    is_user_dict = UserDict in kind.__mro__
+    is_dataclass = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
+    if is_user_dict or (is_dataclass and kind.__dictoffset__ and not hasattr(kind, "__slots__")):
+        twin, attributes = object.__new__(kind), vars(tree)
+        inner = {"data": attributes["data"]} if is_user_dict else attributes
+        vars(twin).update(attributes | {name: mapped(value) for name, value in inner.items()})
+        return twin
     return function(tree)
 
 

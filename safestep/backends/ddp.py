@@ -1,17 +1,16 @@
-"""DistributedDataParallel: who has reduced, ``Join``, and the state of communication hooks."""
+"""DistributedDataParallel: which ranks have reduced gradients together, and ``Join``."""
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safestep import job
+from safestep.backends.comm_hooks import HookSnapshot, attributes_of
 from safestep.comm.voters import Voters
 from safestep.events import Event, emit, notices
 from safestep.patches import disable_dynamo, patch
@@ -19,7 +18,6 @@ from safestep.runtime import runtime
 from safestep.step.model import Models
 from safestep.step.plan import Layout
 from safestep.step.weak import ByIdentity
-from safestep.trees import map_leaves
 
 _JOIN = "torch.distributed.algorithms.join"
 _JOIN_REASON = "Ranks cannot vote within a Join block, and DDP does not show that one is over."
@@ -76,13 +74,13 @@ class DataParallelLayout(Layout):
             self._last = weakref.ref(group), Voters(group)
         return self._last[1]
 
-    def save_reduction_state(self) -> Callable[[], None] | None:
-        saved = []
+    def save_reduction_state(self) -> list[Callable[[], None]]:
+        undos = []
         for reference in self._references:
             for _, state in () if (ddp := reference()) is None else ddp._comm_hooks:
-                if _attributes_of(state):
-                    saved.append((state, _saved(state)))
-        return (lambda: _restore(saved)) if saved else None
+                if attributes_of(state):
+                    undos.append(HookSnapshot(state).restore)
+        return undos
 
 
 def collectives_of(group: Any) -> int:
@@ -113,39 +111,6 @@ def _without_subsets(groups: list[Any]) -> list[Any]:
 
 def _ranks(group: Any) -> set[int]:
     return set(dist.get_process_group_ranks(group))
-
-
-def _attributes_of(state: Any) -> dict[Any, Any]:
-    if isinstance(state, dict):
-        return state
-    if isinstance(state, nn.Module | dist.ProcessGroup):
-        return {}
-    names = [*getattr(state, "__dict__", ()), *getattr(state, "__slots__", ())]
-    return {name: getattr(state, name) for name in names if hasattr(state, name)}
-
-
-def _saved(state: Any) -> dict[Any, Any]:
-    # PowerSGD replaces its errors, which are as large as the gradients, and never edits them.
-    return {
-        name: dict(value) if name == "error_dict" else map_leaves(_copy_of, value)
-        for name, value in _attributes_of(state).items()
-    }
-
-
-def _copy_of(value: Any) -> Any:
-    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-        return value.detach().clone()
-    return copy.deepcopy(value) if type(value).__name__ == "RandomState" else value
-
-
-def _restore(saved: list[tuple[Any, dict[Any, Any]]]) -> None:
-    for state, attributes in saved:
-        if isinstance(state, dict):
-            state.clear()
-            state.update(attributes)
-        else:
-            for name, value in attributes.items():
-                object.__setattr__(state, name, value)
 
 
 @patch(_JOIN, "Join.__init__", _JOIN_REASON)

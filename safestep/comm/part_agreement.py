@@ -171,6 +171,7 @@ def _read_lacks(store: Any) -> dict[Part, str]:
 
 
 def _store() -> Any:
+    """Unlike ``Store``, this must work in a release that lacks the private names that we use."""
     c10d: Any = sys.modules.get(C10D)
     if runtime[_Exchange].pid != os.getpid() or not c10d.is_initialized():
         return None

@@ -60,7 +60,7 @@ class _Candidate:
             guard.step.look_for_cleared_gradients(self.parameters)
         self.collectives = layout.count_collectives() if layout.name else []
         is_first = layout.name is not None and not guard.step.backwards
-        self.restore = layout.save_reduction_state() if is_first else None
+        self.undos = layout.save_reduction_state() if is_first else ()
         self.awaits_backward = False
         # That of the forward pass that was seen last.
         self.batch: Batch | None = None
@@ -127,7 +127,7 @@ class Backward:
             if layout.name is not None:
                 backward.reduced_over = layout.reduced_over(each.collectives)
                 step.reduced_over = backward.reduced_over or step.reduced_over
-                step.restore_reduction_state = step.restore_reduction_state or each.restore
+                step.reduction_undos = step.reduction_undos or each.undos
             for loss in step.checked:
                 loss.passed_over = loss not in taken
             if not layout.is_sharded or each.has_communicated():

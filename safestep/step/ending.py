@@ -220,8 +220,8 @@ def _discard(guard: Guard, vote: Vote, decision: Decision, peers: list[Guard]) -
     for gradients in filter(None, (peer.backend.gradients() for peer in peers)):
         gradients.discard()
     for each in (guard, *peers):
-        if each.step.restore_reduction_state is not None:
-            each.step.restore_reduction_state()
+        for undo in each.step.reduction_undos:
+            undo()
     # A model that took no gradient, such as a frozen critic, may have met the NaN too.
     for model in _models_of([guard, *runtime[Guards].here()]):
         if model in vote.models or model.window_is_open:

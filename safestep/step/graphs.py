@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+_MOST_NODES_SEARCHED = 2**14
 _node_of = operator.attrgetter("grad_fn")
 
 
@@ -74,15 +76,19 @@ def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def nodes_reached(roots: list[Tensor], wanted: set[int]) -> set[int]:
-    """Which of the ``wanted`` nodes, by their numbers, a backward pass from ``roots`` runs."""
+    """Which of the ``wanted`` nodes, by their numbers, a backward pass from ``roots`` runs.
+
+    It looks only so far from the roots. A loss beyond that still shows in the gradients.
+    """
     if len(wanted) == len(roots) == 1:  # the usual case: the loss is the root
         root = roots[0].grad_fn
         if root is not None and root._sequence_nr() in wanted:
             return wanted
     found: set[int] = set()
-    for node in graph_nodes(roots, min(wanted)) if wanted else ():
+    nodes = graph_nodes(roots, min(wanted)) if wanted else ()
+    for node in itertools.islice(nodes, _MOST_NODES_SEARCHED):
         found |= wanted & {node._sequence_nr()}
-        if found == wanted:
+        if len(found) == len(wanted):
             break
     return found
 

@@ -42,9 +42,9 @@ class Layout:
         """The ranks that have just reduced gradients together, if any have."""
         return None
 
-    def save_reduction_state(self) -> Callable[[], None] | None:
-        """Returns a function that undoes what backward passes do to the reducer from now on."""
-        return None
+    def save_reduction_state(self) -> Sequence[Callable[[], None]]:
+        """Returns functions that undo what backward passes do to the reducer from now on."""
+        return ()
 
 
 class Backend(abc.ABC):

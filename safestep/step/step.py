@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +75,7 @@ class Step:
         self.is_pipelined = False
         # Whether an early vote has carried all the losses and lookups that are here now.
         self.is_in_early_vote = False
-        self.restore_reduction_state: Callable[[], None] | None = None
+        self.reduction_undos: Sequence[Callable[[], None]] = ()
         self._sample: _Sample | None = None
         self._kept_bytes = self._flag_bytes = self._lookups = 0
         # Before each later backward pass: how many losses there were, and whether their

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -24,6 +23,7 @@ import psutil
 from safestep.diagnostics import quietly
 from safestep.patches import patch
 from safestep.runtime import runtime
+from safestep.samples.workers import before_worker_init, start_method_of
 from safestep.watch import source
 from safestep.watch.sidecar.client import Sidecar, unnamed_file
 from safestep.watch.snapshot import Worker
@@ -45,22 +45,16 @@ _SILENT_S = 20
 def follow_workers(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not args or sys.platform != "linux" or not runtime[Sidecar].is_reporting:
         return wrapped(*args, **kwargs)
-    loader, given = args[0], args[0].worker_init_fn
-    is_forked = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
+    is_forked = start_method_of(args[0]) == "fork"
     period_s = _TICKS_PER_NOTE * runtime.timing.tick_s
-    loader.worker_init_fn = functools.partial(_begin_worker, is_forked, period_s, given)
-    try:
+    with before_worker_init(args[0], functools.partial(_begin_worker, is_forked, period_s)):
         return wrapped(*args, **kwargs)
-    finally:
-        loader.worker_init_fn = given
 
 
-def _begin_worker(is_forked: bool, period_s: float, given: Any, number: int) -> None:
+def _begin_worker(is_forked: bool, period_s: float, number: int) -> None:
     arguments = Worker(number, os.getpid(), "", is_forked), threading.get_ident(), period_s
     with contextlib.suppress(RuntimeError):  # the host allows no more threads
         threading.Thread(target=_note_lines, args=arguments, name=_FILE_NAME, daemon=True).start()
-    if given is not None:
-        given(number)
 
 
 def _note_lines(worker: Worker, thread: int, period_s: float) -> None:

@@ -211,6 +211,39 @@ def test_a_skip_leaves_no_trace_in_a_communication_hook(entry_point):
     assert run_ranks(train_with_power_sgd, entry_point) == run_ranks(train_with_power_sgd, None)
 
 
+def train_with_a_large_hook_state(entry_point):
+    """The hook edits its residual in place. Its table and its log are past the bounds."""
+    from safestep.backends import comm_hooks
+
+    comm_hooks._MOST_COPIED_BYTES, comm_hooks._MOST_NODES = 2**12, 100
+    table, log = torch.zeros(2**11), list(range(200))
+    state = {"table": table, "log": log, "residual": [torch.zeros(20)]}
+
+    def with_feedback(state, bucket):
+        gradients = bucket.buffer().add_(state["residual"][0])
+        state["residual"][0].copy_(gradients / 8)
+        return dist.all_reduce(gradients, async_op=True).get_future().then(lambda f: f.value()[0])
+
+    loop = Loop(entry_point)
+    model, optimizer = loop.set_up(model := nn.Linear(4, 4), sgd(model))
+    model.register_comm_hook(state, with_feedback)
+    for step in range(6):
+        batch = torch.randn(4, 4) + dist.get_rank()
+        if step != 3:
+            loop.step(model(batch).square().mean(), optimizer)
+        elif entry_point:
+            loop.step(model(batch * on_rank_one(torch.nan, 1)).square().mean(), optimizer)
+    assert state["table"] is table
+    assert state["log"] is log
+    return values_of(model)
+
+
+def test_only_so_much_of_a_communication_hooks_state_is_copied():
+    job = run_job(train_with_a_large_hook_state, "protect")
+    assert job.results == run_ranks(train_with_a_large_hook_state, None)
+    assert "does not put back all of dict, the state of a communication hook" in job.output
+
+
 def look_up_in_parallel(entry_point, style):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, parallel

@@ -226,6 +226,28 @@ def test_a_fault_is_remembered_past_those_bounds(clamping, monkeypatch):
     assert torch.equal(model.weight, before)
 
 
+def test_the_search_for_a_checked_loss_is_bounded_and_a_far_nan_is_still_skipped(monkeypatch):
+    monkeypatch.setattr("safestep.step.graphs._MOST_NODES_SEARCHED", 50)
+    model = nn.Linear(2, 1)
+    guard = safestep.protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+
+    def step(length, factor=1.0):
+        total = guard.check(model(torch.ones(2)).sum() * factor)
+        model(torch.ones(2))  # so that its batch does not show whose loss that is
+        for _ in range(length):
+            total = total + 1
+        calls = count_calls(total.backward, OURS).python_calls
+        optimizer.step()
+        optimizer.zero_grad()
+        return calls
+
+    step(1)
+    assert step(100) == step(1000)
+    before = model.weight.detach().clone()
+    step(1000, torch.nan)
+    assert torch.equal(model.weight, before)
+
+
 @pytest.mark.parametrize(
     ("front", "most"), [("plain", 150), pytest.param("trainer", 180, marks=pytest.mark.slow)]
 )

@@ -30,7 +30,6 @@ from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import LIGHTNING, LIGHTNING_NAMESPACES, STEPS
 from safestep.patches import wrap_method
 from safestep.policy import Policy, is_switched_off
-from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.run import Run
 from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation, loss_in
@@ -126,9 +125,7 @@ class SafeStepCallback(_Callback):
         # Not in state_dict(), which would make Lightning ask for this callback on loading.
         state = self._fit.state_dict() if self._fit else self._saved_state
         if self._fit and self._rewinder and self._rewinder.has_begun:
-            state = state | {
-                HEALING_KEY: self._rewinder.healing.state(is_read=trainer.is_global_zero)
-            }
+            state = self._rewinder.healing.added_to(state, is_read=trainer.is_global_zero)
         if state is not None:
             checkpoint[STATE_KEY] = state
         if self._boundaries and self._boundaries.follower:
@@ -158,9 +155,8 @@ class SafeStepCallback(_Callback):
         phase.enter("between steps")
         if self._fit:
             self._fit.log_counters()
-            healing = self._rewinder and self._rewinder.healing
-            if healing and (healing.acts or healing.keeper.held):
-                healing.step_ends()
+            if self._rewinder:
+                self._rewinder.healing.step_ends()
 
     def on_train_end(self, *_: Any) -> None:
         if self._fit:
@@ -204,7 +200,7 @@ class SafeStepCallback(_Callback):
         if self._fit:
             self._saved_state = self._fit.state_dict()
             if self._rewinder and self._rewinder.has_begun:  # for a save on an exception
-                self._saved_state[HEALING_KEY] = self._rewinder.healing.state()
+                self._saved_state = self._rewinder.healing.added_to(self._saved_state)
         if self._rewinder:
             self._rewinder.close()
             self._rewinder = None

@@ -21,7 +21,6 @@ from safestep.integrations.lightning import identity
 from safestep.integrations.lightning.data import TrainingData
 from safestep.integrations.lightning.identity import RESUME_KEY
 from safestep.patches import wrap_method
-from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
@@ -303,7 +302,7 @@ class LightningLoop(Loop):
     @contextlib.contextmanager
     def _as_of(self, mark: Mark) -> Iterator[None]:
         def dump(method: Any, *args: Any, **kwargs: Any) -> Any:
-            state = mark.guard_state | {HEALING_KEY: self._run.healing.state()}
+            state = self._run.healing.added_to(mark.guard_state)
             earlier = {"epoch": mark.counters.epoch, STATE_KEY: state}
             return method(*args, **kwargs) | (earlier if self._saving.mark else {})
 

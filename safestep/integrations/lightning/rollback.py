@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 from safestep.events import Event, emit
 from safestep.integrations.lightning.boundaries import Boundaries
 from safestep.patches import wrap_method
-from safestep.recovery.healing.healing import HEALING_KEY, Rewinder, RollBack
+from safestep.recovery.healing.healing import Rewinder, RollBack
 from safestep.recovery.healing.keeper import Saved, copy, place_of
 from safestep.recovery.run import Run
 from safestep.recovery.saving.latest import is_local, is_remote
@@ -49,8 +49,7 @@ class LightningRewinder(Rewinder):
     def begin(self, adapter: Adapter, state: Any) -> None:
         """Every rank must call this when training starts. ``state`` is the checkpoint's."""
         path, self._adapter = self.trainer.ckpt_path, adapter
-        own = state.get(HEALING_KEY) if isinstance(state, dict) else None
-        self.healing.begin(self, adapter, os.fspath(path) if is_local(path) else None, own)
+        self.healing.begin(self, adapter, os.fspath(path) if is_local(path) else None, state)
         self.has_begun = True
         self._set_training(True)
         if self.healing.stretches.left_out:
@@ -220,8 +219,7 @@ class LightningRewinder(Rewinder):
                 self.healing.keeper.held.pop(place_of(kept), None)
         self._follow_steps()
         for logger in trainer.loggers:
-            count = {"safestep/rollbacks": self.healing.stretches.rollbacks}
-            logger.log_metrics(count, step=self._epoch_loop._batches_that_stepped)
+            logger.log_metrics(self.healing.metrics(), step=self._epoch_loop._batches_that_stepped)
 
     def _begin_again(self, _: Any) -> None:
         """The fit loop's ``on_run_start``, without a second ``on_train_start``."""

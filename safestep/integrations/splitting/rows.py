@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections import OrderedDict, UserDict
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from safestep.step.batches import is_readable
 from safestep.text import one_line
+from safestep.trees import map_leaves
 
 _PLAIN_TYPES = (int, float, str, bytes, PurePath, type(None))
 
@@ -76,22 +75,7 @@ def has_rows(value: Any, count: int) -> bool:
 
 
 def map_batch(tree: Any, function: Callable[[Any], Any]) -> Any:
-    """New containers of the same classes, made without running any code of those classes."""
-    kind = type(tree)
-    if kind in (dict, OrderedDict):
-        return kind((key, map_batch(value, function)) for key, value in tree.items())
-    if kind in (list, tuple) and not _is_column(tree):
-        return kind(map_batch(each, function) for each in tree)
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return tuple.__new__(kind, [map_batch(each, function) for each in tuple.__iter__(tree)])
-    is_user_dict = UserDict in kind.__mro__
-    is_dataclass = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
-    if is_user_dict or (is_dataclass and kind.__dictoffset__ and not hasattr(kind, "__slots__")):
-        twin, attributes = object.__new__(kind), vars(tree)
-        inner = {"data": attributes["data"]} if is_user_dict else attributes
-        vars(twin).update(attributes | map_batch(inner, function))
-        return twin
-    return function(tree)
+    return map_leaves(function, tree, is_leaf=_is_column)
 
 
 def _is_column(value: Any) -> bool:

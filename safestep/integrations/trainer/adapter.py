@@ -40,7 +40,6 @@ from safestep.integrations.unguarded import unguarded
 from safestep.parts.table import INDICES, TIMEOUTS, TRAINER, TRAINER_RECOVERY, TRAINER_ROLLBACK
 from safestep.patches import wrap_method
 from safestep.policy import Policy, is_switched_off
-from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.run import Run
 from safestep.runtime import effective_policy, runtime
 from safestep.samples.evaluation import Evaluation
@@ -162,7 +161,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             SharedJitCheckpoint(jit_callback, run, self.undo)
         attach.start(self, voters)
         self._shared = share_decisions(trainer, self, voters) if voters.size > 1 else None
-        self._healing.begin(self._rewinder, self, self._checkpoint, state.get(HEALING_KEY))
+        self._healing.begin(self._rewinder, self, self._checkpoint, state)
         follows_data = run.policy.recover or self._healing.may_roll_back
         self._loop = loop = TrainerLoop(trainer, run, self) if follows_data else None
         self._wrap_steps()
@@ -187,8 +186,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         return trainer.control
 
     def metrics(self) -> dict[str, int]:
-        count = self._healing.stretches.rollbacks
-        return super().metrics() | ({"safestep/rollbacks": count} if count else {})
+        return super().metrics() | self._healing.metrics()
 
     def _wrap_steps(self) -> None:
         trainer = self._trainer
@@ -222,12 +220,10 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
             call = functools.partial(self._shared.around_step_end, call)
         if self._loop:
             call = functools.partial(self._loop.around_step_end, call)
-        healing = self._healing
-        if healing.acts or healing.keeper.held:
-            healing.step_ends()
-            if healing.stretches.left_out and self._rewinder.has_left_out():
-                self._logged_loss.step_was_skipped = healing.is_leaving_out
-                return self._rewinder.around_left_out_step(call)
+        self._healing.step_ends()
+        if self._rewinder.has_left_out():
+            self._logged_loss.step_was_skipped = self._healing.is_leaving_out
+            return self._rewinder.around_left_out_step(call)
         return call()
 
     def _evaluate(self, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -245,7 +241,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
         self, method: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         trainer = self._trainer
-        if self._healing.stretches.left_out and self._rewinder.leaves_out():
+        if self._rewinder.leaves_out():
             return torch.zeros((), device=trainer.args.device)
 
         if self._may_tell_of_logits:
@@ -289,8 +285,7 @@ class _TrainerAdapter(accelerate.AcceleratorAdapter):
     def _save(self, method: Any, output_dir: str, *args: Any, **kwargs: Any) -> Any:
         result = method(output_dir, *args, **kwargs)
         if self._trainer.args.should_save:
-            state = self._healing.state(reads_losses=True)
-            write_state(self.state_dict() | {HEALING_KEY: state}, output_dir)
+            write_state(self._healing.added_to(self.state_dict(), reads_losses=True), output_dir)
         return result
 
 

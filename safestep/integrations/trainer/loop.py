@@ -28,7 +28,6 @@ from safestep.integrations.checkpoints import write_state
 from safestep.integrations.trainer import identity
 from safestep.integrations.trainer.data import TrainingData
 from safestep.patches import wrap_method
-from safestep.recovery.healing.healing import HEALING_KEY
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.rescue.last_step import CannotSave
 from safestep.recovery.resuming import data_position
@@ -196,7 +195,7 @@ class TrainerLoop(Loop):
             twin._save_checkpoint(twin.model_wrapped, None)
             if (path / "training_args.bin").exists():
                 torch.save(self._trainer.args, path / "training_args.bin")
-            write_state(mark.guard_state | {HEALING_KEY: self._run.healing.state()}, path)
+            write_state(self._run.healing.added_to(mark.guard_state), path)
             if mark.own_streams is not None and (own := self._record_path(path)).exists():
                 record = identity.RESUME_FORMAT.read(own) | {"own_streams": mark.own_streams}
                 self._record_path(path, _LENT).write_text(identity.RESUME_FORMAT.dumps(record))

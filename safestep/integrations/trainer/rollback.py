@@ -105,6 +105,8 @@ class TrainerRewinder(Rewinder):
     def leaves_out(self) -> bool:
         """Call it for each micro-batch. If true, the rest of this step changes no weight."""
         healing, trainer = self._healing, self.trainer
+        if not healing.stretches.left_out:
+            return False
         if not healing.is_leaving_out and self.step() + 1 in healing.stretches:
             healing.is_leaving_out = True
             self._step.callback(setattr, healing, "is_leaving_out", False)
@@ -118,7 +120,8 @@ class TrainerRewinder(Rewinder):
 
     def has_left_out(self) -> bool:
         """Whether the last step was left out. It still is at the end of its epoch."""
-        return self.step() in self._healing.stretches
+        stretches = self._healing.stretches
+        return bool(stretches.left_out) and self.step() in stretches
 
     def around_left_out_step(self, log_save_evaluate: Callable[[], Any]) -> Any:
         """What falls due within a stretch is done once, at its end.

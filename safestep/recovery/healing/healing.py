@@ -35,7 +35,7 @@ from safestep.step.guard import Adapter
 from safestep.text import list_some, printable
 
 # Within the state that each checkpoint holds of safestep.
-HEALING_KEY = "divergence"
+_KEY = "divergence"
 
 _NOTE_FILE, _NOTE_FORMAT = "safestep-rollbacks.json", Format(1)
 # While the loss is off its level, each look reads from the device.
@@ -109,8 +109,7 @@ class Healing:
         """``state_is_lost`` is called once the present state must no longer be saved."""
         self._policy, self._voters, self._state_is_lost = policy, voters, state_is_lost
         self.may_roll_back = policy.on_divergence == "rollback"
-        # Whether the adapter must call step_ends() after each step, and not only while
-        # ``keeper.held`` has a checkpoint.
+        # Whether a divergence stops the job or rolls it back.
         self.acts = policy.on_divergence != "warn"
         self.stretches = Stretches()
         # Set by the adapter. Such steps have no vote.
@@ -122,12 +121,13 @@ class Healing:
         self._why_no_replay: str | None = None
         self._looks_at = 0
 
-    def begin(self, rewinder: Rewinder, adapter: Adapter, loaded: str | None, state: Any) -> None:
-        """``state`` is what :meth:`state` has put in the checkpoint that was ``loaded``."""
+    def begin(self, rewinder: Rewinder, adapter: Adapter, loaded: str | None, saved: Any) -> None:
+        """``saved`` is what :meth:`added_to` gave the checkpoint that was ``loaded``."""
         self._rewinder, self._adapter, step = rewinder, adapter, rewinder.step()
         self.keeper = Keeper(rewinder.trainer, self._horizon)
         self._take_over_course(adapter.undo)
-        state = state if loaded and isinstance(state, dict) else {}
+        state = saved.get(_KEY) if loaded and isinstance(saved, dict) else None
+        state = state if isinstance(state, dict) else {}
         runtime[Course].rewind(step, state.get("course"))
         if loaded is not None:
             is_looking = job.rank() == hosts.own_host()[0]
@@ -139,8 +139,10 @@ class Healing:
             self._load_stretches(loaded, state)
             self._say_what_is_lacking(loaded)
 
-    def state(self, reads_losses: bool = False, is_read: bool = True) -> dict[str, Any]:
-        """For a checkpoint. Only the training thread may have the latest losses read.
+    def added_to(
+        self, guard_state: dict[str, Any], reads_losses: bool = False, is_read: bool = True
+    ) -> dict[str, Any]:
+        """What a checkpoint holds. Only the training thread may have the latest losses read.
 
         ``is_read`` is false on a rank whose copy no restart goes by. It then opens no file.
         """
@@ -153,10 +155,16 @@ class Healing:
             state["checkpoints"] = self.keeper.state(horizon, self._rewinder.folders()[0])
         if self.may_roll_back:
             state |= {"lineage": self._lineage, **self.stretches.state()}
-        return state
+        return guard_state | {_KEY: state}
+
+    def metrics(self) -> dict[str, int]:
+        """For a framework's loggers. Empty until there has been a rollback."""
+        return {"safestep/rollbacks": count} if (count := self.stretches.rollbacks) else {}
 
     def step_ends(self) -> None:
         """Call it before the framework saves or evaluates. It may raise, on all ranks."""
+        if not (self.acts or self.keeper.held):
+            return
         rise, step = runtime[Course].verdict, self._rewinder.step()
         if rise is not None and runtime[Course].is_handled:
             self._act(rise, step)

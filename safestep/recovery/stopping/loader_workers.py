@@ -19,6 +19,7 @@ from typing import Any
 
 from safestep.patches import patch, wrap_method
 from safestep.runtime import runtime
+from safestep.samples.workers import before_worker_init, start_method_of
 from safestep.step.stop_requests import STOP_SIGNALS
 
 
@@ -57,8 +58,7 @@ def shield_workers(numbers: Iterable[signal.Signals]) -> Callable[[], None]:
 def _start_workers(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
     if not (numbers := frozenset(runtime[_Shielded])) or not args:
         return wrapped(*args, **kwargs)
-    loader, given = args[0], args[0].worker_init_fn
-    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    method = start_method_of(args[0])
     with contextlib.ExitStack() as undo:
         # A worker inherits the mask, and is safe until it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -69,9 +69,8 @@ def _start_workers(wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         if method == "forkserver":
             undo.callback(_use_own_fork_server(numbers))
-        undo.callback(setattr, loader, "worker_init_fn", given)
-        loader.worker_init_fn = functools.partial(_begin_worker, numbers, method, given)
-        wrapped(*args, **kwargs)
+        with before_worker_init(args[0], functools.partial(_begin_worker, numbers, method)):
+            wrapped(*args, **kwargs)
     for worker in iterator._workers:
         # torch and multiprocessing end a worker that does not leave by itself with SIGTERM.
         worker._popen.terminate = functools.partial(
@@ -102,9 +101,7 @@ def _fork_server(pid: int, numbers: frozenset[signal.Signals]) -> Any:
     return forkserver.ForkServer()
 
 
-def _begin_worker(
-    numbers: frozenset[signal.Signals], method: str, given: Any, worker_id: int
-) -> None:
+def _begin_worker(numbers: frozenset[signal.Signals], method: str, _: int) -> None:
     if method == "forkserver":  # torch watches only the worker's parent, which is the server
         threading.Thread(target=_end_with_the_rank, daemon=True).start()
     for number in numbers:
@@ -112,8 +109,6 @@ def _begin_worker(
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-    if given is not None:
-        given(worker_id)
 
 
 def _end_with_the_rank() -> None:

@@ -20,7 +20,7 @@ from safestep.policy import Policy
 from safestep.text import one_line, printable
 
 if TYPE_CHECKING:
-    from safestep.doctor.examination import Report
+    from safestep.doctor.examination import DoctorReport
 
 FORMAT_VERSION = 1
 
@@ -71,7 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(finding.severity == "error" for finding in report.findings))
 
 
-def _examine(arguments: argparse.Namespace) -> Report:
+def _examine(arguments: argparse.Namespace) -> DoctorReport:
     try:
         with _stdout_to_stderr():
             from safestep.doctor.examination import examine
@@ -106,7 +106,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: DoctorReport) -> None:
     from rich.console import Console
     from rich.table import Table
 

@@ -116,7 +116,7 @@ class Attendance:
         return []
 
 
-class Wait:
+class WaitWarning:
     """A thread that warns while this rank waits for others. It uses a connection of its own.
 
     It touches the store only once the wait is long, so an ordinary start costs nothing.

@@ -46,7 +46,7 @@ class _Start:
 
     def __init__(self) -> None:
         self.has_registered = False
-        self.wait: arrivals.Wait | None = None
+        self.wait: arrivals.WaitWarning | None = None
 
     def close(self) -> None:
         wait, self.wait = self.wait, None
@@ -196,7 +196,7 @@ def _store_is_made(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if len(args) < 4 or args[3] < 2:
         return wrapped(*args, **kwargs)
     host, port, rank, size = args[:4]
-    wait = arrivals.Wait((host, port), rank, size)
+    wait = arrivals.WaitWarning((host, port), rank, size)
     with quietly():
         wait.start(serves_store=rank == 0)
     try:
@@ -216,7 +216,7 @@ def _group_is_made(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         start.has_registered = True
         # Not the TCPStore itself, whose port stays open for as long as it is held.
         address = (root.host, root.port) if hasattr(root, "port") else root
-        start.wait = arrivals.Wait(address, rank, size)
+        start.wait = arrivals.WaitWarning(address, rank, size)
         start.wait.start()
     try:
         result = wrapped(*args, **kwargs)

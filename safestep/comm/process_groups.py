@@ -19,7 +19,7 @@ GLOO, NCCL = "gloo", "nccl"
 
 
 @dataclass(frozen=True)
-class Backend:
+class GroupBackend:
     """What carries one group's collectives on one type of device."""
 
     group: Any
@@ -77,14 +77,14 @@ def all_groups() -> list[Any]:
     return list(getattr(job.c10d_world(), "pg_map", ()))
 
 
-def backends_of(group: Any) -> list[Backend]:
+def backends_of(group: Any) -> list[GroupBackend]:
     """One for each type of device. A group that is written in Python is its own back end."""
     pairs = zip(group._device_types, job.backends_of(group), strict=True)
-    found = [Backend(group, device.type, impl, _library_of(impl)) for device, impl in pairs]
-    return found or [Backend(group, "cpu", group, None)]
+    found = [GroupBackend(group, device.type, impl, _library_of(impl)) for device, impl in pairs]
+    return found or [GroupBackend(group, "cpu", group, None)]
 
 
-def known_backends() -> list[Backend]:
+def known_backends() -> list[GroupBackend]:
     """Those of all groups. One that serves two types of device, as gloo does, comes once."""
     return [
         backend
@@ -93,7 +93,7 @@ def known_backends() -> list[Backend]:
     ]
 
 
-def unknown_backends(groups: list[Any]) -> list[Backend]:
+def unknown_backends(groups: list[Any]) -> list[GroupBackend]:
     return [each for group in groups for each in backends_of(group) if each.library is None]
 
 

@@ -91,5 +91,5 @@ def _has_communicator(group: Any, index: int) -> bool:
         return bool(getattr(_backends(group)["cuda"].impl, "_comm_ptr", lambda: 0)())
 
 
-def _backends(group: Any) -> dict[str, process_groups.Backend]:
+def _backends(group: Any) -> dict[str, process_groups.GroupBackend]:
     return {each.device_type: each for each in process_groups.backends_of(group)}

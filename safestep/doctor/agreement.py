@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.job import describe_ranks
 
 # Returns every rank's value, in rank order. All ranks must call it together.
@@ -47,7 +47,7 @@ def digests(listings: Listings) -> dict[str, str]:
 
 def check_agreement(
     all_digests: Sequence[Mapping[str, str]], rank: int, listings: Listings, gather: Gather
-) -> Iterator[Finding]:
+) -> Iterator[Problem]:
     """Every rank must run this to its end, with the same ``all_digests``.
 
     It gathers once if ranks differ, and then only two ranks send their listing.
@@ -62,7 +62,7 @@ def check_agreement(
     for name, (most, others, *rest) in disputes.items():
         subject, fix = _SUBJECTS_AND_FIXES[name]
         item, theirs, ours = _first_difference(details[others[0]][name], details[most[0]][name])
-        yield Finding(
+        yield Problem(
             name,
             "warning",
             f"ranks differ in {subject}: {item} is {theirs} on {describe_ranks(others)}, and "

@@ -6,17 +6,17 @@ import difflib
 from collections.abc import Callable, Iterator
 
 from safestep.doctor import deepspeed_keys, host, layerdrop, tables, versions, zero
-from safestep.doctor.findings import NAMES, Finding
+from safestep.doctor.findings import NAMES, Problem
 from safestep.doctor.job_setup import Setup
 from safestep.events import notices
 
 _SILENCEABLE = (*NAMES, *notices.RULES)
 
 
-def check_silenced_names(setup: Setup) -> Iterator[Finding]:
+def check_silenced_names(setup: Setup) -> Iterator[Problem]:
     if unknown := [name for name in setup.silence if name not in _SILENCEABLE]:
         nearest = difflib.get_close_matches(unknown[0], _SILENCEABLE, n=1)
-        yield Finding(
+        yield Problem(
             "silence-unknown-name",
             "warning",
             f"silence lists {', '.join(map(repr, unknown))}, and no finding has such a name",
@@ -25,7 +25,7 @@ def check_silenced_names(setup: Setup) -> Iterator[Finding]:
         )
 
 
-CHECKS: tuple[Callable[[Setup], Iterator[Finding]], ...] = (
+CHECKS: tuple[Callable[[Setup], Iterator[Problem]], ...] = (
     deepspeed_keys.check_batch_size,
     deepspeed_keys.check_ignored_keys,
     zero.check_optimizer_buffer,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from safestep.doctor.deepspeed_keys import ACCUMULATION, MICRO_BATCH
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import MAX_RANKS, ZeroSettings
 from safestep.doctor.zero import zero_settings
 from safestep.errors import SetupError, require_framework
@@ -53,7 +53,7 @@ class ConfigFile:
     zero: ZeroSettings | None
     # The stage is "auto", for the launcher to fill in.
     stage_unknown: bool = False
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Problem, ...] = ()
     # DeepSpeed's config as it was written, if there is one.
     deepspeed: dict[str, Any] | None = None
     # A DeepSpeed config does not know the rest.
@@ -154,7 +154,7 @@ def _line_of(text: str, keys: Iterable[Any]) -> int | None:
     return text.count("\n", 0, position) + 1 if position else None
 
 
-def _check_strict_json(path: Path, text: str, through_accelerate: bool) -> Iterator[Finding]:
+def _check_strict_json(path: Path, text: str, through_accelerate: bool) -> Iterator[Problem]:
     # Only Trainer and Accelerate fill in "auto", and they parse the file themselves.
     if not through_accelerate and '"auto"' not in text:
         return
@@ -162,7 +162,7 @@ def _check_strict_json(path: Path, text: str, through_accelerate: bool) -> Itera
         json.loads(text)
     except json.JSONDecodeError as error:
         cause = "a byte-order mark" if text.startswith("\ufeff") else error.msg
-        yield Finding(
+        yield Problem(
             "config-not-strict-json",
             "error" if through_accelerate else "warning",
             f"{path}, line {error.lineno}: DeepSpeed accepts this, but Trainer and Accelerate "

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 from safestep.text import list_some
 
@@ -41,7 +41,7 @@ _MOST_KEYS_NAMED = 8
 _QUOTED_WORD = re.compile(rb"""["'](\w+)["']""")
 
 
-def check_batch_size(setup: Setup) -> Iterator[Finding]:
+def check_batch_size(setup: Setup) -> Iterator[Problem]:
     """A running job needs no such check: DeepSpeed has refused its config before."""
     config = setup.deepspeed_config or {}
     keys = () if setup.world_size is not None else (TOTAL, MICRO_BATCH, ACCUMULATION)
@@ -49,7 +49,7 @@ def check_batch_size(setup: Setup) -> Iterator[Finding]:
     for key, size in sizes.items():
         if not isinstance(size, int | float) or not 0 < size < _LARGEST_SIZE or size % 1:
             problem = f"{key} is {size!r:.60}, and DeepSpeed needs a whole number above 0"
-            yield Finding(_MISMATCH, "error", problem, "Write one, without quotes.", {"key": key})
+            yield Problem(_MISMATCH, "error", problem, "Write one, without quotes.", {"key": key})
             return
     factors = {key: int(size) for key, size in sizes.items()}
     if (total := factors.pop(TOTAL, None)) is None:
@@ -67,7 +67,7 @@ def check_batch_size(setup: Setup) -> Iterator[Finding]:
     may_be_right = is_complete and not rest and ranks % data_ranks == 0
     if may_be_right:
         fix += f" It is right only if model parallelism leaves {data_ranks} data-parallel ranks."
-    yield Finding(
+    yield Problem(
         _MISMATCH,
         "error",
         f"{TOTAL} is {total}, and DeepSpeed needs it to be {'a multiple of ' * (not is_complete)}"
@@ -77,7 +77,7 @@ def check_batch_size(setup: Setup) -> Iterator[Finding]:
     )
 
 
-def check_ignored_keys(setup: Setup) -> Iterator[Finding]:
+def check_ignored_keys(setup: Setup) -> Iterator[Problem]:
     if not (config := setup.deepspeed_config):
         return
     unusual = [key for key in config if key not in _COMMON_KEYS and not _is_comment(key)]
@@ -92,7 +92,7 @@ def check_ignored_keys(setup: Setup) -> Iterator[Finding]:
     if not (keys := [key for key in unusual if key in moved or key in unknown]):
         return
     advice = [f"{moved[key]} for {key!r:.60}" for key in keys if key in moved]
-    yield Finding(
+    yield Problem(
         "config-key-ignored",
         "warning",
         "DeepSpeed ignores these keys at the top level of its config: "

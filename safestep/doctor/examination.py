@@ -12,7 +12,7 @@ from safestep.doctor import tables, versions, zero
 from safestep.doctor.checks import CHECKS
 from safestep.doctor.config_file import ConfigError, ConfigFile, read_config
 from safestep.doctor.deepspeed_keys import TOTAL
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 from safestep.policy import Policy
 
@@ -27,10 +27,10 @@ _ASSUMED_BATCHES_IN_FLIGHT = 4
 
 
 @dataclass
-class Report:
+class DoctorReport:
     """Its fields are the keys of ``safestep doctor --json``."""
 
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Problem] = field(default_factory=list)
     silenced: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     setup: dict[str, Any] = field(default_factory=dict)
@@ -45,8 +45,8 @@ def examine(
     model: str | None,
     tokenizer: str | None,
     ranks: int | None,
-) -> Report:
-    report = Report(libraries=_libraries())
+) -> DoctorReport:
+    report = DoctorReport(libraries=_libraries())
     config = None if config_path is None else _config(config_path, report)
     report.timeouts = _timeouts(policy, uses_deepspeed=bool(config and config.zero))
     stated_ranks = ranks or (config.ranks if config else None)
@@ -74,19 +74,19 @@ def examine(
     return report
 
 
-def _config(path: str, report: Report) -> ConfigFile | None:
+def _config(path: str, report: DoctorReport) -> ConfigFile | None:
     try:
         config = read_config(Path(os.path.expanduser(path)))
     except ConfigError as error:
         where = {"path": str(error.path), "line": error.line}
         fix = "Correct the file, or its path."
-        report.findings.append(Finding("config-unreadable", "error", str(error), fix, where))
+        report.findings.append(Problem("config-unreadable", "error", str(error), fix, where))
         return None
     report.findings += config.findings
     return config
 
 
-def _model(source: str, report: Report) -> Any:
+def _model(source: str, report: DoctorReport) -> Any:
     try:
         return _empty_model(source)
     except Exception as error:  # transformers has no common base for what a bad config raises
@@ -94,7 +94,7 @@ def _model(source: str, report: Report) -> Any:
         return None
 
 
-def _tokenizer(source: str | None, model_source: str | None, report: Report) -> Any:
+def _tokenizer(source: str | None, model_source: str | None, report: DoctorReport) -> Any:
     if (chosen := source or model_source) is None:
         return None
     try:
@@ -106,11 +106,11 @@ def _tokenizer(source: str | None, model_source: str | None, report: Report) -> 
         return None
 
 
-def _unreadable(kind: str, source: str, files: str, error: Exception) -> Finding:
+def _unreadable(kind: str, source: str, files: str, error: Exception) -> Problem:
     cause = " ".join(str(error).split())[:400].removesuffix(".") or type(error).__name__
     if source.startswith((".", "/", "~")) and not os.path.exists(source):
         cause = "there is no such folder"
-    return Finding(
+    return Problem(
         f"{kind}-unreadable",
         "error",
         f"cannot read the {kind} {source}: {cause}",

@@ -34,7 +34,7 @@ NAMES = (
 
 
 @dataclass(frozen=True)
-class Finding:
+class Problem:
     """One problem. An error breaks the job as described; a warning may."""
 
     name: str

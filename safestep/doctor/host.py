@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 from safestep.machine import is_networked, memory_cgroups, mount_holding
 from safestep.text import describe_bytes
@@ -22,7 +22,7 @@ _NCCL_BYTES_PER_RANK = 32 * 2**20
 _BYTES_PER_BATCH = 8 * 2**20
 
 
-def check_shared_memory(setup: Setup) -> Iterator[Finding]:
+def check_shared_memory(setup: Setup) -> Iterator[Problem]:
     per_rank = setup.batches_in_flight * _BYTES_PER_BATCH
     if setup.nccl and setup.local_ranks > 1:
         per_rank += _NCCL_BYTES_PER_RANK
@@ -32,7 +32,7 @@ def check_shared_memory(setup: Setup) -> Iterator[Finding]:
     total, _, free = shutil.disk_usage("/dev/shm")
     # A tmpfs without a limit reports a size of zero.
     if total and free < needed:
-        yield Finding(
+        yield Problem(
             "shm-too-small",
             "warning",
             f"/dev/shm has {describe_bytes(free)} free of {describe_bytes(total)}, and may need "
@@ -67,11 +67,11 @@ def network_filesystem(folder: str, mounts: Iterable[Any]) -> str | None:
     return mount.fstype if is_networked(mount) else None
 
 
-def check_dataset_cache(setup: Setup) -> Iterator[Finding]:
+def check_dataset_cache(setup: Setup) -> Iterator[Problem]:
     mounts = psutil.disk_partitions(all=True) if setup.dataset_folders else []
     for folder in setup.dataset_folders:
         if filesystem := network_filesystem(folder, mounts):
-            yield Finding(
+            yield Problem(
                 "dataset-cache-on-network",
                 "warning",
                 f"the dataset cache {folder} is on a network filesystem ({filesystem}). Its files "
@@ -83,7 +83,7 @@ def check_dataset_cache(setup: Setup) -> Iterator[Finding]:
             return
 
 
-def check_slurm_tasks(setup: Setup) -> Iterator[Finding]:
+def check_slurm_tasks(setup: Setup) -> Iterator[Problem]:
     # Only srun sets this. SLURM_NTASKS is set in the batch script too, which runs once.
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
     if not tasks.isdecimal() or int(tasks) < 2 or os.environ.get("SLURM_PROCID") != "0":
@@ -92,7 +92,7 @@ def check_slurm_tasks(setup: Setup) -> Iterator[Finding]:
     is_lone_agent = os.environ.get("GROUP_WORLD_SIZE") == "1"
     if setup.world_size is None or not (setup.world_size == 1 or is_lone_agent):
         return
-    yield Finding(
+    yield Problem(
         "tasks-train-alone",
         "warning",
         f"srun started {tasks} tasks, and this one shares no process group with the others. If "

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 FINDING = "layerdrop-diverges"
 
 
-def check_layerdrop(setup: Setup) -> Iterator[Finding]:
+def check_layerdrop(setup: Setup) -> Iterator[Problem]:
     if setup.model is None or setup.ranks == 1:
         return
     for name, module in setup.model.named_modules():
@@ -24,7 +24,7 @@ def check_layerdrop(setup: Setup) -> Iterator[Finding]:
         names_read = getattr(getattr(forward, "__code__", None), "co_names", ())
         rate = _drop_rate(module, names_read)
         if rate > 0 and (strategy := _strategy_at_risk(setup, module, names_read)):
-            yield Finding(
+            yield Problem(
                 FINDING,
                 "warning",
                 f"{name or type(module).__name__} has LayerDrop {rate:g}. Under {strategy}, ranks "

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _ids_never_looked_up(setup: Setup) -> set[int]:
     return set(_role_ids(_text_tokenizer(setup), roles).values())
 
 
-def check_tokenizer_size(setup: Setup) -> Iterator[Finding]:
+def check_tokenizer_size(setup: Setup) -> Iterator[Problem]:
     tokenizer = _text_tokenizer(setup)
     if tokenizer is None or (rows := embedding_rows(setup.model)) is None:
         return
@@ -119,7 +119,7 @@ def check_tokenizer_size(setup: Setup) -> Iterator[Finding]:
     for harmless in _ids_never_looked_up(setup):
         past.pop(harmless, None)
     if past:
-        yield Finding(
+        yield Problem(
             "tokenizer-past-embedding",
             "error",
             f"the tokenizer has ids up to {max(past)}, and the embedding table has {rows} rows. "
@@ -130,7 +130,7 @@ def check_tokenizer_size(setup: Setup) -> Iterator[Finding]:
         )
 
 
-def check_special_tokens(setup: Setup) -> Iterator[Finding]:
+def check_special_tokens(setup: Setup) -> Iterator[Problem]:
     if (rows := embedding_rows(setup.model)) is None:
         return
     owners: list[tuple[str, Any, tuple[str, ...]]] = [
@@ -149,7 +149,7 @@ def check_special_tokens(setup: Setup) -> Iterator[Finding]:
         if index >= rows and index not in harmless
     }
     if past:
-        yield Finding(
+        yield Problem(
             "special-token-past-embedding",
             "error",
             ", ".join(f"{name} is {index}" for name, index in past.items())
@@ -160,7 +160,7 @@ def check_special_tokens(setup: Setup) -> Iterator[Finding]:
         )
 
 
-def check_sequence_length(setup: Setup) -> Iterator[Finding]:
+def check_sequence_length(setup: Setup) -> Iterator[Problem]:
     length = getattr(_text_tokenizer(setup), "model_max_length", None)
     if length is None or length >= _NO_LENGTH_LIMIT:
         return
@@ -168,7 +168,7 @@ def check_sequence_length(setup: Setup) -> Iterator[Finding]:
     if any(model.main_input_name != "input_ids" for model, _ in _token_tables(setup.model)):
         return
     if (positions := learned_positions(setup.model)) is not None and length > positions:
-        yield Finding(
+        yield Problem(
             "sequence-past-positions",
             "warning",
             f"the tokenizer lets through sequences of {length:.0f} tokens, and the model has "

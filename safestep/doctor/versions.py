@@ -9,7 +9,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 
 # Oldest first. The oldest is also the package's lower bound.
@@ -41,14 +41,14 @@ def support(library: str, version: str) -> str:
     return "older" if release < tested[0] else "newer" if release > tested[-1] else "between"
 
 
-def check_versions(setup: Setup) -> Iterator[Finding]:
+def check_versions(setup: Setup) -> Iterator[Problem]:
     too_old = {
         library: version
         for library, version in installed_versions().items()
         if support(library, version) == "older"
     }
     if too_old:
-        yield Finding(
+        yield Problem(
             "unsupported-version",
             "warning",
             "older than any release that safestep is tested with: "

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safestep.doctor.findings import Finding, Severity
+from safestep.doctor.findings import Problem, Severity
 from safestep.doctor.host import memory_limit
 from safestep.doctor.job_setup import Setup, ZeroSettings
 from safestep.text import describe_bytes
@@ -96,7 +96,7 @@ def kernel_overflows(op: str) -> bool | None:
     return re.search(r"\bint\s+sizes\[", header.read_text(encoding="utf-8")) is not None
 
 
-def check_optimizer_buffer(setup: Setup) -> Iterator[Finding]:
+def check_optimizer_buffer(setup: Setup) -> Iterator[Problem]:
     zero, ranks = setup.zero, setup.ranks
     if zero is None or ranks is None or setup.model is None:
         return
@@ -110,7 +110,7 @@ def check_optimizer_buffer(setup: Setup) -> Iterator[Finding]:
         fix = f"Set sub_group_size to 1e9; it is {zero.sub_group_size:.3g}."
     elif zero.stage == 3:
         fix = "Use a smaller sub_group_size, or more ranks."
-    yield Finding(
+    yield Problem(
         "optimizer-buffer-too-large",
         severity,
         f"each rank's optimizer gets a buffer of {elements:,} elements, which is 2^31 or more "
@@ -162,7 +162,7 @@ def offload_bytes(model: nn.Module, zero: ZeroSettings, nodes: int) -> int:
     return int(needed)
 
 
-def check_offload_memory(setup: Setup) -> Iterator[Finding]:
+def check_offload_memory(setup: Setup) -> Iterator[Problem]:
     zero = setup.zero
     if zero is None or setup.ranks is None or setup.model is None:
         return
@@ -173,7 +173,7 @@ def check_offload_memory(setup: Setup) -> Iterator[Finding]:
     limit, source = memory_limit()
     if needed > limit:
         trained = sum(parameter_sizes(setup.model, trainable=True))
-        yield Finding(
+        yield Problem(
             "offload-exceeds-memory",
             "error",
             f"CPU offload needs about {describe_bytes(needed)} on each node ({trained:,} trained "

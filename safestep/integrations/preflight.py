@@ -15,7 +15,7 @@ from safestep.comm import process_groups, timeouts
 from safestep.doctor import layerdrop
 from safestep.doctor.agreement import Gather, check_agreement, digests
 from safestep.doctor.checks import CHECKS
-from safestep.doctor.findings import Finding
+from safestep.doctor.findings import Problem
 from safestep.doctor.job_setup import Setup
 from safestep.doctor.versions import installed_versions
 from safestep.doctor.zero import zero_settings
@@ -59,7 +59,7 @@ def run_preflight(
     hosts = [sent["host"] for sent in everyone]
     rank = [sent["rank"] for sent in everyone].index(job.rank())
 
-    own: list[Finding] = []
+    own: list[Problem] = []
     if rank == hosts.index(host):  # one rank speaks for its node
         setup = Setup(
             model=model,
@@ -103,12 +103,12 @@ def _or_none(function: Callable[..., _T], *args: Any) -> _T | None:
         return None
 
 
-def _once_each(by_rank: list[Any], hosts: list[str]) -> list[tuple[Finding, str]]:
+def _once_each(by_rank: list[Any], hosts: list[str]) -> list[tuple[Problem, str]]:
     """Each finding as its first node has it, and that node's name unless all nodes have it."""
-    sightings: dict[str, list[tuple[Finding, str]]] = {}
+    sightings: dict[str, list[tuple[Problem, str]]] = {}
     for sent, host in zip(by_rank, hosts, strict=True):
         for fields in sent:
-            sightings.setdefault(fields["name"], []).append((Finding(**fields), host))
+            sightings.setdefault(fields["name"], []).append((Problem(**fields), host))
     nodes = len(set(hosts))
     return [
         (seen[0][0], f"on {seen[0][1]} ({len(seen)} of {nodes} nodes), " * (len(seen) < nodes))

@@ -16,7 +16,7 @@ from safestep.recovery.healing.healing import Healing
 from safestep.recovery.loop import Boundary, Loop
 from safestep.recovery.rescue.rescue import Rescue
 from safestep.recovery.resuming.choice import Request
-from safestep.recovery.resuming.identity import Facts
+from safestep.recovery.resuming.identity import JobFacts
 from safestep.recovery.resuming.resume import Resume
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.saving import hosts
@@ -52,7 +52,7 @@ class Run:
         self._boundaries = self._evaluations = 0
 
     def choose_checkpoint(
-        self, search: Search, facts: Facts, request: Request | None, named: str | None
+        self, search: Search, facts: JobFacts, request: Request | None, named: str | None
     ) -> str | None:
         """With ``recover``: what the framework must load. A collective.
 
@@ -73,7 +73,9 @@ class Run:
         self._stops = FrameworkStops(self.policy, self.voters.size)
         undo.callback(self._stops.close)
 
-    def begin(self, loop: Loop | None, adapter: Adapter | None, late: Facts | None = None) -> None:
+    def begin(
+        self, loop: Loop | None, adapter: Adapter | None, late: JobFacts | None = None
+    ) -> None:
         """Call it once the checkpoint is loaded. A collective.
 
         ``loop`` is None without ``recover``, and ``adapter`` if nothing trains under guard.

@@ -13,7 +13,7 @@ from safestep.policy import Policy
 from safestep.runtime import job_options, runtime
 from safestep.samples import datasets
 from safestep.samples.fetching import Culprit, Failure
-from safestep.samples.repairs import Report, with_stand_ins
+from safestep.samples.repairs import RepairReport, with_stand_ins
 from safestep.step.batch_messages import tell_rows, tell_sample
 from safestep.step.evidence import ForwardPass
 from safestep.step.faults import Cause
@@ -42,7 +42,7 @@ class BadSamples:
         self._budget.count_update()
 
     def record(
-        self, report: Report, has_batch: bool, dataset: Any, keys: list[Any] | None
+        self, report: RepairReport, has_batch: bool, dataset: Any, keys: list[Any] | None
     ) -> list[Any] | None:
         """Returns the keys that the batch now has, if they are known."""
         lost = {place: Failure(*error) for place, error in report.errors} | dict(report.left_out)

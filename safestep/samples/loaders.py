@@ -24,7 +24,7 @@ from safestep.samples import datasets
 from safestep.samples.bad_samples import BadSamples
 from safestep.samples.fetching import Culprit
 from safestep.samples.ledger import Delivery, Ledger, NonFinite, Source
-from safestep.samples.repairs import Answer, Report, Request, TolerantCollate
+from safestep.samples.repairs import Answer, RepairReport, RequestWithFlaws, TolerantCollate
 from safestep.samples.sketch import MOST_ROWS, Sketch, plain_value, plain_values
 from safestep.step.bad_rows import BadRows
 from safestep.step.batches import is_readable
@@ -114,7 +114,7 @@ class Feed:
         bad_samples, missing, non_finite = self.bad_samples, 0, None
         assert bad_samples is not None
         while type(answer) is Answer:
-            report = Report(*json.loads(answer.report))
+            report = RepairReport(*json.loads(answer.report))
             keys = bad_samples.record(report, bool(answer.batch), iterator._dataset, keys)
             if answer.batch:
                 (answer,), non_finite = answer.batch, _non_finite_in(report, iterator, keys)
@@ -151,10 +151,10 @@ def _with_known_flaws(iterator: Any, index: Any, keys: _Keys) -> Any:
         for place, key in enumerate(keys)
         if key is not None and (name := datasets.lasting_name(iterator._dataset, key)) in known
     }
-    return Request(index, flaws) if flaws else index
+    return RequestWithFlaws(index, flaws) if flaws else index
 
 
-def _non_finite_in(report: Report, iterator: Any, keys: _Keys) -> NonFinite | None:
+def _non_finite_in(report: RepairReport, iterator: Any, keys: _Keys) -> NonFinite | None:
     if not (report.non_finite and keys and _are_samples(iterator, keys)):
         return None
     rows = [

@@ -26,7 +26,7 @@ from safestep.step.batches import RowFlags
 _MOST_ATTEMPTS = 4
 
 
-class Request(NamedTuple):
+class RequestWithFlaws(NamedTuple):
     """Takes the place of the sampler's index where that has a row which has cost a step."""
 
     keys: Any
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
     report: str
 
 
-class Report(NamedTuple):
+class RepairReport(NamedTuple):
     # Pairs of a place in the request and the Failure, or the flaws, for which it was replaced.
     errors: list[Any]
     left_out: list[Any]
@@ -75,7 +75,9 @@ class TolerantCollate(Repairer):
         return self.collate(samples)
 
     def fetch(self, fetch: Any, fetcher: Any, index: Any) -> Any:
-        repair = _Repair(self, fetcher, index if type(index) is Request else Request(index, {}))
+        repair = _Repair(
+            self, fetcher, index if type(index) is RequestWithFlaws else RequestWithFlaws(index, {})
+        )
         self._on_samples = repair.inspect
         try:
             return repair.run(fetch)
@@ -90,7 +92,7 @@ class _StillNotFinite(BaseException):
 class _Repair:
     """One request."""
 
-    def __init__(self, collate: TolerantCollate, fetcher: Any, request: Request) -> None:
+    def __init__(self, collate: TolerantCollate, fetcher: Any, request: RequestWithFlaws) -> None:
         self._collate, self._fetcher, self._known_flaws = collate, fetcher, request.flaws
         self._index = request.keys
         if fetcher.auto_collation and not hasattr(self._index, "__len__"):
@@ -174,7 +176,9 @@ class _Repair:
         # The collate function may have dropped such a sample, or mended it.
         flaws = list(self._flaws.items()) if in_batch else []
         errors, left_out = sorted(self._errors.items()), sorted(self._left_out.items())
-        return Answer(batch, json.dumps(Report(errors, left_out, self._passing, flaws, in_batch)))
+        return Answer(
+            batch, json.dumps(RepairReport(errors, left_out, self._passing, flaws, in_batch))
+        )
 
 
 def with_stand_ins(keys: list[Any], lost: set[int], spares: list[Any]) -> list[Any]:

@@ -19,7 +19,7 @@ class StepAbandoned(BaseException):
         self.counts = counts
 
 
-class Ending(NamedTuple):
+class StepOutcome(NamedTuple):
     output: Any
     # Whether all ranks must do without this step.
     is_abandoned: bool
@@ -35,18 +35,18 @@ class EarlyExits:
         self._voters = voters
         self._wants_stop = wants_stop
 
-    def run(self, step: Callable[[], tuple[Any, bool]]) -> Ending:
+    def run(self, step: Callable[[], tuple[Any, bool]]) -> StepOutcome:
         """Every rank must call this. ``step`` returns its output, and whether it gave up."""
         try:
             with _attended_by(self):
                 output, gave_up = step()
         except StepAbandoned as abandoned:
-            return Ending(None, True, False, abandoned.counts.stops > 0)
+            return StepOutcome(None, True, False, abandoned.counts.stops > 0)
         # Wait for the answer now: a real backward pass may have collectives that a stand-in lacks.
         mine = Flags(has_left=True, gave_up=gave_up, stops=self._wants_stop())
         counts = self._voters.count(mine)
         is_abandoned = bool(counts.waits or counts.gave_up)
-        return Ending(output, is_abandoned, counts.waits > 0 and not gave_up, counts.stops > 0)
+        return StepOutcome(output, is_abandoned, counts.waits > 0 and not gave_up, counts.stops > 0)
 
     def attend(self, voters: Voters | None) -> None:
         if voters is not None and voters.size != self._voters.size:

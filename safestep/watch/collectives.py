@@ -130,7 +130,7 @@ def read_entries(since_ns: int, with_stacks: bool = False) -> Entries:
     return found
 
 
-def _renumber(backends: list[process_groups.Backend], found: Entries) -> None:
+def _renumber(backends: list[process_groups.GroupBackend], found: Entries) -> None:
     """Give the entries of torch's FlightRecorderHook the numbers by which a back end pairs calls.
 
     In torch 2.16 that hook counts the calls of a whole group, whose ``backends`` these are. It

@@ -19,7 +19,7 @@ from typing import Any
 
 from safestep import job
 from safestep.comm import process_groups
-from safestep.comm.process_groups import GLOO, NCCL, Backend
+from safestep.comm.process_groups import GLOO, NCCL, GroupBackend
 from safestep.diagnostics import quietly
 from safestep.job import C10D, c10d_world
 from safestep.patches import patch
@@ -168,7 +168,7 @@ def group_label(group: Any) -> str:
     return "default" if group is None or group is job.world_group() else group.group_name
 
 
-def name_of(backend: Backend) -> Name:
+def name_of(backend: GroupBackend) -> Name:
     return group_label(backend.group), backend.library or process_groups.name_of(backend.group)
 
 
@@ -186,7 +186,7 @@ def unknown_backends() -> dict[Name, int | None]:
 class _OwnRecord:
     """One group's. It holds no tensor and no ``Work``, which would keep memory in use."""
 
-    def __init__(self, backend: process_groups.Backend) -> None:
+    def __init__(self, backend: process_groups.GroupBackend) -> None:
         self._count = backend.impl._get_sequence_number_for_group
         self._name = backend.group.group_name
         self._issuing = threading.local()

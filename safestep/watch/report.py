@@ -37,7 +37,7 @@ _MOST_ROWS = 8
 _WIDTH = 98
 
 
-class Report(NamedTuple):
+class HangReport(NamedTuple):
     message: str
     ranks: list[int]
     step: int | None
@@ -67,7 +67,7 @@ def explain(
     snapshots: Mapping[int, Snapshot],
     world_size: int,
     never_joined: Collection[int] = (),
-) -> Report:
+) -> HangReport:
     stopped = {r for each in snapshots.values() for r, state in each.neighbours if state == STOPPED}
     advice = Advice([])
     with quietly():  # the verdict stands without it
@@ -111,7 +111,9 @@ def explain(
         lines += textwrap.wrap(
             one_line(text), _WIDTH, break_long_words=False, break_on_hyphens=False
         )
-    return Report("safestep: " + "\n  ".join(map(one_line, lines)), sorted(culprits), step, stacks)
+    return HangReport(
+        "safestep: " + "\n  ".join(map(one_line, lines)), sorted(culprits), step, stacks
+    )
 
 
 def _headline(verdict: Verdict, snapshots: Mapping[int, Snapshot]) -> str:
@@ -207,7 +209,7 @@ class Reporter:
 
     def explain(
         self, verdict: Verdict, snapshots: Mapping[int, Snapshot], last_line: str = ""
-    ) -> Report:
+    ) -> HangReport:
         rounds = self._rounds
         report = explain(verdict, snapshots, self._world_size, rounds.never_joined)
         ranks = [rank for rank in report.ranks if rank in rounds.hosts]
@@ -254,11 +256,11 @@ class Reporter:
             emit(Event(report.message, show=Show.STDERR))
             self._record(report, "stall", verdict.kind)
 
-    def report_hang(self, report: Report, verdict: Verdict, idle_s: float) -> None:
+    def report_hang(self, report: HangReport, verdict: Verdict, idle_s: float) -> None:
         emit(Event(report.message, show=Show.STDERR))
         records.write_error_file(report.message, time.time() - idle_s)
         self._record(report, "hang", verdict.kind if verdict.limit_s is None else "stall_limit")
 
-    def _record(self, report: Report, kind: str, cause: str) -> None:
+    def _record(self, report: HangReport, kind: str, cause: str) -> None:
         incident = report.as_incident(kind, cause, self._world_size)
         emit(Event(report.message, show=Show.NOWHERE, incident=incident, log_dir=self.log_dir))

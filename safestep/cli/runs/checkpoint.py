@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from safestep.checkpoints.flaws import flaw_of
 from safestep.checkpoints.listing import checkpoints_in, folder_of_checkpoints, written_at
-from safestep.cli.runs.record import Saved, saved_in
+from safestep.cli.runs.record import RecordedSave, saved_in
 from safestep.cli.runs.view import Job, RunView
 from safestep.events.run_log import as_integer
 
@@ -17,7 +17,7 @@ from safestep.events.run_log import as_integer
 _SKEW_S = 60
 
 
-class Choice(NamedTuple):
+class CheckpointAdvice(NamedTuple):
     path: str
     # The job's own, if it is known.
     step: int | None
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     doubt: str = ""
 
 
-def saves_of(run: RunView) -> list[Saved]:
+def saves_of(run: RunView) -> list[RecordedSave]:
     """With the job's own steps, the oldest first. Only an incident tells of a survivor's save."""
     saves = list(run.record.saves) if run.record else []
     for incident in run.log.incidents:
@@ -36,7 +36,7 @@ def saves_of(run: RunView) -> list[Saved]:
     return [saved._replace(step=run.job_step(saved.step)) for saved in saves]
 
 
-def _named_in(incident: dict[str, Any], run: RunView) -> Saved | None:
+def _named_in(incident: dict[str, Any], run: RunView) -> RecordedSave | None:
     return saved_in(incident, "checkpoint", within=run.record.working_folder if run.record else "")
 
 
@@ -51,7 +51,7 @@ def good_step(run: RunView) -> int | None:
     return run.job_step(as_integer(_last_rise(run).get("good_step")))
 
 
-def choose(job: Job) -> Choice | None:
+def choose(job: Job) -> CheckpointAdvice | None:
     limit = good_step(job.runs[-1])
     # A later save to one path replaces the earlier.
     own = [saved for run in job.runs for saved in saves_of(run)]
@@ -70,25 +70,25 @@ def choose(job: Job) -> Choice | None:
     return best
 
 
-def _resumed_from(job: Job) -> list[Saved]:
+def _resumed_from(job: Job) -> list[RecordedSave]:
     """An earlier run's save of the step that the job went on from, if only one path has that."""
     start = job.runs[0].steps_before
     found = [saved for run in job.earlier for saved in saves_of(run) if saved.step == start]
     return found[-1:] if len({saved.path for saved in found}) == 1 else []
 
 
-def _choices(saves: list[Saved], may_search: bool) -> Iterator[Choice]:
+def _choices(saves: list[RecordedSave], may_search: bool) -> Iterator[CheckpointAdvice]:
     for saved in saves:
-        yield Choice(saved.path, saved.step, _doubt_about(saved))
+        yield CheckpointAdvice(saved.path, saved.step, _doubt_about(saved))
     # The script may have renamed what it saved.
     for saved in saves[:1] if may_search else ():
         with contextlib.suppress(OSError):
             for path in checkpoints_in(folder_of_checkpoints(Path(saved.path))):
                 if not flaw_of(path) and abs(written_at(path) - saved.time) < _SKEW_S:
-                    yield Choice(str(path), None)
+                    yield CheckpointAdvice(str(path), None)
 
 
-def _doubt_about(saved: Saved) -> str:
+def _doubt_about(saved: RecordedSave) -> str:
     if "://" in saved.path:
         return "not checked"
     path = Path(saved.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from safestep.cli.runs.checkpoint import Choice
+from safestep.cli.runs.checkpoint import CheckpointAdvice
 from safestep.cli.runs.view import FAILED, STOPPED, Job, RunView
 from safestep.events.run_log import as_integer
 
@@ -19,7 +19,7 @@ class Cost(NamedTuple):
     seconds: float = 0.0
 
 
-def losses_of(job: Job, checkpoint: Choice | None) -> list[Cost]:
+def losses_of(job: Job, checkpoint: CheckpointAdvice | None) -> list[Cost]:
     runs, last = job.runs, job.runs[-1]
     attempts = job.history.attempts if job.history else []
     repeated = [(run, each.steps_lost or 0) for run, each in zip(runs, attempts, strict=False)]
@@ -58,7 +58,7 @@ def _steps(what: str, counts: list[tuple[RunView, int]]) -> Cost:
     return Cost(what, sum(steps for _, steps in counts), seconds)
 
 
-def _unsaved(run: RunView, checkpoint: Choice | None) -> Cost:
+def _unsaved(run: RunView, checkpoint: CheckpointAdvice | None) -> Cost:
     reached = run.job_step(run.end.step)
     if run.state not in (FAILED, STOPPED) or reached is None:
         return Cost("")

@@ -33,7 +33,7 @@ class Group(NamedTuple):
     left_out: int
 
 
-class Place(NamedTuple):
+class RankLocation(NamedTuple):
     ranks: str
     what: str
     step: int | None
@@ -105,7 +105,7 @@ def notes_on(run: RunView) -> list[str]:
     return notes
 
 
-def places_at_failure(run: RunView) -> list[Place]:
+def places_at_failure(run: RunView) -> list[RankLocation]:
     """Where the ranks were when the run failed, or was stopped without a common last step."""
     if run.state not in (FAILED, STOPPED):
         return []
@@ -122,15 +122,17 @@ def places_at_failure(run: RunView) -> list[Place]:
             ranks[f"got {signal.cause}", run.job_step(signal.step), ""] += signal.ranks
     # Those that failed by themselves stay in their order, and the victims' largest groups follow.
     rows = sorted(ranks.items(), key=lambda row: row[0][0].startswith(_VICTIM) and 1 / len(row[1]))
-    places = [Place(describe_ranks(members, 3), *key) for key, members in rows[:_MOST_PLACES]]
+    places = [
+        RankLocation(describe_ranks(members, 3), *key) for key, members in rows[:_MOST_PLACES]
+    ]
     if others := [rank for _, members in rows[_MOST_PLACES:] for rank in members]:
-        places.append(Place(describe_ranks(others, 3), "ended in other places", None, ""))
+        places.append(RankLocation(describe_ranks(others, 3), "ended in other places", None, ""))
     # The watchdog has asked all ranks, and has grouped them already.
     for hang in [each for each in run.log.incidents if each.get("kind") in ("hang", "stall")][-1:]:
         stacks = hang.get("stacks")
         if isinstance(stacks, dict) and (hang["kind"] == "hang" or run.stalled_now_s):
             asked = [
-                Place(label, "at the watchdog's last look", None, _line_of(stack))
+                RankLocation(label, "at the watchdog's last look", None, _line_of(stack))
                 for label, stack in list(stacks.items())[:_MOST_PLACES]
             ]
             known = {place.ranks for place in places}

@@ -13,7 +13,7 @@ from safestep.events import records, state_folder
 from safestep.events.run_log import End, as_integer, as_text
 
 
-class Saved(NamedTuple):
+class RecordedSave(NamedTuple):
     path: str
     step: int | None
     time: float
@@ -50,7 +50,7 @@ class StatusRecord:
     stalled_s: float
     guarded: list[str]
     unguarded: list[str]
-    saves: list[Saved]
+    saves: list[RecordedSave]
     curves: list[Series]
     ending: End | None
 
@@ -102,14 +102,14 @@ def read_status(path: Path) -> StatusRecord | None:
     )
 
 
-def saved_in(fields: dict[str, Any], key: str = "path", within: str = "") -> Saved | None:
+def saved_in(fields: dict[str, Any], key: str = "path", within: str = "") -> RecordedSave | None:
     """``key`` has the path, and ``within`` is the folder that a relative one starts from."""
     path = as_text(fields.get(key))
     if not path or not _is_path(within + path):
         return None
     if "://" not in path:
         path = os.path.normpath(os.path.join(within, path))
-    return Saved(path, as_integer(fields.get("step")), _amount(fields.get("time")) or 0.0)
+    return RecordedSave(path, as_integer(fields.get("step")), _amount(fields.get("time")) or 0.0)
 
 
 def items_of(value: Any, kind: type) -> list[Any]:

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from safestep.cli.runs import view
-from safestep.cli.runs.checkpoint import Choice, choose, good_step
+from safestep.cli.runs.checkpoint import CheckpointAdvice, choose, good_step
 from safestep.cli.runs.costs import Cost, losses_of
 from safestep.cli.runs.samples import bad_samples
 from safestep.cli.runs.view import Job, RunView
@@ -90,7 +90,7 @@ def _tell_losses(job: Job, losses: list[Cost]) -> str:
     )
 
 
-def _tell_checkpoint(run: RunView, checkpoint: Choice | None) -> str:
+def _tell_checkpoint(run: RunView, checkpoint: CheckpointAdvice | None) -> str:
     limit = good_step(run)
     before = "" if limit is None else f" from before the loss rose (step {limit})"
     if checkpoint is None:
@@ -101,7 +101,7 @@ def _tell_checkpoint(run: RunView, checkpoint: Choice | None) -> str:
     return f"{checkpoint.path} ({facts})" + (f", the last{before}" if before else "")
 
 
-def _next_steps(job: Job, checkpoint: Choice | None) -> list[str]:
+def _next_steps(job: Job, checkpoint: CheckpointAdvice | None) -> list[str]:
     run = job.runs[-1]
     steps = []
     again = "start it again" + (" from the checkpoint" if checkpoint else "")

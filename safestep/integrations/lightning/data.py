@@ -21,7 +21,7 @@ from safestep.step.random_states import State
 _MOST_READING_S = 600.0
 
 
-class TrainingData:
+class LightningData:
     """Make it before the loaders are set up."""
 
     def __init__(self, trainer: Any, voters: Voters, undo: contextlib.ExitStack) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safestep.recovery.resuming.fingerprint import attributes_of
-from safestep.recovery.resuming.identity import LATE, Facts
+from safestep.recovery.resuming.identity import LATE, JobFacts
 from safestep.recovery.resuming.job_record import OPENING, JobRecord, Unrecorded
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.saving.latest import is_remote
@@ -28,9 +28,9 @@ _NAME = re.compile(r"[^.].*\.ckpt", re.DOTALL)
 _PICKLES = ("meta.pt", "*/*mp_rank_00_model_states.pt")
 
 
-def facts_before_loading(trainer: Any) -> Facts:
+def facts_before_loading(trainer: Any) -> JobFacts:
     """Call it once the model is configured, and before a strategy has sharded it."""
-    facts, module = Facts(), trainer.lightning_module
+    facts, module = JobFacts(), trainer.lightning_module
     facts.add_model(module)
     for name in _SETTINGS:
         facts.add(name, getattr(trainer, name, None), is_public=True)
@@ -42,9 +42,9 @@ def facts_before_loading(trainer: Any) -> Facts:
     return facts
 
 
-def facts_after_loading(trainer: Any) -> Facts:
+def facts_after_loading(trainer: Any) -> JobFacts:
     """Lightning makes optimizers and loaders only after it has loaded the weights."""
-    facts, source = Facts(), trainer.fit_loop._data_source
+    facts, source = JobFacts(), trainer.fit_loop._data_source
     facts.add_optimizers(trainer.optimizers, LATE)
     # Otherwise the loaders may depend on how far the job has come.
     is_fixed = not trainer.reload_dataloaders_every_n_epochs and not _has_state(trainer.datamodule)

@@ -18,14 +18,14 @@ import torch
 
 from safestep import job
 from safestep.integrations.lightning import identity
-from safestep.integrations.lightning.data import TrainingData
+from safestep.integrations.lightning.data import LightningData
 from safestep.integrations.lightning.identity import RESUME_KEY
 from safestep.patches import wrap_method
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.resuming import data_position
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.data_position import Place
-from safestep.recovery.resuming.identity import Facts
+from safestep.recovery.resuming.identity import JobFacts
 from safestep.recovery.resuming.resume import say_resuming
 from safestep.recovery.run import Run
 from safestep.runtime import runtime
@@ -76,7 +76,7 @@ class LightningLoop(Loop):
     ) -> None:
         self._trainer, self._run, self._voters, self._requeue = trainer, run, run.voters, requeue
         self._given_folder = identity.given_folder(trainer)
-        self.data = TrainingData(trainer, run.voters, undo)
+        self.data = LightningData(trainer, run.voters, undo)
         # The random state to save, if it is not the present one.
         self.random_state: State | None = None
         # Whether the last batch has ended a step. No checkpoint has gradients that accumulate.
@@ -86,7 +86,7 @@ class LightningLoop(Loop):
         # A load after this is a rollback's.
         self._has_begun = False
         self._stopped: str | None = None
-        self._facts: Facts | None = None
+        self._facts: JobFacts | None = None
         self._loaded: dict[str, Any] = {}
         self._saving = _Saving()
         connector = trainer._checkpoint_connector
@@ -210,7 +210,7 @@ class LightningLoop(Loop):
             finally:
                 self._saving.positions = None
 
-    def late_facts(self) -> Facts | None:
+    def late_facts(self) -> JobFacts | None:
         return identity.facts_after_loading(self._trainer) if self._voters.is_first else None
 
     def go_on(self) -> None:
@@ -238,11 +238,11 @@ class LightningLoop(Loop):
             loop.batch_progress.increment_completed()
             self._loaded["stopped"] = IN_VALIDATION  # what follows the batch is still to come
 
-    def _gather_facts(self) -> Facts:
+    def _gather_facts(self) -> JobFacts:
         """When the checkpoint is chosen or the strategy is set up, whichever comes first."""
         if self._facts is None and self._voters.is_first:
             self._facts = identity.facts_before_loading(self._trainer)
-        return self._facts or Facts()
+        return self._facts or JobFacts()
 
     def _set_up_strategy(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self._gather_facts()

@@ -21,11 +21,11 @@ from safestep.step.random_states import State
 _OTHER_PLACE = "the data order, as Trainer works out another position in the data from the step"
 
 
-class _Awaited(weakref.WeakValueDictionary[int, "TrainingData"]):
+class _Awaited(weakref.WeakValueDictionary[int, "TrainerData"]):
     """By the id of the loader whose next iterator is the epoch's own, and no callback's."""
 
 
-class TrainingData:
+class TrainerData:
     def __init__(self, trainer: Any, voters: Voters, undo: contextlib.ExitStack) -> None:
         self._trainer, self._voters = trainer, voters
         self._loader = loader = trainer.callback_handler.train_dataloader

@@ -17,7 +17,7 @@ from safestep.checkpoints.listing import TRAINER_NAME
 from safestep.events.formats import PLAIN_JSON, Format
 from safestep.recovery.resuming.choice import Request
 from safestep.recovery.resuming.fingerprint import attributes_of
-from safestep.recovery.resuming.identity import Facts
+from safestep.recovery.resuming.identity import JobFacts
 from safestep.recovery.resuming.job_record import JobRecord, Unrecorded
 from safestep.recovery.resuming.search import Search
 from safestep.recovery.run import Run
@@ -37,7 +37,7 @@ def resumed(trainer: Any, train: functools.partial[Any], run: Run) -> Callable[[
     arguments, keywords = list(train.args), dict(train.keywords)
     given = arguments[0] if arguments else keywords.get(_KEYWORD)
     named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
-    facts = _facts_of(trainer, named) if run.voters.is_first else Facts()
+    facts = _facts_of(trainer, named) if run.voters.is_first else JobFacts()
     search = Search([os.fspath(trainer.args.output_dir)], TRAINER_NAME, _read_job, _KEYWORD)
     search.overwrites = True
     if keywords.get("trial") is not None or any(each is not None for each in arguments[1:2]):
@@ -52,8 +52,8 @@ def resumed(trainer: Any, train: functools.partial[Any], run: Run) -> Callable[[
     return functools.partial(train.func, *arguments, **keywords)
 
 
-def _facts_of(trainer: Any, named_checkpoint: str | None) -> Facts:
-    facts, given = Facts(), attributes_of(trainer.args)
+def _facts_of(trainer: Any, named_checkpoint: str | None) -> JobFacts:
+    facts, given = JobFacts(), attributes_of(trainer.args)
     facts.add_process(named_checkpoint)
     facts.add_model(trainer.model)
     for field in dataclasses.fields(trainer.args):

@@ -26,7 +26,7 @@ from safestep.events.formats import OtherVersionError
 from safestep.integrations.accelerate import unwrapped
 from safestep.integrations.checkpoints import write_state
 from safestep.integrations.trainer import identity
-from safestep.integrations.trainer.data import TrainingData
+from safestep.integrations.trainer.data import TrainerData
 from safestep.patches import wrap_method
 from safestep.recovery.loop import Boundary, Loop, Mark, Trained
 from safestep.recovery.rescue.last_step import CannotSave
@@ -59,7 +59,7 @@ class TrainerLoop(Loop):
         self._trainer, self._run, self._voters, self._adapter = trainer, run, run.voters, adapter
         # Undone by a rollback.
         self._since_load = adapter.undo.enter_context(contextlib.ExitStack())
-        self.data = TrainingData(trainer, run.voters, self._since_load)
+        self.data = TrainerData(trainer, run.voters, self._since_load)
         self._first_step = trainer.state.global_step
         # When the newest checkpoint was saved, unless an evaluation has put it out of date.
         self._saved_at: tuple[int, bool] | None = None
@@ -79,7 +79,7 @@ class TrainerLoop(Loop):
     def go_back_to(self, checkpoint: str) -> None:
         """For a rollback, once Trainer has loaded. Every rank must call this."""
         self._since_load.close()
-        self.data = TrainingData(self._trainer, self._voters, self._since_load)
+        self.data = TrainerData(self._trainer, self._voters, self._since_load)
         self._first_step, self._saved_at = self.step(), None
         self.go_on_from(checkpoint, is_restart=False)
 

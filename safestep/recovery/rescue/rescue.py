@@ -309,5 +309,5 @@ class AbortHooks:
                 self._save()
 
 
-def _with_hooks(group: Any) -> list[process_groups.Backend]:
+def _with_hooks(group: Any) -> list[process_groups.GroupBackend]:
     return [backend for backend in process_groups.backends_of(group) if backend.has_abort_hooks]

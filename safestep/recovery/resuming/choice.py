@@ -34,7 +34,7 @@ class Request(enum.Enum):
     NAMED = enum.auto()
 
 
-class Verdict(NamedTuple):
+class NewestCheckpoints(NamedTuple):
     """Each is the newest checkpoint of a job."""
 
     own: Found | None = None
@@ -70,14 +70,16 @@ class Chooser:
             newest.setdefault(each.record.id, each)
         self._jobs = [job for name, job in newest.items() if name not in self._trained]
 
-    def choose(self, request: Request, may_refuse: bool) -> Verdict:
+    def choose(self, request: Request, may_refuse: bool) -> NewestCheckpoints:
         jobs = [job for job in self._jobs if self._fits(request, job.record)]
         if own := self._with_this_name(jobs) or self._with_this_identity(jobs):
-            return Verdict(own)
+            return NewestCheckpoints(own)
         if may_refuse and (doubted := next(filter(self._is_in_doubt, self.at_risk()), None)):
-            return Verdict(None, doubted, is_in_doubt=True)
+            return NewestCheckpoints(None, doubted, is_in_doubt=True)
         at_home = [job for job in self._jobs if job.is_at_home]
-        return Verdict(None, next(filter(None, map(self._complete, at_home or self._jobs)), None))
+        return NewestCheckpoints(
+            None, next(filter(None, map(self._complete, at_home or self._jobs)), None)
+        )
 
     def at_risk(self) -> list[Found]:
         """The newest complete checkpoint of each unfinished job, if this start saves beside it."""

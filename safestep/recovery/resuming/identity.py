@@ -116,7 +116,7 @@ class Identity:
         return list(dict.fromkeys(changes)) or ["a setting"]
 
 
-class Facts:
+class JobFacts:
     """Collects the facts of this start. It runs none of the script's code."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ from safestep.events.notices import (
 from safestep.policy import Policy
 from safestep.recovery.resuming import job_record
 from safestep.recovery.resuming.attempts import ATTEMPT_FILE, Attempts, checksum_of_program
-from safestep.recovery.resuming.choice import Chooser, Request, Verdict
+from safestep.recovery.resuming.choice import Chooser, NewestCheckpoints, Request
 from safestep.recovery.resuming.identity import (
     ATTRIBUTES,
     CODE,
@@ -38,8 +38,8 @@ from safestep.recovery.resuming.identity import (
     LATE_UNSEEDED_DATA,
     SOURCE,
     UNSEEDED_DATA,
-    Facts,
     Identity,
+    JobFacts,
 )
 from safestep.recovery.resuming.job_record import JobRecord
 from safestep.recovery.resuming.search import Found, Search, checksum_of_path
@@ -62,7 +62,7 @@ class _Calls(list[list[Any]]):
 class Resume:
     """One call of ``train()`` or ``fit()``. Every rank makes one, and the first rank decides."""
 
-    def __init__(self, search: Search, facts: Facts, policy: Policy, voters: Voters) -> None:
+    def __init__(self, search: Search, facts: JobFacts, policy: Policy, voters: Voters) -> None:
         """A collective. Only the first rank's ``facts`` count."""
         self._search, self._policy, self._voters = search, policy, voters
         self._keyword = search.keyword
@@ -107,7 +107,7 @@ class Resume:
             path = None
         return named if path is None else str(path)
 
-    def begin(self, step: int, late: Facts | None = None) -> None:
+    def begin(self, step: int, late: JobFacts | None = None) -> None:
         """Every rank must call this, once it has loaded. ``late``: what was not known before."""
         identity = late.identity() if late else None
         steps, identities = zip(*self._gather([step, identity and vars(identity)]), strict=True)
@@ -203,7 +203,7 @@ class Resume:
             record |= {"id": verdict.own.record.id, "origin": verdict.own.record.origin}
         elif origin and origin.id not in dict(self._record.earlier_calls) and self._is_like(origin):
             # The script has chosen one of this job's own checkpoints.
-            record["id"], verdict = origin.id, Verdict()
+            record["id"], verdict = origin.id, NewestCheckpoints()
         will_save = not (verdict.own and verdict.own.record.is_final)
         at_risk = chooser.at_risk() if is_unasked and will_save and self._search.overwrites else []
         in_the_way = [
@@ -254,7 +254,7 @@ class Resume:
             paths = [*incomplete, *paths]
         return latest.choose(folder, paths, all_ranks_ask=True).or_unproven().announce()
 
-    def _explain(self, request: Request, verdict: Verdict) -> str | None:
+    def _explain(self, request: Request, verdict: NewestCheckpoints) -> str | None:
         if verdict.own is not None:
             return self._explain_resume(verdict.own)
         if (other := verdict.other) is None:

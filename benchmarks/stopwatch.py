@@ -59,6 +59,7 @@ class Stopwatch:
         from safestep.backends.optimizers import OptimizerGradients
         from safestep.comm.voters import Voters
         from safestep.health.monitor import Monitor
+        from safestep.indices import lookups
         from safestep.integrations.lightning.fit import GuardedFit
         from safestep.step import forward, schedulers, vote
         from safestep.step.gradients import Gradients
@@ -82,6 +83,7 @@ class Stopwatch:
         def wrap_method(proxy, owner, name, wrapper):
             initialize(proxy, owner, name, around(wrapper))
 
+        lookups._PLUMBING |= {__name__}  # or our frames would hide the module that looks up
         wrap, patches.Patch._wrap = patches.Patch._wrap, wrap_for_patch
         initialize, patches._MethodWrapper.__init__ = patches._MethodWrapper.__init__, wrap_method
         updates._step, forward._call = around(updates._step), around(forward._call)

@@ -111,7 +111,12 @@ def test_the_budget_outlasts_a_checkpoint_and_raises_on_all_ranks(setup, tmp_pat
 @over([Setup("engine", f"zero{stage}", kind) for stage in (0, 2, 3) for kind in ("fp32", "bf16")])
 def test_a_nan_step_is_charged_only_where_stock_deepspeed_would_apply_it(setup):
     plan = Plan(faults={(window, 1, 1): "nan_input" for window in (2, 3)})
-    stock_survives = train(setup, plan.but(way_in=None)).has_finite_weights
+    try:
+        stock_survives = train(setup, plan.but(way_in=None)).has_finite_weights
+    except AssertionError as failure:
+        if "assert all_groups_norm > 0" not in str(failure):  # DeepSpeed 0.16's bf16 optimizer
+            raise
+        stock_survives = False
     run = train(setup, plan.but(policy={"max_consecutive_skips": 1}), may_raise=True)
     assert run.finite
     assert run.summary() == [

@@ -100,7 +100,9 @@ def test_the_setting_that_it_names_is_the_cure():
 def train_on_ranks(loss):
     safestep.patch_all()
     options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": True}
-    return first_loss(loss, PARTS, **options) / first_loss(loss, 1, is_cured=True, **options)
+    # transformers 4 also counts each row's first label, so a share is 7/8 of the cured loss.
+    is_cured = loss != "the model's"
+    return first_loss(loss, PARTS, **options) / first_loss(loss, 1, is_cured, **options)
 
 
 @pytest.mark.skipif(not COUNTS_ITEMS, reason="this Trainer always averages")

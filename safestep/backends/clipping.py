@@ -6,7 +6,6 @@ are never taken as proof that gradients are finite: a write through ``.data`` le
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -43,10 +42,9 @@ class _NormListener(TorchFunctionMode):
 
 
 def _note(measured: Measured, keys: Iterable[int], norms: Iterable[Tensor], order: float) -> None:
-    new = dict(zip(keys, zip(norms, itertools.repeat(order)), strict=True))
-    for key in new.keys() & measured.keys():
-        del new[key]  # the first measurement is the one from before any clipping
-    measured.update(new)
+    for key, norm in zip(keys, norms, strict=True):
+        # The first measurement is the one from before any clipping.
+        measured.setdefault(key, (norm, order))
 
 
 @keep_out_of_dynamo

@@ -233,7 +233,8 @@ def _step_after_hooks(guard: Guard, optimizer: Any, step: _Rest) -> Any:
 
 @disable_dynamo
 def _is_skipped(guard: Guard) -> bool:
-    return vote_on_step(guard, OptimizerGradients(guard.backend.parameters())) is Action.SKIP
+    assert isinstance(guard.backend, OptimizerBackend)
+    return vote_on_step(guard, guard.backend.gradients()) is Action.SKIP
 
 
 @keep_out_of_dynamo

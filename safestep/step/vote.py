@@ -34,7 +34,7 @@ class Vote:
     device: torch.device
     policy: Policy
     history: History
-    # Those whose parameters a report may name.
+    # Those of this optimizer, and of the others on the same loss.
     models: Sequence[GuardedModel] = ()
     # The gradients of other optimizers on the same loss. One bad part stops all the updates.
     others: Sequence[Gradients] = ()
